@@ -65,6 +65,23 @@ class Assignment(Record):
         return JobSpec.model_validate(self.spec)
 
 
+class Optimisation(StrEnum):
+    """What a round can do without, at a cost in speed or memory alone.
+
+    Records hold these as plain text, so that a name that one side does not know harms nothing.
+    """
+
+    COMPILE = "compile"
+    CUDNN_ATTENTION = "cudnnAttention"
+    FLEX_ATTENTION = "flexAttention"
+    FP8_ALL_GATHER = "fp8AllGather"
+    EXPANDABLE_SEGMENTS = "expandableSegments"
+    WARM_FORK = "warmFork"
+
+
+OptimisationName = Annotated[str, Field(max_length=32)]
+
+
 class Remedies(Record):
     """Departures from the spec that earlier faults called for. None changes the global batch."""
 
@@ -74,6 +91,10 @@ class Remedies(Record):
     """Recompute whole blocks, after running out of memory with one row."""
     precision: Mode | None = None
     """The fallback mode, after diverging."""
+    unstaged_saves: bool = False
+    """Write checkpoints with no copy in host memory, after running out of that."""
+    without: list[str] = Field(default_factory=list)
+    """Optimisations that failed, and are left out."""
 
 
 class Roster(Record):
@@ -146,6 +167,12 @@ class Setup(Record):
     activation_checkpointing: Checkpointing
     resumed_from_step: Tally
     total_steps: Tally
+    recomputed_blocks: Tally | None = None
+    """How many blocks `activation_checkpointing` applies to."""
+    optimisations: list[OptimisationName] = Field(default_factory=list, max_length=16)
+    """Those in use."""
+    all_reduce_bytes_per_second: Amount | None = None
+    """The bus bandwidth between workers, as measured when the round began."""
 
 
 class Skips(Record):

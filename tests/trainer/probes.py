@@ -124,9 +124,9 @@ def record_buffers(folder):
 def record_largest_before_sharding(folder):
     """The bytes of real parameters that a rank holds when it begins to shard the model."""
 
-    def wrapper(original, model, *args):
+    def wrapper(original, model, *args, **kwargs):
         record(folder, sum(p.nbytes for p in model.parameters() if not p.is_meta))
-        return original(model, *args)
+        return original(model, *args, **kwargs)
 
     around("mptj_trainer.assembly:shard_model", wrapper)
 

@@ -8,13 +8,13 @@ from transformers import PreTrainedTokenizerBase
 from mptj_api import hardware
 from mptj_api.errors import BadInputError
 from mptj_api.memory import Deployment, Shape
-from mptj_api.protocol import Activity, Assignment, Roster, Setup
+from mptj_api.protocol import Activity, Assignment, Optimisation, Roster, Setup
 from mptj_api.spec import JobSpec, Mode
 from mptj_trainer.data import Corpus
 from mptj_trainer.distributed import World
 from mptj_trainer.loop import Parts
 from mptj_trainer.model import precision, weights
-from mptj_trainer.model.attention import choose_attention
+from mptj_trainer.model.attention import choose_attention, prefer_cudnn
 from mptj_trainer.model.definition import Origin, shape_of
 from mptj_trainer.model.parallelize import ShardedModel, shard_model
 from mptj_trainer.numerics import Numerics
@@ -52,7 +52,10 @@ class Assembly:
         model = self.origin.empty_model(tokenizer)
         shape = shape_of(model)
         choice = self._deployment(shape, mode).choose(self.roster.remedies)
-        sharded = shard_model(model, spec, mode, world)
+        sharded = shard_model(
+            model, spec, mode, world, fp8_all_gather=self._may_use(Optimisation.FP8_ALL_GATHER)
+        )
+        cudnn = prefer_cudnn(world.device, allowed=self._may_use(Optimisation.CUDNN_ATTENTION))
         optimizer = Optimizer(sharded, spec.training)
         keep = spec.output.keep_checkpoints
         checkpointer = Checkpointer(world, self.fence, sharded, optimizer, keep)
@@ -61,15 +64,25 @@ class Assembly:
         sharded.after_update()
         self._probe(sharded)
         compiled = on_gpu if spec.training.compile is None else spec.training.compile
+        compiled &= self._may_use(Optimisation.COMPILE)
         length, packed = spec.data.sequence_length, self.corpus.isolated
-        choose_attention(model, length, packed=packed, flex=on_gpu and compiled)
+        flex = on_gpu and compiled and self._may_use(Optimisation.FLEX_ATTENTION)
+        choose_attention(model, length, packed=packed, flex=flex)
+        flex = model.config._attn_implementation == "flex_attention"
         sharded.tune(choice.checkpointing, compiled=compiled)
+        in_use = {
+            Optimisation.COMPILE: compiled,
+            Optimisation.CUDNN_ATTENTION: cudnn and not flex,
+            Optimisation.FLEX_ATTENTION: flex,
+            Optimisation.FP8_ALL_GATHER: sharded.gathers_fp8,
+        }
         setup = Setup(
             precision=mode,
             micro_batch_size=choice.micro_batch_size,
             activation_checkpointing=choice.checkpointing,
             resumed_from_step=state.step,
             total_steps=self.total_steps,
+            optimisations=[name for name, used in in_use.items() if used],
         )
         parts = Parts(
             spec=spec,
@@ -85,6 +98,9 @@ class Assembly:
             peak_tokens_per_second=self._peak(shape),
         )
         return parts, parts.journal.with_last_evaluation(state).but(diverged_in=diverged_in)
+
+    def _may_use(self, optimisation: Optimisation) -> bool:
+        return optimisation not in self.roster.remedies.without
 
     def _mode(self) -> tuple[Mode, Mode | None]:
         """The mode in force, and the one that the run left because it diverged, if it did."""

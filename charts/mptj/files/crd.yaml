@@ -932,6 +932,15 @@ spec:
                         - fp32
                         type: string
                         description: The fallback mode, after diverging.
+                      unstagedSaves:
+                        description: Write checkpoints with no copy in host memory,
+                          after running out of that.
+                        type: boolean
+                      without:
+                        description: Optimisations that failed, and are left out.
+                        items:
+                          type: string
+                        type: array
                     type: object
                   suspectNodes:
                     description: Nodes that were once the first to fail.

@@ -41,10 +41,21 @@ def choose_attention(model: PreTrainedModel, length: int, *, packed: bool, flex:
         config._attn_implementation = "flex_attention"
 
 
+def _cudnn_is_fastest(device: torch.device) -> bool:
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def prefer_cudnn(device: torch.device, *, allowed: bool) -> bool:
+    """Say whether cuDNN's kernel comes first. If it does not, torch never takes it."""
+    preferred = allowed and _cudnn_is_fastest(device)
+    torch.backends.cuda.enable_cudnn_sdp(preferred)
+    return preferred
+
+
 def fastest_kernels(device: torch.device) -> AbstractContextManager[None]:
     """From Hopper on, prefer cuDNN's kernel. torch takes the first that suits the inputs."""
-    nvidia = device.type == "cuda" and not torch.version.hip
-    if nvidia and torch.cuda.get_device_capability(device) >= (9, 0):
+    if _cudnn_is_fastest(device) and torch.backends.cuda.cudnn_sdp_enabled():
         kernels: AbstractContextManager[None] = sdpa_kernel(_FASTEST_FIRST, set_priority=True)
         return kernels
     return nullcontext()

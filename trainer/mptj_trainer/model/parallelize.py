@@ -160,7 +160,9 @@ def _materialize(model: nn.Module, device: torch.device, master_device: torch.de
         module._buffers[name] = buffer.to(device)
 
 
-def shard_model(model: PreTrainedModel, spec: JobSpec, mode: Mode, world: World) -> ShardedModel:
+def shard_model(
+    model: PreTrainedModel, spec: JobSpec, mode: Mode, world: World, *, fp8_all_gather: bool = True
+) -> ShardedModel:
     """Shard a model that is on the meta device. Its weights are then allocated, but not set."""
     strategy, on_gpu = spec.sharding.strategy, world.device.type == "cuda"
     shards = {"none": 1, "hybrid": world.local_size}.get(strategy, world.size)
@@ -168,7 +170,8 @@ def shard_model(model: PreTrainedModel, spec: JobSpec, mode: Mode, world: World)
     precision.cast_buffers(model, spec.precision.buffer_dtype or compute_dtype(mode))
     gathers_fp8 = False
     if mode == "fp8":
-        gather_over = None if shards == 1 or spec.sharding.cpu_offload else shards
+        pays = fp8_all_gather and shards > 1 and not spec.sharding.cpu_offload
+        gather_over = shards if pays else None
         gathers_fp8 = precision.convert_to_fp8(blocks, gather_over, emulate=not on_gpu)
     objective = Objective(model, LOGITS_PER_CHUNK[world.device.type])
     shard = partial(
