@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= trainer prepare scale recovery
 
-.PHONY: install demo test lint images bench generate cluster-up cluster-down
+.PHONY: install demo test test-null-gpu lint images bench generate cluster-up cluster-down
 
 install: .venv/.installed
 
@@ -35,6 +35,10 @@ images: install
 test: install
 	$(MAKE) --jobs 2 lint images
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(MAKE) test-null-gpu
+
+test-null-gpu: install
+	$(BIN)/python -m tests.null_gpu -m pytest tests/null_gpu --numprocesses 2
 
 bench: install
 	status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status

@@ -1,4 +1,11 @@
+import os
+
 import pytest
+
+from tests.null_gpu.environment import ACTIVE
+
+# That tier needs a library preloaded and another torch, so it has a pytest run of its own.
+collect_ignore = [] if ACTIVE in os.environ else ["null_gpu"]
 
 # These tiers mostly wait for Kubernetes, and the rest mostly compute.
 WAITING_TIERS = ("tests/e2e/", "tests/api_server/")

@@ -1,0 +1,38 @@
+"""The null GPU from within a rank: its settings, its counters, and what torch needs on it."""
+
+import ctypes
+import os
+import re
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from tests.trainer.plants import plant
+
+_HEADER = (Path(__file__).parent / "library/null_gpu.h").read_text()
+_COUNTERS = re.findall(r"(\w+),", _HEADER.partition("enum counter {")[2].partition("}")[0])
+_CUDNN_OPS = ("_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward")
+_overrides = []
+
+
+def counters():
+    """This process's counts so far, by the names in null_gpu.h, in lower case."""
+    values = (ctypes.c_long * len(_COUNTERS)).in_dll(ctypes.CDLL(None), "null_gpu_counters")
+    return Counter(dict(zip(map(str.lower, _COUNTERS), values, strict=True)))
+
+
+@plant
+def null_gpu(**settings):
+    """Every round on the null GPU needs this. `sm=80` sets NULL_GPU_SM, and so on."""
+    import torch._inductor.config as inductor
+    from torch._decomp import meta_table
+
+    os.environ.update({f"NULL_GPU_{name.upper()}": str(value) for name, value in settings.items()})
+    inductor.triton.autotune_pointwise, inductor.deterministic = False, True  # One try a kernel.
+    # cuDNN can't plan without a real driver. Its operators' meta functions allocate what they do.
+    _overrides.append(library := torch.library.Library("aten", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):
+        for name in _CUDNN_OPS:
+            library.impl(name, meta_table[getattr(torch.ops.aten, name).default], "CUDA")
