@@ -1,5 +1,7 @@
 """Resuming gives the same run, and a checkpoint is whole or is not used."""
 
+import filecmp
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -179,6 +181,21 @@ def test_training_goes_on_while_a_checkpoint_is_written(new_spec, tmp_path):
         if e.step or e.checkpoint
     ]
     assert order.index("step 6") < order.index("saved 5")
+
+
+@plants.plant
+def unstaged():
+    target = "mptj_trainer.output.checkpointer:Checkpointer.__init__"
+    plants.around(target, lambda original, *args, **_: original(*args, staged=False))
+
+
+def test_with_no_staging_training_waits_and_the_shards_are_the_same(new_spec, stopped_run):
+    spec = new_spec(**EVALUATED, output=EVERY_TWO | {"keepCheckpoints": 4})
+    chunks = plants.set_attribute("mptj_trainer.tensors:_CHUNK_BYTES", 1000)
+    held_up = plants.slow("mptj_trainer.output.checkpoint:write_shard", 0.5)
+    train(spec, unstaged(), chunks, held_up, ranks=2)
+    for step, name in itertools.product((2, 4), ("shard-00000*", "shard-00001*")):
+        assert filecmp.cmp(file_in(spec, step, name), file_in(stopped_run, step, name), False)
 
 
 def test_checkpoints_by_time(new_spec):

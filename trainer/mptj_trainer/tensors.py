@@ -32,7 +32,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
-_WRITE_BYTES = 64 * 2**20
+_CHUNK_BYTES = 16 * 2**20
 
 
 class UnreadableFileError(Exception):
@@ -63,12 +63,18 @@ class Slice:
         return self.local[start : start + len(rows)]
 
 
-def _raw(tensor: torch.Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else memoryview(b"")
+def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """A tensor's bytes. Those on a device come to the host a little at a time."""
+    if tensor.numel():
+        for chunk in tensor.reshape(-1).view(torch.uint8).split(_CHUNK_BYTES):
+            yield chunk.cpu().numpy().data
 
 
 def checksum(tensor: torch.Tensor) -> int:
-    return zlib.crc32(_raw(tensor))
+    crc = 0
+    for chunk in _chunks(tensor):
+        crc = zlib.crc32(chunk, crc)
+    return crc
 
 
 def write_tensors(
@@ -77,7 +83,7 @@ def write_tensors(
     metadata: Mapping[str, str],
     tick: Callable[[], None],
 ) -> int:
-    """Write host tensors as safetensors, and return the checksum of the header."""
+    """Write tensors as safetensors, and return the checksum of the header."""
     header: dict[str, Any] = {_METADATA: dict(metadata)}
     end = 0
     widest_first = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # Aligned.
@@ -89,9 +95,8 @@ def write_tensors(
     encoded += b" " * (-len(encoded) % _LENGTH_BYTES)
     file.write(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded)
     for _, tensor in widest_first:
-        data = _raw(tensor)
-        for start in range(0, len(data), _WRITE_BYTES):
-            file.write(data[start : start + _WRITE_BYTES])
+        for chunk in _chunks(tensor):
+            file.write(chunk)
             tick()
     return zlib.crc32(encoded)
 

@@ -3,11 +3,10 @@
 #include <pthread.h>
 #include <stdint.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #define MAX_REGIONS 65536
 #define GUARD_BYTES 4096
-// Larger reads leave their target as it is, so that a full-size checkpoint's pages stay untouched.
-#define MOST_ZEROED_BYTES (1 << 20)
 
 enum kind { DEVICE, PINNED, REGISTERED, RESERVED };
 struct region {
@@ -38,7 +37,9 @@ static struct region find_region(const void *pointer, int remove) {
   struct region found = {0};
   pthread_mutex_lock(&lock);
   for (int i = region_count; i-- && !found.start;) {
-    if ((size_t)((char *)pointer - regions[i].start) > regions[i].bytes) continue;
+    // Only our own regions end in a guard. Where a registered one ends, the next may begin.
+    size_t reach = regions[i].bytes + (regions[i].kind != REGISTERED);
+    if ((size_t)((char *)pointer - regions[i].start) >= reach) continue;
     found = regions[i];
     if (remove) regions[i] = regions[--region_count];
   }
@@ -104,9 +105,19 @@ int cuPointerGetAttribute(uint64_t *device_pointer, int which, uint64_t pointer)
   return find_region((void *)pointer, 0).start ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+// Whole pages are handed back, and then read as 0, so a full-size checkpoint takes no memory.
+static void zero(char *start, size_t bytes) {
+  size_t page = getpagesize(), head = -(uintptr_t)start % page;
+  if (head > bytes) head = bytes;
+  size_t tail = (bytes - head) % page;
+  memset(start, 0, head);
+  memset(start + bytes - tail, 0, tail);
+  if (bytes > head + tail) madvise(start + head, bytes - head - tail, MADV_DONTNEED);
+}
+
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  if (kind == cudaMemcpyDeviceToHost && bytes <= MOST_ZEROED_BYTES) memset(to, 0, bytes);
+  if (kind == cudaMemcpyDeviceToHost) zero(to, bytes);
   return cudaSuccess;
 }
 

@@ -91,7 +91,10 @@ def write_shard(
     folder: Folder, index: int, tensors: Mapping[str, torch.Tensor], tick: Callable[[], None]
 ) -> int:
     """Write one shard's rows, and return the checksum for the manifest."""
-    checksums = {name: str(checksum(tensor)) for name, tensor in tensors.items()}
+    checksums = {}
+    for name, tensor in tensors.items():
+        checksums[name] = str(checksum(tensor))
+        tick()
     with folder.create(_shard_file(index)) as file:
         return write_tensors(file, tensors, checksums, tick)
 

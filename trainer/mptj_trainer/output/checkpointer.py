@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -17,6 +17,7 @@ from mptj_trainer.output import checkpoint, retention
 from mptj_trainer.output.checkpoint import DamagedCheckpointError, Manifest, RunState
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.run import CHECKPOINTS
+from mptj_trainer.output.staging import Staging
 from mptj_trainer.tensors import Slice, shard_rows
 
 
@@ -50,10 +51,20 @@ def find_candidates(world: World, fence: Fence) -> list[Candidate]:
 
 
 class Checkpointer:
-    """Training pauses only for a copy to host memory. The writing thread uses no collective."""
+    """Training pauses only for a copy to host memory. The writing thread uses no collective.
+
+    Unless `staged`, there is no such copy, and training waits for the whole of each save.
+    """
 
     def __init__(
-        self, world: World, fence: Fence, sharded: ShardedModel, optimizer: Optimizer, keep: int
+        self,
+        world: World,
+        fence: Fence,
+        sharded: ShardedModel,
+        optimizer: Optimizer,
+        keep: int,
+        *,
+        staged: bool = True,
     ) -> None:
         self.last: Saved | None = None
         """Known to be committed."""
@@ -63,7 +74,7 @@ class Checkpointer:
         self._sharded, self._optimizer = sharded, optimizer
         self._folder = fence.output / CHECKPOINTS
         self._damaged: set[str] = set()
-        self._staged: dict[str, torch.Tensor] = {}
+        self._staging = Staging(self._shard(), world.tick) if staged else None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
@@ -88,9 +99,10 @@ class Checkpointer:
         """Begin a checkpoint, once the one before is committed."""
         self.wait()
         self.last_step = state.step
-        if self._world.rank < self._sharded.shards:  # Further ranks hold copies.
-            self._stage()
-        self._writing = self._writer.submit(self._write, state, before_commit)
+        shard = self._staging.copy(self._shard()) if self._staging else self._shard()
+        self._writing = self._writer.submit(self._write, shard, state, before_commit)
+        if not self._staging:
+            self.wait()  # The next step would change what is being written.
 
     def raise_if_failed(self) -> None:
         if self._writing and self._writing.done():
@@ -127,24 +139,25 @@ class Checkpointer:
             return str(error)
         return ""
 
-    def _stage(self) -> None:
-        for name, whole in self._slices().items():
-            part = whole.part(shard_rows(whole.shape[0], self._sharded.shard, self._sharded.shards))
-            if name not in self._staged:
-                # Pinned sizes round up to a power of two, which offloaded shards can be spared.
-                pinned = part.is_cuda
-                self._staged[name] = torch.empty(part.shape, dtype=part.dtype, pin_memory=pinned)
-            self._staged[name].copy_(part, non_blocking=True)
-        if self._world.device.type == "cuda":
-            torch.cuda.synchronize()
+    def _shard(self) -> dict[str, torch.Tensor]:
+        """The rows that this rank writes."""
+        index, shards = self._sharded.shard, self._sharded.shards
+        if self._world.rank >= shards:
+            return {}  # It holds copies of another rank's.
+        return {
+            name: whole.part(shard_rows(whole.shape[0], index, shards))
+            for name, whole in self._slices().items()
+        }
 
-    def _write(self, state: RunState, before_commit: Callable[[], None]) -> None:
+    def _write(
+        self, shard: Mapping[str, torch.Tensor], state: RunState, before_commit: Callable[[], None]
+    ) -> None:
         world, name = self._world, checkpoint.checkpoint_name(state.step, self._fence.mark.number)
         folder = self._folder / name
-        parts = [f"{name}/{shard}" for shard in range(self._sharded.shards)]
+        parts = [f"{name}/{index}" for index in range(self._sharded.shards)]
         try:
-            if self._staged:
-                checksum = checkpoint.write_shard(folder, world.rank, self._staged, world.tick)
+            if shard:
+                checksum = checkpoint.write_shard(folder, world.rank, shard, world.tick)
                 world.store.set(parts[world.rank], str(checksum))
             if world.is_lead:
                 world.wait_for(parts)
