@@ -9,7 +9,7 @@ from mptj_api.spec import JobSpec, Mode
 
 @dataclass
 class Run:
-    """What the workers of one job share: their output folder and their collectives."""
+    """What the workers of the jobs of one name share: an output folder, and their collectives."""
 
     spec: JobSpec
     agents: list["Agent"] = field(default_factory=list)
@@ -25,13 +25,16 @@ class Run:
 
     def tick(self, now: float) -> None:
         """Take a step in each round that has all its workers."""
+        for world in self._worlds().values():
+            if len(world) == world[0].roster.size and not self.paused:
+                self._step(world, now)
+
+    def _worlds(self) -> dict[tuple[str, int] | None, list["Agent"]]:
         worlds = defaultdict(list)
         for agent in self.agents:
             if agent.busy and not agent.frozen:
-                worlds[agent.report.round].append(agent)
-        for world in worlds.values():
-            if len(world) == world[0].roster.size and not self.paused:
-                self._step(world, now)
+                worlds[agent.rendezvous].append(agent)
+        return worlds
 
     def _step(self, world: list["Agent"], now: float) -> None:
         step = (world[0].report.step or (self.saved.step if self.saved else 0)) + 1
@@ -53,9 +56,8 @@ class Run:
             self.break_peers(culprit, now)
 
     def break_peers(self, culprit: "Agent", now: float) -> None:
-        for agent in self.agents:
-            if agent.busy and not agent.frozen and agent.report.round == culprit.report.round:
-                agent.end(Reason.CRASHED, now - 1, "Connection closed by peer", echo=True)
+        for agent in self._worlds().get(culprit.rendezvous, []):
+            agent.end(Reason.CRASHED, now - 1, "Connection closed by peer", echo=True)
 
 
 @dataclass(eq=False)
@@ -75,6 +77,11 @@ class Agent:
     @property
     def busy(self) -> bool:
         return bool(self.roster) and not self.report.ending and self.exit_code is None
+
+    @property
+    def rendezvous(self) -> tuple[str, int] | None:
+        """Where its ranks meet their peers. A round's number won't do: each job has a round 1."""
+        return self.roster and (self.roster.lead_address, self.roster.lead_port)
 
     @property
     def training(self) -> bool:

@@ -150,7 +150,11 @@ def test_a_job_made_again_under_its_name_ignores_the_old_pods(tenant, harness):
     tenant.nodes(2)
     old = tenant.submit()
     before = old.trains()
+    # A pod that is slow to go, however soon the garbage collector comes for it.
+    harness.kubelet.lost_nodes.add(before.current.members[0].node)
     harness.request("DELETE", old.url)
-    after = tenant.submit().trains()
+    new = tenant.submit()
+    after = new.trains()
     assert after.round == 1
     assert uids(after) != uids(before)
+    assert len(new.holding()) == 2
