@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= trainer prepare scale recovery
+GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
+GPU_PYTHON_VERSION ?= 3.12
+GPU_MINUTES ?= 8
+GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
-.PHONY: install demo test test-null-gpu lint images bench generate cluster-up cluster-down
+.PHONY: install demo test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
+.PHONY: gpu gpu-tests gpu-table gpu-wheels
 
 install: .venv/.installed
 
@@ -32,8 +37,11 @@ lint: install
 images: install
 	$(BIN)/python -m tests.cluster prepare
 
+null-gpu: install
+	$(BIN)/python -m tests.null_gpu
+
 test: install
-	$(MAKE) --jobs 2 lint images
+	$(MAKE) --jobs 2 null-gpu images lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 	$(MAKE) test-null-gpu
 
@@ -42,3 +50,16 @@ test-null-gpu: install
 
 bench: install
 	status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+# These install nothing, so that they work on a machine with no network.
+gpu:
+	$(MAKE) --jobs 1 --keep-going gpu-tests gpu-table
+
+gpu-tests:
+	$(GPU) tests $(GPU_MINUTES) $(TESTS)
+
+gpu-table:
+	$(GPU) table $(GPU_MINUTES) $(ROWS)
+
+gpu-wheels:
+	$(GPU) wheels $(GPU_PYTHON_VERSION)

@@ -1,6 +1,6 @@
 """The trainer on one H100, beside published figures, Hugging Face Trainer and its own FP32.
 
-    python -m benchmarks.h100 [--tiny] [--minutes 7.5]
+    python -m benchmarks.h100 [ROW ...] [--tiny] [--minutes 7.5]
 
 Nothing is downloaded. docs/benchmarks.md gives the method of each row.
 """
@@ -16,7 +16,7 @@ from functools import partial
 from benchmarks import gauges
 from benchmarks.peer_launch import PeerError, run_peer
 from benchmarks.product import Measured, train
-from benchmarks.report import Result, Row, Target, machine, measure_all, publish
+from benchmarks.report import Result, Row, Target, machine, publish_within
 from benchmarks.timing import median_step
 from benchmarks.workload import Workload, llama
 from mptj_api.memory import Deployment
@@ -45,6 +45,8 @@ OLMO_CORE = {"bf16": 55_000, "fp8": 65_000}
 """Tokens a second on each H100, as OLMo-core publishes them for about this shape."""
 _MOST_FOR_ONE_RUN = 0.4
 """A share of the time, so that a run that hangs leaves some for the others."""
+_ENDING_SECONDS = 10
+"""For a run that is out of time to end its ranks."""
 _SLOW_STEPS = 3
 _PEER_MICRO_BATCHES = (4, 2, 1)
 
@@ -61,14 +63,14 @@ class Table:
     def rows(self) -> dict[str, Callable[[], Iterator[Row]]]:
         """Those that matter most come first, in case time runs out."""
         return {
-            "BF16": partial(self._beside_published, "bf16", 60_000),
-            "Peak memory": self._memory,
-            "Hugging Face Trainer": partial(self._beside_trainer, None),
-            "FP8": partial(self._beside_published, "fp8", 72_000),
-            "FP32 with TF32": partial(self._beside_fp32, tf32=True, at_least=2),
-            "FP32 without TF32": partial(self._beside_fp32, tf32=False, at_least=4),
+            "bf16": partial(self._beside_published, "bf16", 60_000),
+            "memory": self._memory,
+            "trainer": partial(self._beside_trainer, None),
+            "fp8": partial(self._beside_published, "fp8", 72_000),
+            "tf32": partial(self._beside_fp32, tf32=True, at_least=2),
+            "fp32": partial(self._beside_fp32, tf32=False, at_least=4),
             # A CPU takes a minute to generate kernels, so there the model is only traced.
-            "Hugging Face Trainer, compiled": partial(
+            "compiled-trainer": partial(
                 self._beside_trainer, "inductor" if self._on_gpu else "eager"
             ),
         }
@@ -140,7 +142,7 @@ class Table:
 
     def _time_left(self) -> float:
         if (seconds := self._deadline - time.monotonic()) <= 0:
-            raise TimeoutError("no time was left: raise --minutes")
+            raise TimeoutError("no time was left: name this row to run it alone")
         return min(seconds, self._run_seconds)
 
 
@@ -148,10 +150,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="only the rows of these names")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU; no targets")
     parser.add_argument("--minutes", type=float, default=7.5, help="rows not done by then fail")
     args = parser.parse_args()
-    table = Table(TINY if args.tiny else FULL_SIZE, 60 * args.minutes)
+    deadline = time.monotonic() + 60 * args.minutes
+    rows = Table(TINY if args.tiny else FULL_SIZE, 60 * args.minutes).rows()
+    if unknown := [name for name in args.rows if name not in rows]:
+        parser.error(f"there is no row {unknown[0]}: choose from {', '.join(rows)}")
     hardware = machine("torch", "torchao", "transformers", "accelerate")
     if not args.tiny:
         # With more in sight, Trainer would spread over them all.
@@ -161,7 +167,8 @@ def main() -> int:
         if not torch.cuda.is_available():
             parser.error("torch finds no GPU. --tiny runs the same rows on the CPU.")
         hardware = f"one {torch.cuda.get_device_name()}, {hardware}"
-    return publish(measure_all(table.rows()), hardware)
+    wanted = {name: rows[name] for name in args.rows or rows}
+    return publish_within(deadline + _ENDING_SECONDS - time.monotonic(), wanted, hardware)
 
 
 if __name__ == "__main__":

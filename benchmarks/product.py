@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.workload import Workload
-from mptj_api.protocol import Report, Skips
+from mptj_api.protocol import Optimisation, Report, Skips
 from mptj_api.spec import JobSpec
 from mptj_cli.local import LocalJob
 from mptj_trainer.agent import torchrun
@@ -51,6 +51,15 @@ class _Watch:
         self.over.set()
 
 
+def require_tuned(job: LocalJob, *wanted: Optimisation) -> None:
+    """A job gets by without an optimisation that fails. A test or a measurement of it must not."""
+    if dropped := job.status.recovery.remedies.without:
+        raise RuntimeError(f"the job fell back from {', '.join(dropped)}")
+    setup = job.report.setup
+    if unused := [name for name in wanted if setup and name not in setup.optimisations]:
+        raise RuntimeError(f"the job ran without {', '.join(unused)}")
+
+
 def train(workload: Workload, *gauges: Gauge, timeout_seconds: float = 600) -> Measured:
     """The job is a step longer and is cut short, which spares its last checkpoint and export."""
     with tempfile.TemporaryDirectory(prefix="mptj-benchmark-") as scratch:
@@ -81,6 +90,7 @@ async def _run(
         raise TimeoutError(f"not done in {timeout_seconds:.0f} s")
     if len(watch.step_ends) < workload.steps:
         raise RuntimeError(watch.fault or f"{ending.reason}: {ending.message}")
+    require_tuned(job, *([Optimisation.COMPILE] if workload.device == "cuda" else []))
     if job.report.progress.skips != Skips():
         raise RuntimeError(f"steps were skipped: {job.report.progress.skips}")
     return job.report, watch.step_ends

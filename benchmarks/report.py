@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -91,6 +92,25 @@ def publish(rows: Sequence[Row], hardware: str) -> int:
     """Print the table, and return the exit status: 1 if a row failed. A miss is no failure."""
     print(f"{table(rows)}\n\nMeasured on {hardware}.", flush=True)
     return int(any(isinstance(row, Failure) for row in rows))
+
+
+def publish_within(
+    seconds: float, benchmarks: Mapping[str, Callable[[], Iterable[Row]]], hardware: str
+) -> int:
+    """Measure and publish. If a row is stuck when time is up, publish the others and exit."""
+    rows: dict[str, list[Row]] = {name: [Failure(name, "not done in time")] for name in benchmarks}
+
+    def report() -> int:
+        return publish([row for group in rows.values() for row in group], hardware)
+
+    watchdog = threading.Timer(seconds, lambda: os._exit(report()))
+    watchdog.start()
+    try:
+        for name, benchmark in benchmarks.items():
+            rows[name] = measure_all({name: benchmark})
+    finally:
+        watchdog.cancel()
+    return report()
 
 
 def table(rows: Iterable[Row]) -> str:

@@ -1,11 +1,9 @@
 import itertools
 
 import pytest
-import s3fs
 import torch
 
 from mptj_api.spec import JobSpec
-from tests.cluster.minio import Minio
 from tests.trainer import plants
 from tests.trainer.harness import spec_fields
 
@@ -34,6 +32,8 @@ def new_spec(tmp_path_factory, token_cache):
 
 @pytest.fixture(scope="session")
 def minio(tmp_path_factory):
+    from tests.cluster.minio import Minio  # `make gpu` runs without the S3 clients.
+
     with Minio(tmp_path_factory.mktemp("minio")) as server:
         server.make_bucket("runs")
         yield server
@@ -42,6 +42,8 @@ def minio(tmp_path_factory):
 @pytest.fixture
 def s3(minio, monkeypatch):
     """Points this process at the bucket `runs`, and is the plant that does so for the ranks."""
+    import s3fs
+
     for name, value in minio.env.items():
         monkeypatch.setenv(name, value)
     filesystem = s3fs.S3FileSystem

@@ -1,6 +1,7 @@
 """The benchmarks measure real things, and survive each other. No test here judges a speed."""
 
 import math
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -8,12 +9,14 @@ import pytest
 
 from benchmarks import h100, trainer
 from benchmarks.peer_launch import PeerError, run_peer
-from benchmarks.product import train
+from benchmarks.product import require_tuned, train
 from benchmarks.report import COLUMNS, Failure, Result, Target, measure_all, publish
 from benchmarks.timing import in_turns, median_step
 from benchmarks.workload import Workload, llama
 from mptj_api.memory import Shape
+from mptj_api.protocol import Optimisation
 from tests.trainer import plants
+from tests.trainer.harness import attempt
 
 MICRO = Workload(
     llama(layers=2, width=32, heads=2, feed_forward=64, vocabulary=512),
@@ -63,6 +66,24 @@ def test_a_failing_row_hides_no_other(capsys):
     ]
 
 
+def test_a_stuck_row_hides_no_other(capsys):
+    code = """
+import threading
+from benchmarks.report import Result, publish_within
+
+whole = lambda: [Result("whole", 3, "peer", 2, "s")]
+publish_within(2, {"first": whole, "stuck": threading.Event().wait, "last": whole}, "a machine")
+"""
+    result = subprocess.run((sys.executable, "-c", code), stdout=subprocess.PIPE, text=True)
+    print(result.stdout)
+    assert result.returncode == 1
+    assert [(row["What"], row["Result"]) for row in printed_rows(capsys)] == [
+        ("whole", ""),
+        ("stuck", "failed: not done in time"),
+        ("last", "failed: not done in time"),
+    ]
+
+
 def test_sides_take_turns_and_cold_steps_are_left_out():
     clock = iter(range(6))
     assert in_turns(clock.__next__, clock.__next__, 3) == ([0, 3, 4], [1, 2, 5])
@@ -84,7 +105,7 @@ def test_the_h100_command_measures_every_row_on_a_cpu(monkeypatch, capsys):
 
 def test_rows_past_the_deadline_fail_by_name():
     rows = h100.Table(h100.TINY, seconds=0).rows()
-    reason = "TimeoutError: no time was left: raise --minutes"
+    reason = "TimeoutError: no time was left: name this row to run it alone"
     assert measure_all(rows) == [Failure(name, reason) for name in rows]
 
 
@@ -93,6 +114,18 @@ def test_a_fault_in_either_side_is_reported_with_its_cause():
         train(replace(MICRO, ranks=1), lambda _: plants.fault_at(2, "raise"))
     with pytest.raises(PeerError, match="NO_SUCH_BACKEND"):
         run_peer("hugging_face", replace(MICRO, ranks=1), "no_such_backend")
+
+
+def test_a_job_that_went_without_an_optimisation_is_refused_by_its_name(new_spec):
+    job = attempt(new_spec(training={"steps": 1})).job
+    require_tuned(job)
+    with pytest.raises(RuntimeError, match="ran without compile"):
+        require_tuned(job, Optimisation.COMPILE)
+    ledger = job.status.recovery
+    remedies = ledger.remedies.but(without=[Optimisation.CUDNN_ATTENTION])
+    job.status = job.status.but(recovery=ledger.but(remedies=remedies))
+    with pytest.raises(RuntimeError, match="fell back from cudnnAttention"):
+        require_tuned(job)
 
 
 @pytest.mark.parametrize("peer", ["bare_fsdp2", "hugging_face"])

@@ -5,7 +5,9 @@ import json
 import pytest
 import torch
 
-from tests.trainer import plants, reference
+from benchmarks.product import require_tuned
+from mptj_api.protocol import Optimisation
+from tests.trainer import plants, probes, reference
 from tests.trainer.harness import attempt, column, from_folder, history, train
 
 pytestmark = [
@@ -21,8 +23,13 @@ JOB = {
 }
 
 
-def on_gpus(spec, *planted):
-    return train(spec, *planted, device="cuda", ranks=min(torch.cuda.device_count(), 2))
+def on_gpus(spec, *planted, needing=(), faults=0):
+    """A job that must succeed with nothing given up, and with no faults but those planted."""
+    run = attempt(spec, *planted, device="cuda", ranks=min(torch.cuda.device_count(), 2))
+    print(*run.lines, sep="\n")
+    require_tuned(run.job, Optimisation.COMPILE, *needing)
+    assert (run.decision.verdict, len(run.lines)) == ("succeed", faults), run.ending
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -36,18 +43,32 @@ def on_cpu(new_spec):
 def test_each_mode_ends_within_two_percent_of_the_cpu(new_spec, on_cpu, mode):
     fallback = "bf16" if mode == "fp8" else "none"
     spec = new_spec(**JOB, precision={"mode": mode, "fallback": fallback})
-    run = on_gpus(spec)
-    lacks_fp8 = mode == "fp8" and torch.cuda.get_device_capability() < (8, 9)
+    capability = torch.cuda.get_device_capability()
+    lacks_fp8 = mode == "fp8" and capability < (8, 9)
+    expected = {
+        Optimisation.CUDNN_ATTENTION: mode != "fp32" and capability >= (9, 0),
+        Optimisation.FP8_ALL_GATHER: (
+            mode == "fp8" and not lacks_fp8 and torch.cuda.device_count() > 1
+        ),
+    }
+    run = on_gpus(spec, needing=[name for name, applies in expected.items() if applies])
     assert set(column(spec, "precision")) == {"bf16" if lacks_fp8 else mode}
-    assert history(spec)[-1]["eval_loss"] == pytest.approx(on_cpu, rel=0.02)
     assert run.job.report.progress.gpu_memory_peak_bytes > 0
+    assert history(spec)[-1]["eval_loss"] == pytest.approx(on_cpu, rel=0.02)
 
 
 def test_cpu_offload_and_a_crash_change_nothing(new_spec, on_cpu, tmp_path):
     spec = new_spec(**JOB, sharding={"cpuOffload": True}, output={"checkpointEverySteps": 20})
-    run = attempt(spec, plants.fault_at(30, "SIGKILL", once=tmp_path / "x"), device="cuda")
+    run = on_gpus(spec, plants.fault_at(30, "SIGKILL", once=tmp_path / "x"), faults=1)
     assert [setup.resumed_from_step for setup in run.heard("setup")] == [0, 20]
     assert history(spec)[-1]["eval_loss"] == pytest.approx(on_cpu, rel=0.02)
+
+
+def test_ranks_are_forked_warm(new_spec, tmp_path):
+    """A rank that is spawned cold, because some import has started CUDA, has no plants."""
+    spec = new_spec(training={"steps": 1, "compile": False})
+    train(spec, probes.record_graphs(tmp_path), device="cuda")
+    assert plants.recorded(tmp_path), f"the job ran without {Optimisation.WARM_FORK}"
 
 
 def test_flex_attention_keeps_packed_chats_apart(new_spec, tmp_path):
@@ -60,5 +81,5 @@ def test_flex_attention_keeps_packed_chats_apart(new_spec, tmp_path):
         training={"steps": 3, "globalBatchSize": 2, "schedule": "constant", "learningRate": 1e-3},
         precision={"tf32": False},
     )
-    on_gpus(spec)
+    on_gpus(spec, needing=[Optimisation.FLEX_ATTENTION])
     assert column(spec, "loss") == pytest.approx(reference.plain_loop(spec, tmp_path)[0], abs=2e-3)
