@@ -1,6 +1,7 @@
 """Any transformers model gets its own true loss, and comes out as a folder that loads."""
 
 import json
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mptj_trainer.storage import Folder
-from tests.trainer import plants, reference
+from tests.trainer import plants, reference, s3_proxy
 from tests.trainer.harness import attempt, column, from_folder, train
 
 TEMPLATE = (
@@ -157,12 +158,16 @@ def test_the_export_is_in_the_compute_dtype_and_in_bounded_files(new_spec, mode,
     assert AutoTokenizer.from_pretrained(folder).encode("é", add_special_tokens=False) == [195, 169]
 
 
-def test_a_model_in_a_bucket_is_read_straight_into_shards(new_spec, s3, tmp_path):
+def test_a_model_in_a_bucket_is_read_straight_into_shards(new_spec, minio, s3, tmp_path):
     folder = reference.save_model(tmp_path / "model", shard_size="40KB")
     for path in folder.iterdir():
         Folder.at("s3://runs/pretrained").write(path.name, path.read_bytes())
     spec = new_spec(model=from_folder("s3://runs/pretrained"), training=NO_LEARNING)
-    train(spec, s3, ranks=2)
+    with s3_proxy.in_front_of(minio.url) as proxy:
+        train(spec, s3, plants.environment({"AWS_ENDPOINT_URL": proxy.url}), ranks=2)
+    gets = Counter(r.path for r in proxy.requests if r.method == "GET")
+    for path in folder.glob("*.safetensors"):
+        assert gets[f"/runs/pretrained/{path.name}"] == 2 * 3, "two for a header, one for all rows"
     _, loss = first_loss_by_transformers(spec, folder, tmp_path)
     assert column(spec, "loss") == pytest.approx([loss], abs=1e-5)
 

@@ -13,6 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from mptj_api import uris
+from mptj_trainer.s3_upload import S3Upload
 
 _PARTIAL = ".partial"
 
@@ -73,24 +74,34 @@ class Folder:
         return data
 
     def write(self, name: str, data: bytes) -> None:
-        with self.create(name) as file:
+        with self.create(name, len(data)) as file:
             file.write(data)
 
     @contextmanager
-    def create(self, name: str) -> Iterator[IO[bytes]]:
-        """Stream a file that appears, durably, only if the block ends without an error."""
+    def create(self, name: str, about_bytes: int = 0) -> Iterator[IO[bytes]]:
+        """Stream a file that appears, durably, only if the block ends without an error.
+
+        S3 must be told about how large it will be, if that is hundreds of gigabytes.
+        """
         if self.local_path:
             with _create_on_disk(self.local_path / name) as file:
                 yield file
             return
-        upload = self.filesystem.open(f"{self.path}/{name}", "wb", autocommit=False)
+        path = f"{self.path}/{name}"
+        upload: Any = (
+            S3Upload(self.filesystem, path, about_bytes)
+            if "s3" in self.filesystem.protocol
+            else self.filesystem.open(path, "wb", autocommit=False)
+        )
         try:
             yield upload
             upload.close()
             upload.commit()
-        except BaseException:
-            with suppress(Exception):
+        except BaseException as error:
+            try:
                 upload.discard()
+            except Exception as second:
+                error.add_note(f"Its unfinished upload could not be removed: {second}")
             raise
 
     def remove(self, name: str) -> None:

@@ -1,7 +1,7 @@
 """Tensors by ranges of rows: a rank's slices of them, and safetensors files in any folder.
 
 The safetensors library needs a local path or a whole file in memory, and holds the GIL while it
-writes. This streams to object stores, beside training, and reads one shard with one byte range.
+writes. This streams to object stores, beside training, and reads by ranges of bytes.
 """
 
 import json
@@ -62,6 +62,22 @@ class Slice:
         start = rows.start - self.rows.start
         return self.local[start : start + len(rows)]
 
+    def values_in(self, rows: range) -> range:
+        """Where some rows lie in the whole tensor, when that is flattened."""
+        return _values_in(rows, self.shape)
+
+    def fill(self, first: int, values: torch.Tensor) -> None:
+        """Take what is this rank's from flat values, which begin at `first` in the whole tensor."""
+        own = self.values_in(self.rows)
+        if both := overlap(own, range(first, first + len(values))):
+            target = self.local.view(-1)[both.start - own.start : both.stop - own.start]
+            target.copy_(values[both.start - first : both.stop - first])
+
+
+def _values_in(rows: range, shape: tuple[int, ...]) -> range:
+    each = math.prod(shape[1:])
+    return range(rows.start * each, rows.stop * each)
+
 
 def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
     """A tensor's bytes. Those on a device come to the host a little at a time."""
@@ -70,11 +86,30 @@ def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
             yield chunk.cpu().numpy().data
 
 
-def checksum(tensor: torch.Tensor) -> int:
-    crc = 0
+def checksum(tensor: torch.Tensor, so_far: int = 0) -> int:
+    """`so_far` is the checksum of the values before these, for a tensor that comes in pieces."""
+    crc = so_far
     for chunk in _chunks(tensor):
         crc = zlib.crc32(chunk, crc)
     return crc
+
+
+def _widest_first(tensors: Mapping[str, torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+    """The order in a file, which keeps every tensor aligned."""
+    return sorted(tensors.items(), key=lambda item: -item[1].element_size())
+
+
+def encode_header(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> bytes:
+    """All that comes before the first tensor in a file."""
+    header: dict[str, Any] = {_METADATA: dict(metadata)}
+    end = 0
+    for name, tensor in _widest_first(tensors):
+        start, end = end, end + tensor.nbytes
+        dtype = _DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % _LENGTH_BYTES)
+    return len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded
 
 
 def write_tensors(
@@ -84,21 +119,13 @@ def write_tensors(
     tick: Callable[[], None],
 ) -> int:
     """Write tensors as safetensors, and return the checksum of the header."""
-    header: dict[str, Any] = {_METADATA: dict(metadata)}
-    end = 0
-    widest_first = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # Aligned.
-    for name, tensor in widest_first:
-        start, end = end, end + tensor.nbytes
-        dtype = _DTYPE_NAMES[tensor.dtype]
-        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [start, end]}
-    encoded = json.dumps(header).encode()
-    encoded += b" " * (-len(encoded) % _LENGTH_BYTES)
-    file.write(len(encoded).to_bytes(_LENGTH_BYTES, "little") + encoded)
-    for _, tensor in widest_first:
+    header = encode_header(tensors, metadata)
+    file.write(header)
+    for _, tensor in _widest_first(tensors):
         for chunk in _chunks(tensor):
             file.write(chunk)
             tick()
-    return zlib.crc32(encoded)
+    return zlib.crc32(header[_LENGTH_BYTES:])
 
 
 class TensorFile:
@@ -126,19 +153,30 @@ class TensorFile:
     def shape(self, key: str) -> tuple[int, ...] | None:
         return tuple(self._entries[key]["shape"]) if key in self._entries else None
 
+    def dtype(self, key: str) -> torch.dtype:
+        if (name := self._entries[key]["dtype"]) not in _DTYPES:
+            raise UnreadableFileError(f"{key} in {self.name} is quantized to {name}")
+        return _DTYPES[name]
+
+    def span(self, key: str, values: range) -> range:
+        """The file's bytes that hold some of a tensor's values, counted as if it were flat."""
+        start = self._data_start + self._entries[key]["data_offsets"][0]
+        width = self.dtype(key).itemsize
+        return range(start + values.start * width, start + values.stop * width)
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        data = self._folder.read(self.name, start, stop) if stop <= self._size else b""
+        if len(data) != stop - start:
+            raise UnreadableFileError(f"{self.name} is cut short")
+        return data
+
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """A tensor, or some of its rows."""
-        entry = self._entries[key]
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise UnreadableFileError(f"{key} in {self.name} is quantized to {entry['dtype']}")
-        shape, (start, end) = list(entry["shape"]), entry["data_offsets"]
+        shape = tuple(self._entries[key]["shape"])
+        values = range(math.prod(shape))
         if rows is not None:
-            row_bytes = math.prod(shape[1:]) * dtype.itemsize
-            start, end = start + rows.start * row_bytes, start + rows.stop * row_bytes
-            shape[0] = len(rows)
-        if start == end:
-            return torch.empty(shape, dtype=dtype)
-        if self._data_start + end > self._size:
-            raise UnreadableFileError(f"{self.name} is cut short")
-        data = self._folder.read(self.name, self._data_start + start, self._data_start + end)
-        return torch.frombuffer(bytearray(data), dtype=dtype).reshape(shape)
+            shape, values = (len(rows), *shape[1:]), _values_in(rows, shape)
+        if not (span := self.span(key, values)):
+            return torch.empty(shape, dtype=self.dtype(key))
+        data = bytearray(self.read_bytes(span.start, span.stop))
+        return torch.frombuffer(data, dtype=self.dtype(key)).reshape(shape)

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mptj_api.errors import BadInputError
+from mptj_trainer.merged_reads import Piece, read_pieces
 from mptj_trainer.model.parallelize import ShardedModel
 from mptj_trainer.storage import Folder
 from mptj_trainer.tensors import READERS, Slice, TensorFile, UnreadableFileError, overlap
@@ -72,20 +73,18 @@ class Pretrained:
         return keys
 
     def read(self, sharded: ShardedModel, keys: dict[str, str], tick: Callable[[], None]) -> None:
-        def read_slice(name: str, weight: Slice) -> None:
+        def piece_for(name: str, weight: Slice) -> Piece:
             file = self._stored[keys[name]]
             if (shape := file.shape(keys[name])) != weight.shape:
                 raise BadInputError(
                     f"{name} has the shape {shape} in {self._uri}, and {weight.shape} by its "
                     "config. model.config can't change the sizes of pretrained weights."
                 )
-            weight.local.copy_(file.read(keys[name], weight.rows))
-            tick()
+            return Piece(file, keys[name], weight.values_in(weight.rows), weight)
 
         weights = sharded.weights()
         try:
-            with ThreadPoolExecutor(READERS) as pool:
-                list(pool.map(read_slice, weights, weights.values()))
+            read_pieces(map(piece_for, weights, weights.values()), lambda *_: tick())
             for name, buffer in sharded.buffers().items():
                 buffer.copy_(self._stored[keys[name]].read(keys[name]))
         except UnreadableFileError as error:

@@ -11,7 +11,6 @@ import re
 import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ import torch
 from mptj_api.protocol import Progress, Saved
 from mptj_api.spec import Mode
 from mptj_api.wire import Record
+from mptj_trainer.merged_reads import Piece, read_pieces
 from mptj_trainer.numerics import Numerics
 from mptj_trainer.output.stored import Stored, check_version
 from mptj_trainer.storage import Folder
@@ -28,7 +28,6 @@ from mptj_trainer.tensors import (
     TensorFile,
     UnreadableFileError,
     checksum,
-    overlap,
     shard_rows,
     write_tensors,
 )
@@ -95,7 +94,8 @@ def write_shard(
     for name, tensor in tensors.items():
         checksums[name] = str(checksum(tensor))
         tick()
-    with folder.create(_shard_file(index)) as file:
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    with folder.create(_shard_file(index), size) as file:
         return write_tensors(file, tensors, checksums, tick)
 
 
@@ -119,37 +119,54 @@ def read_manifest(folder: Folder) -> Manifest | None:
         raise DamagedCheckpointError(f"{MANIFEST_FILE} can't be parsed") from error
 
 
-def read_into(
-    slices: Mapping[str, Slice], folder: Folder, manifest: Manifest, tick: Callable[[], None]
-) -> None:
-    """Fill this rank's slices from whichever shards hold their rows."""
+def _holders(target: Slice, shards: int) -> range:
+    """The shards that hold any of a slice's rows."""
+    if not target.rows:
+        return range(0)
+    each = math.ceil(target.shape[0] / shards)
+    return range(target.rows[0] // each, target.rows[-1] // each + 1)
+
+
+def pieces_for(slices: Mapping[str, Slice], folder: Folder, manifest: Manifest) -> list[Piece]:
+    """What a rank must read: the shards' tensors with its rows, whole, to match their checksums."""
     shards = len(manifest.header_checksums)
 
-    @cache
-    def shard(index: int) -> TensorFile:
+    def open_shard(index: int) -> TensorFile:
         file = TensorFile(folder, _shard_file(index))
         if file.header_checksum != manifest.header_checksums[index]:
             raise DamagedCheckpointError(f"the header of {file.name} fails its checksum")
         return file
 
-    def read(name: str, target: Slice) -> None:
-        if not target.rows:
-            return
-        each = math.ceil(target.shape[0] / shards)
-        for index in range(target.rows[0] // each, target.rows[-1] // each + 1):
-            file, held = shard(index), shard_rows(target.shape[0], index, shards)
-            if file.shape(name) != (len(held), *target.shape[1:]):
+    needed = sorted({index for target in slices.values() for index in _holders(target, shards)})
+    with ThreadPoolExecutor(READERS) as pool:
+        files = dict(zip(needed, pool.map(open_shard, needed), strict=True))
+    pieces = []
+    for name, target in slices.items():
+        for index in _holders(target, shards):
+            held = shard_rows(target.shape[0], index, shards)
+            if files[index].shape(name) != (len(held), *target.shape[1:]):
                 raise DamagedCheckpointError(f"{name} is missing, or not of this model's shape")
-            piece = file.read(name)
-            if str(checksum(piece)) != file.metadata[name]:
-                raise DamagedCheckpointError(f"{name} in {file.name} fails its checksum")
-            rows = overlap(held, target.rows)
-            target.part(rows).copy_(Slice(piece, held, target.shape).part(rows))
-            tick()
+            values = target.values_in(held)
+            pieces.append(Piece(files[index], name, range(len(values)), target, values.start))
+    return pieces
+
+
+def read_into(
+    slices: Mapping[str, Slice], folder: Folder, manifest: Manifest, tick: Callable[[], None]
+) -> None:
+    """Fill this rank's slices from whichever shards hold their rows. On an error they are junk."""
+    so_far = 0
+
+    def verify(piece: Piece, values: torch.Tensor) -> None:
+        nonlocal so_far
+        so_far = checksum(values, so_far if piece.values.start else 0)
+        is_whole = piece.values.stop == math.prod(piece.file.shape(piece.key) or ())
+        if is_whole and str(so_far) != piece.file.metadata[piece.key]:
+            raise DamagedCheckpointError(f"{piece.key} in {piece.file.name} fails its checksum")
+        tick()
 
     try:
-        with ThreadPoolExecutor(READERS) as pool:
-            list(pool.map(read, slices, slices.values()))
+        read_pieces(pieces_for(slices, folder, manifest), verify)
     except FileNotFoundError as error:
         raise DamagedCheckpointError(f"a shard is missing: {error}") from error
     except UnreadableFileError as error:
