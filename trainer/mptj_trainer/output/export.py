@@ -27,7 +27,7 @@ from mptj_trainer.storage import Folder
 from mptj_trainer.tensors import write_tensors
 
 MAX_FILE_BYTES = 2 * 2**30
-"""The lead holds one file's tensors at a time. A block that is larger gets a file of its own."""
+"""A worker holds one file's tensors at a time. A block that is larger gets a file of its own."""
 CONFIG_FILE = "config.json"
 
 
@@ -38,36 +38,43 @@ def export(
     world: World,
     fence: Fence,
 ) -> None:
-    """All ranks call this. The config is written last, so a folder that has one is whole."""
+    """All ranks call this, and each worker writes a file at a time, beside the others.
+
+    The config is written last, so a folder that has one is whole.
+    """
     folder, dtype = fence.output / MODEL, DTYPES[compute_dtype(sharded.mode)]
     if world.is_lead:
         fence.check()
         folder.remove(CONFIG_FILE)
         fence.output.remove(MODEL)
     groups = list(_files(sharded, dtype))
-    weight_map: dict[str, str] = {}
-    total_bytes = 0
-    for number, names in enumerate(groups, 1):
-        world.meet()  # The lead's last write may take longer than any collective should wait.
-        tensors = _gather(sharded, names, dtype, world)
-        if not world.is_lead:
-            continue
-        if number == len(groups):
-            tensors |= {name: buffer.cpu() for name, buffer in sharded.buffers().items()}
-        tensors = revert_weight_conversion(sharded.model, tensors)  # The layout on the Hub.
-        name = f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        fence.check()
-        with folder.create(name if len(groups) > 1 else WEIGHTS_FILE) as file:
-            write_tensors(file, tensors, {"format": "pt"}, world.tick)
-        weight_map |= dict.fromkeys(tensors, name)
-        total_bytes += sum(tensor.nbytes for tensor in tensors.values())
-        del tensors
+    files = dict(zip(_file_names(len(groups)), groups, strict=True))
+    names, writers = list(files), range(0, world.size, world.local_size)  # Workers' first ranks.
+    for first in range(0, len(names), len(writers)):
+        turns = dict(zip(writers, names[first:], strict=False))
+        world.meet()  # The last writes may take longer than any collective should wait.
+        tensors: dict[str, torch.Tensor] = {}
+        for writer, name in turns.items():
+            tensors |= _gather(sharded, files[name], dtype, world, writer)
+        world.meet()  # Nothing is written unless every rank came through the collectives.
+        if world.rank in turns:
+            if turns[world.rank] == names[-1]:
+                tensors |= {name: buffer.cpu() for name, buffer in sharded.buffers().items()}
+            tensors = revert_weight_conversion(sharded.model, tensors)  # The layout on the Hub.
+            _write_weights(turns[world.rank], tensors, world, fence)
+    world.meet()
     if world.is_lead:
-        if len(groups) > 1:
-            index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-            folder.write(INDEX_FILE, json.dumps(index, indent=1).encode())
+        fence.check()
+        if len(names) > 1:
+            _write_index(folder, names, world)
         _write_descriptions(folder, sharded.model, tokenizer, generation, dtype)
     world.meet()
+
+
+def _file_names(count: int) -> list[str]:
+    if count == 1:
+        return [WEIGHTS_FILE]
+    return [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
 
 
 def _files(sharded: ShardedModel, dtype: torch.dtype) -> Iterator[list[str]]:
@@ -86,8 +93,9 @@ def _files(sharded: ShardedModel, dtype: torch.dtype) -> Iterator[list[str]]:
 
 
 def _gather(
-    sharded: ShardedModel, names: list[str], dtype: torch.dtype, world: World
+    sharded: ShardedModel, names: list[str], dtype: torch.dtype, world: World, writer: int
 ) -> dict[str, torch.Tensor]:
+    """Whole tensors on the rank `writer`, and none on the others."""
     tensors = {}
     for name in names:
         parameter = cast(DTensor, sharded.parameters[name])
@@ -98,10 +106,27 @@ def _gather(
             shape=parameter.shape,
             stride=parameter.stride(),
         ).full_tensor()
-        if world.is_lead:
+        if world.rank == writer:
             tensors[name] = whole.cpu()
         world.tick()
     return tensors
+
+
+def _write_weights(name: str, tensors: dict[str, torch.Tensor], world: World, fence: Fence) -> None:
+    sizes = {key: tensor.nbytes for key, tensor in tensors.items()}
+    fence.check()
+    with (fence.output / MODEL).create(name, sum(sizes.values())) as file:
+        write_tensors(file, tensors, {"format": "pt"}, world.tick)
+    world.store.set(f"{MODEL}/{name}", json.dumps(sizes))
+
+
+def _write_index(folder: Folder, names: list[str], world: World) -> None:
+    sizes = {name: json.loads(world.store.get(f"{MODEL}/{name}")) for name in names}
+    index = {
+        "metadata": {"total_size": sum(sum(each.values()) for each in sizes.values())},
+        "weight_map": {key: name for name, each in sizes.items() for key in each},
+    }
+    folder.write(INDEX_FILE, json.dumps(index, indent=1).encode())
 
 
 def _write_descriptions(
