@@ -47,12 +47,17 @@ _TABLES = "https://github.com/stas00/ml-engineering/blob/744d01e/compute/acceler
 _TITAN = "https://github.com/pytorch/torchtitan/blob/b5bcd76/torchtitan/tools/utils.py"
 _MEASURED = f"{_TABLES} https://github.com/modal-labs/modal-client/pull/2797"
 _NVL = f"{_TITAN} https://github.com/fastfetch-cli/fastfetch/issues/1658"
+_B200 = (
+    "https://github.com/stas00/ml-engineering/blob/0074473/compute/accelerator/README.md "
+    "https://docs.vultr.com/inference-cookbook/cuda/getting-started/hardware-overview"
+)
 
 CATALOGUE: dict[str, Gpu] = {
     gpu.name: gpu
     for gpu in (
         _gpu("a100-40gb", 40, 312, False, r"\bA100-(SXM4|PCIE)-40GB$", _MEASURED),
         _gpu("a100-80gb", 80, 312, False, r"\bA100(-SXM4-80GB| 80GB PCIe)$", _MEASURED),
+        _gpu("b200", 179, 2250, True, r"\bB200$", _B200),
         _gpu("h100", 80, 989, True, r"H100 80GB HBM3$", _MEASURED),
         _gpu("h100-nvl", 93, 835, True, r"H100 NVL$", _NVL),
         _gpu("h100-pcie", 80, 756, True, r"H100 PCIe$", _TABLES),

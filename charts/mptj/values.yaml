@@ -172,6 +172,48 @@ pools:
             operator: In
             values: [p4d.24xlarge, Standard_ND96asr_v4]
           - *undiscovered
+  # These yield to `extraPools`, where earlier values may describe the same nodes: they come after
+  # the pools added there, and an entry with their name and a `gpu` replaces them whole.
+  - name: h200
+    family: h200
+    gpu: h200
+    yields: true
+    tolerations: *tolerations
+    nodeSelectorTerms:
+      - matchExpressions:
+          - {key: nvidia.com/gpu.product, operator: In, values: [NVIDIA-H200]}
+          - *unpartitioned
+          - *unshared
+      - matchExpressions:
+          - {key: cloud.google.com/gke-accelerator, operator: In, values: [nvidia-h200-141gb]}
+          - *undiscovered
+          - *unpartitioned
+          - *unshared
+      - matchExpressions:
+          - key: node.kubernetes.io/instance-type
+            operator: In
+            values: [p5e.48xlarge, p5en.48xlarge, Standard_ND96isr_H200_v5]
+          - *undiscovered
+  - name: b200
+    family: b200
+    gpu: b200
+    yields: true
+    tolerations: *tolerations
+    nodeSelectorTerms:
+      - matchExpressions:
+          - {key: nvidia.com/gpu.product, operator: In, values: [NVIDIA-B200]}
+          - *unpartitioned
+          - *unshared
+      - matchExpressions:
+          - {key: cloud.google.com/gke-accelerator, operator: In, values: [nvidia-b200]}
+          - *undiscovered
+          - *unpartitioned
+          - *unshared
+      - matchExpressions:
+          - key: node.kubernetes.io/instance-type
+            operator: In
+            values: [p6-b200.48xlarge]
+          - *undiscovered
   - name: cpu
 
 timing:

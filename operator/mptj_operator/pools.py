@@ -81,6 +81,13 @@ def promising(draft: Draft, able: list[Option]) -> list[Option]:
     return [o for o in able if o.pool.autoscaled or has_nodes(draft, o.pool)] or able
 
 
+def refusal_beside_nodes(draft: Draft) -> str:
+    """Why the job can't run in the first of its pools that has nodes; else empty."""
+    present = (pool for pool in requested(draft.spec, draft.config) if has_nodes(draft, pool))
+    verdicts = (assess(draft.spec, draft.config, pool) for pool in present)
+    return next((verdict.message for verdict in verdicts if isinstance(verdict, Note)), "")
+
+
 def all_faulty(draft: Draft, able: list[Option]) -> bool:
     """Whether every node that the job could ever have has shown a GPU fault."""
     faulty = draft.status.recovery.faulty_nodes

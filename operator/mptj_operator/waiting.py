@@ -138,6 +138,8 @@ def _unplaced(draft: Draft, pool: Pool, crew: Crew, pod: Pod, queue: str) -> Not
             else "Add nodes, name another pool in spec.pools or, if an autoscaler can add them, "
             "mark the pool `autoscaled` in the chart's values."
         )
+        if refusal := pools.refusal_beside_nodes(draft):
+            cure += f" Another pool has nodes, but can't run the job. {refusal}"
         return Note("NoNodes", f"No usable node has the labels of pool {pool.name}. {cure}")
     if pod.gang_scheduler == "volcano" and not crew.placed:
         return Note(

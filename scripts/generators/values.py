@@ -70,6 +70,10 @@ def schema() -> Schema:
     config = Config.model_json_schema()
     refinements = _refinements(config)
     config["$defs"]["Pool"]["properties"]["name"] = _LABEL
+    # The chart takes this setting out, so the operator's model lacks it.
+    pool = config["$defs"]["Pool"]
+    yielding = pool | {"properties": pool["properties"] | {"yields": {"type": "boolean"}}}
+    refinements["pools"] = refinements["pools"] | {"items": yielding}
     config["$defs"]["Gpu"]["additionalProperties"] = False
     root = {"$schema": "https://json-schema.org/draft/2020-12/schema", **_section()}
     root["properties"]["global"] = {"type": "object"}  # Helm adds it to a subchart's values.

@@ -34,6 +34,13 @@ PROVIDERS = {
         {INSTANCE: "p4d.24xlarge"},
         {INSTANCE: "Standard_ND96asr_v4"},
     ],
+    "h200": [
+        {PRODUCT: "NVIDIA-H200"},
+        {GKE: "nvidia-h200-141gb"},
+        {INSTANCE: "p5en.48xlarge"},
+        {INSTANCE: "Standard_ND96isr_H200_v5"},
+    ],
+    "b200": [{PRODUCT: "NVIDIA-B200"}, {GKE: "nvidia-b200"}, {INSTANCE: "p6-b200.48xlarge"}],
 }
 SLICED = [
     {PRODUCT: "NVIDIA-H100-80GB-HBM3-MIG-1g.10gb"},

@@ -2,14 +2,16 @@ import json
 
 import yaml
 
+from mptj_operator.config import Config, Pool
 from scripts.generate import ROOT
 from tests.monitoring.queries import dashboards
 
 
-def render(plane, *settings):
+def render(plane, *settings, extra_pools=()):
     """The chart's objects, by kind."""
     images = ("operator.image.repository=operator", "trainer.image.repository=trainer")
     flags = [f"--set={setting}" for setting in (*images, *settings)]
+    flags.append(f"--set-json=extraPools={json.dumps(list(extra_pools))}")
     text = plane.helm("template", "mptj", ROOT / "charts/mptj", "-n", "system", *flags).stdout
     objects = {}
     for found in filter(None, yaml.load_all(text, yaml.CSafeLoader)):
@@ -45,3 +47,26 @@ def test_the_monitor_finds_the_service_and_the_rules_link_to_the_runbook(plane):
     assert objects["PrometheusRule"][0]["spec"] == yaml.safe_load(
         rules.replace("docs/runbook.md", "https://wiki.example/mptj")
     )
+
+
+def pools(plane, *extra_pools):
+    """By name, in the order in which a job that names none tries them."""
+    maps = render(plane, extra_pools=extra_pools)["ConfigMap"]
+    (text,) = (each["data"]["config.yaml"] for each in maps if "config.yaml" in each["data"])
+    return {pool.name: pool for pool in Config.model_validate(yaml.safe_load(text)).pools}
+
+
+def test_values_from_before_the_h200_and_b200_pools_keep_their_pools_and_their_order(plane):
+    own = [{"name": "lab", "gpu": "b200"}, {"name": "h200", "gpu": "h200", "image": "efa:1"}]
+    found = pools(plane, *own)
+
+    assert list(found)[4:] == ["a100-40gb", "cpu", "lab", "h200", "b200"]
+    assert found["h200"] == Pool(**own[1]), "any change of it would requeue a job under Kueue"
+
+
+def test_the_h200_and_b200_pools_can_be_adjusted_like_the_others(plane):
+    shipped = pools(plane)
+    found = pools(plane, *({"name": name, "autoscaled": True} for name in shipped))
+
+    assert list(shipped)[-2:] == ["h200", "b200"]
+    assert found == {name: pool.but(autoscaled=True) for name, pool in shipped.items()}

@@ -8,6 +8,7 @@ DRIVER_NAMES = {
     "NVIDIA A100-PCIE-40GB": "a100-40gb",
     "NVIDIA A100-SXM4-80GB": "a100-80gb",
     "NVIDIA A100 80GB PCIe": "a100-80gb",
+    "NVIDIA B200": "b200",
     "NVIDIA H100 80GB HBM3": "h100",
     "NVIDIA H100 NVL": "h100-nvl",
     "NVIDIA H100 PCIe": "h100-pcie",
@@ -30,6 +31,7 @@ def test_real_names_find_every_entry():
         "NVIDIA A100-SXM-64GB",
         "NVIDIA A800-SXM4-80GB",
         "NVIDIA RTX A1000",
+        "NVIDIA GB200",
         "NVIDIA GH200 480GB",
         "NVIDIA H200 NVL",
         "NVIDIA H20",
@@ -50,7 +52,7 @@ def test_own_entries_win_where_they_match():
 
 @pytest.mark.parametrize(
     ("name", "mib"),
-    [("a100-40gb", 40960), ("h100", 81559), ("h200", 143771), ("l40s", 46068)],
+    [("a100-40gb", 40960), ("b200", 183359), ("h100", 81559), ("h200", 143771), ("l40s", 46068)],
 )
 def test_memory_is_what_the_driver_reports(name, mib):
     assert CATALOGUE[name].memory_bytes == pytest.approx(mib * 2**20, rel=0.01)

@@ -31,10 +31,22 @@ labels:
 {{- end -}}
 
 {{- define "mptj.config" -}}
-{{- $pools := deepCopy .Values.pools -}}
+{{- $pools := list -}}
+{{- $yielding := list -}}
+{{- range $pool := deepCopy .Values.pools -}}
+  {{- $replaced := false -}}
+  {{- range $extra := $.Values.extraPools -}}
+    {{- if and (eq $pool.name $extra.name) $extra.gpu }}{{ $replaced = true }}{{ end -}}
+  {{- end -}}
+  {{- if not $pool.yields -}}
+    {{- $pools = append $pools (omit $pool "yields") -}}
+  {{- else if not $replaced -}}
+    {{- $yielding = append $yielding (omit $pool "yields") -}}
+  {{- end -}}
+{{- end -}}
 {{- range $extra := .Values.extraPools -}}
   {{- $known := false -}}
-  {{- range $pool := $pools -}}
+  {{- range $pool := concat $pools $yielding -}}
     {{- if eq $pool.name $extra.name -}}
       {{- $known = true -}}
       {{- range $key, $value := $extra }}{{ $_ := set $pool $key $value }}{{ end -}}
@@ -52,7 +64,7 @@ labels:
   "gangScheduler" .Values.gangScheduler
   "defaultQueue" .Values.defaultQueue
   "gpus" .Values.gpus
-  "pools" $pools
+  "pools" (concat $pools $yielding)
   "timing" .Values.timing
   "logLevel" .Values.operator.logLevel
 ) -}}

@@ -161,6 +161,15 @@ def test_no_round_begins_at_a_size_that_cannot_hold_the_model():
     assert not world.present()
 
 
+def test_a_job_that_fits_only_gpus_that_the_cluster_lacks_is_told_how_to_fit_those_it_has():
+    pools = [{"name": name, "gpu": name} for name in ("h100", "b200")]
+    world = World(make_job(workers=1, pools=[], model={"preset": "8b"}), make_config(pools=pools))
+    status = world.add_nodes(2).settle()
+    assert (status.pool, world.reason()) == ("b200", "NoNodes")
+    assert "In pool h100" in status.conditions[0].message
+    assert "It needs at least 2 workers" in status.conditions[0].message
+
+
 def test_a_pool_that_cannot_hold_the_model_is_skipped():
     pools = [{"name": "a100", "gpu": "a100-40gb"}, {"name": "h100", "gpu": "h100"}]
     world = World(make_job(workers=2, model={"preset": "8b"}), make_config(pools=pools))
