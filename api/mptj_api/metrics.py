@@ -38,6 +38,9 @@ METRICS: dict[str, Definition] = {
     "mptj_mfu_ratio": Definition(
         "Model FLOPs over the dense BF16 peak; absent on unknown devices."
     ),
+    "mptj_all_reduce_bytes_per_second": Definition(
+        "Bus bandwidth between workers when the round began; absent with one worker."
+    ),
     "mptj_loss": Definition("Training loss of the last logged step."),
     "mptj_eval_loss": Definition("The latest evaluation loss."),
     "mptj_grad_norm": Definition("Gradient norm before clipping."),
@@ -130,6 +133,9 @@ def _from_workers(job: JobSample) -> Iterator[_Point]:
     for index, (worker, report) in enumerate(job.reports.items()):
         if index == 0:
             yield "mptj_job_activity", 1, (report.activity.value,)
+            if report.setup:
+                bandwidth = report.setup.all_reduce_bytes_per_second
+                yield "mptj_all_reduce_bytes_per_second", bandwidth, ()
         if report.progress:
             yield "mptj_compute_duration_seconds", report.progress.compute_seconds, (worker,)
             yield "mptj_gpu_memory_peak_bytes", report.progress.gpu_memory_peak_bytes, (worker,)

@@ -3,7 +3,7 @@ import re
 from prometheus_client import CollectorRegistry
 
 from mptj_api.metrics import METRICS, OPERATOR_METRICS, JobCollector, JobSample
-from mptj_api.protocol import Activity, Progress, Report, Skips
+from mptj_api.protocol import Activity, Progress, Report, Setup, Skips
 from mptj_api.status import JobStatus, Totals
 from mptj_operator import telemetry
 from scripts.generate import ROOT
@@ -24,7 +24,15 @@ PROGRESS = Progress(
     compute_seconds=0.1,
     gpu_memory_peak_bytes=2**30,
 )
-REPORT = Report(round=1, activity=Activity.TRAINING, step=213, progress=PROGRESS)
+SETUP = Setup(
+    precision="bf16",
+    micro_batch_size=1,
+    activation_checkpointing="none",
+    resumed_from_step=0,
+    total_steps=1000,
+    all_reduce_bytes_per_second=4e10,
+)
+REPORT = Report(round=1, activity=Activity.TRAINING, setup=SETUP, step=213, progress=PROGRESS)
 
 
 def scrape(status, reports=None):
@@ -47,6 +55,7 @@ def test_a_training_job_has_every_metric_with_the_reports_values():
     assert {key.split()[0] for key in found} == set(METRICS)
     expected = {
         "mptj_step": 213,
+        "mptj_all_reduce_bytes_per_second": 4e10,
         "mptj_loss_scale": 4096,
         "mptj_tokens_per_second": 500,
         "mptj_skipped_steps_total overflow": 4,

@@ -13,6 +13,7 @@ from mptj_trainer.assembly import Assembly
 from mptj_trainer.distributed import World
 from mptj_trainer.loop import Loop, Parts
 from mptj_trainer.model.definition import Origin
+from mptj_trainer.network import Network
 from mptj_trainer.output import run
 from mptj_trainer.output.checkpoint import RunState
 from mptj_trainer.output.checkpointer import find_candidates
@@ -45,6 +46,7 @@ class Round:
         candidates = find_candidates(world, self._fence)
         if self._was_finished(total_steps, resumable=bool(candidates)):
             return Reason.COMPLETED
+        network = Network(world)
         parts, state = Assembly(
             assignment=self._assignment,
             roster=self._roster,
@@ -55,6 +57,7 @@ class Round:
             total_steps=total_steps,
             candidates=candidates,
         ).build(tokenizer)
+        parts = network.check(parts)
         world.channel.send(setup=parts.setup)
         loop = Loop(parts, state)
         if not loop.run():
