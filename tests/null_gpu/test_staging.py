@@ -16,9 +16,12 @@ from mptj_trainer.output.staging import Staging
 from mptj_trainer.storage import Folder
 from tests.null_gpu.device import counters, null_gpu
 from tests.trainer import plants
-from tests.trainer.harness import train
+from tests.trainer.harness import checkpoint_steps, train
 from tests.trainer.resident import fresh_process, growth_during
+from tests.trainer.test_checkpoints import unstaged
+from tests.trainer.test_export import exported
 
+FOUR_FILES = plants.set_attribute("mptj_trainer.output.export:MAX_FILE_BYTES", 25_000)
 EAGER = {"training": {"compile": False, "steps": 2}, "precision": {"mode": "bf16"}}
 
 
@@ -39,13 +42,38 @@ def record_pinned_bytes(folder):
         plants.around(f"mptj_trainer.output.checkpointer:Checkpointer.{method}", wrapper)
 
 
-def test_a_rank_pins_exactly_its_shard_and_at_the_start(new_spec, tmp_path):
-    spec = new_spec(**EAGER)
-    train(spec, null_gpu(), record_pinned_bytes(tmp_path), device="cuda", ranks=2)
+@pytest.fixture(scope="module")
+def first_round(new_spec, tmp_path_factory):
+    spec, pinned = new_spec(**EAGER), tmp_path_factory.mktemp("pinned")
+    train(spec, null_gpu(), FOUR_FILES, record_pinned_bytes(pinned), device="cuda", ranks=2)
+    return spec, pinned
+
+
+def test_a_rank_pins_exactly_its_shard_and_at_the_start(first_round):
+    spec, pinned = first_round
     for rank in (0, 1):
-        (path,) = Path(spec.output.uri).glob(f"checkpoints/*/shard-0000{rank}.safetensors")
+        (path,) = Path(spec.output.uri).glob(f"checkpoints/*02-*/shard-0000{rank}.safetensors")
         shard_bytes = sum(tensor.nbytes for tensor in load_file(path).values())
-        assert plants.recorded(tmp_path, rank) == [shard_bytes, 0]
+        assert plants.recorded(pinned, rank) == [shard_bytes, 0]
+
+
+@plants.plant
+def a_worker_a_rank_in_the_export():
+    def wrapper(original, sharded, tokenizer, generation, world, fence):
+        world.local_size = 1
+        original(sharded, tokenizer, generation, world, fence)
+
+    plants.around("mptj_trainer.round:export", wrapper)
+
+
+def test_three_ranks_resume_save_with_no_staging_and_share_the_export(first_round, tmp_path):
+    spec = first_round[0].but(training=first_round[0].training.but(steps=3))
+    before = exported(spec)
+    planted = FOUR_FILES, unstaged(), record_pinned_bytes(tmp_path), a_worker_a_rank_in_the_export()
+    run = train(spec, null_gpu(), *planted, device="cuda", ranks=3)
+    assert (run.heard("step"), checkpoint_steps(spec)) == ([3], [2, 3])
+    assert plants.recorded(tmp_path) == [0, 0] * 3
+    assert exported(spec) == before, "the null GPU's weights are always 0"
 
 
 def stage_and_let_go():
