@@ -271,7 +271,7 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'The most rows in one forward pass of one rank. Default:
-                      the largest that fits.'
+                      the largest that fits and pads little.'
                   learningRate:
                     description: The peak learning rate.
                     exclusiveMinimum: true
@@ -524,7 +524,8 @@ spec:
                     default: auto
                     description: 'What to recompute in the backward pass: all but
                       matrix products (`selective`), or whole blocks (`full`). `auto`
-                      takes the least that fits.'
+                      takes the least that fits, in only as many blocks as memory
+                      needs.'
                     enum:
                     - auto
                     - none

@@ -1,27 +1,32 @@
-"""A model of one rank's memory: what fits, and with which micro-batch.
-
-Weights, gradients and optimizer state are exact. Activations are counted for a Llama-style block,
-compiled or not as the job's will be; for other blocks they are an estimate. FP8 counts as BF16.
-"""
+"""What fits on a rank's device: the micro-batch, the recomputation, and the fewest workers."""
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import cached_property
+from itertools import product
 
+from mptj_api.footprint import FP32, LEVELS, Rank
+from mptj_api.footprint import Footprint as Footprint
 from mptj_api.hardware import GIB, Gpu
 from mptj_api.presets import BYTE_TOKENIZER, BYTE_VOCABULARY, preset_config
-from mptj_api.protocol import Remedies
-from mptj_api.spec import Checkpointing, JobSpec, Mode, compute_dtype
+from mptj_api.protocol import Optimisation, Remedies
+from mptj_api.shape import Attention
+from mptj_api.shape import Shape as Shape
+from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
 
 USABLE_SHARE = 0.9
 """The rest goes to the CUDA context, NCCL's buffers and fragmentation."""
 LOGITS_PER_CHUNK = {"cuda": 2**29, "cpu": 2**24}
 """The most logits that the loss holds at once."""
 MAX_WORKERS = 1024
+MAX_PADDING = 0.03
+"""The share of a step's rows that the default micro-batch may add as padding."""
 
-_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
-_FP32 = 4
-_LEVELS: tuple[Checkpointing, ...] = ("none", "selective", "full")
+BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+
+_ENOUGH_TOKENS = 4096
+"""A shorter pass mostly waits for its weights, which costs more than recomputing does."""
 
 
 def rows_per_chunk(logits: int, vocabulary: int) -> int:
@@ -29,61 +34,9 @@ def rows_per_chunk(logits: int, vocabulary: int) -> int:
     return 1 << max((logits // vocabulary).bit_length() - 1, 0)
 
 
-@dataclass(frozen=True)
-class Shape:
-    """The sizes of a decoder that memory and FLOPs depend on."""
-
-    layers: int
-    width: int
-    query_width: int
-    key_width: int
-    feed_forward: int
-    vocabulary: int
-    tied: bool
-    parameters: int
-
-    @classmethod
-    def of(cls, config: dict[str, Any], parameters: int | None = None) -> Self:
-        """From a transformers config. Without a count of parameters, that of a Llama is taken."""
-        layers, width = int(config["num_hidden_layers"]), int(config["hidden_size"])
-        heads = int(config.get("num_attention_heads") or 1)
-        head = int(config.get("head_dim") or width // heads)
-        query, key = heads * head, int(config.get("num_key_value_heads") or heads) * head
-        feed_forward = int(config.get("intermediate_size") or 4 * width)
-        vocabulary, tied = int(config["vocab_size"]), bool(config.get("tie_word_embeddings"))
-        block = width * (2 * query + 2 * key + 3 * feed_forward + 2)
-        llama = layers * block + width + vocabulary * width * (1 if tied else 2)
-        return cls(layers, width, query, key, feed_forward, vocabulary, tied, parameters or llama)
-
-    @property
-    def embedding(self) -> int:
-        return self.vocabulary * self.width
-
-    def flops_per_token(self, sequence_length: int) -> int:
-        """Forward and backward. An untied input embedding is a look-up, and costs none."""
-        multiplied = self.parameters - (0 if self.tied else self.embedding)
-        return 6 * multiplied + 12 * self.layers * self.width * sequence_length
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes on one device."""
-
-    weights: int
-    gradients: int
-    optimizer: int
-    activations: int
-    """Saved for the backward pass."""
-    working: int
-    """Gathered weights, gradients before their reduction, logits, and a recomputed block."""
-
-    @property
-    def state(self) -> int:
-        return self.weights + self.gradients + self.optimizer
-
-    @property
-    def total(self) -> int:
-        return self.state + self.activations + self.working
+def shard_count(strategy: Strategy, ranks: int, per_worker: int) -> int:
+    """How many ranks share one copy of the model."""
+    return {"none": 1, "hybrid": per_worker}.get(strategy, ranks)
 
 
 @dataclass(frozen=True)
@@ -92,6 +45,8 @@ class Choice:
     checkpointing: Checkpointing
     footprint: Footprint
     fits: bool
+    recomputed_blocks: int = 0
+    """How many blocks `checkpointing` applies to. The others take the level below."""
 
 
 @dataclass(frozen=True)
@@ -104,25 +59,42 @@ class Deployment:
     workers: int
     memory: int
     device: str = "cuda"
+    packed: bool = False
+    """Whether a row may hold several chats, which must not see each other."""
+    without: frozenset[str] = frozenset()
+    """Optimisations that are left out."""
+
+    @property
+    def ranks(self) -> int:
+        return self.workers * self.spec.gpus_per_worker
+
+    @property
+    def shards(self) -> int:
+        return shard_count(self.spec.sharding.strategy, self.ranks, self.spec.gpus_per_worker)
+
+    @property
+    def compiled(self) -> bool:
+        asked = self.spec.training.compile
+        wanted = self.device != "cpu" if asked is None else asked
+        return wanted and Optimisation.COMPILE not in self.without
+
+    @property
+    def attention(self) -> Attention:
+        can_flex = self.device != "cpu" and self.compiled
+        flex = can_flex and Optimisation.FLEX_ATTENTION not in self.without
+        return self.shape.attention(self.spec.data.sequence_length, packed=self.packed, flex=flex)
 
     @property
     def rows_per_rank(self) -> int:
-        ranks = self.workers * self.spec.gpus_per_worker
-        return math.ceil(self.spec.training.global_batch_size / ranks)
+        return math.ceil(self.spec.training.global_batch_size / self.ranks)
 
-    def footprint(self, rows: int, checkpointing: Checkpointing) -> Footprint:
-        tokens = rows * self.spec.data.sequence_length
-        master = self._master_bytes()
-        kept = self.shape.layers * self._block_bytes(checkpointing)
-        final_norm = (_FP32 + 2 * self._compute_bytes) * self.shape.width
-        recomputed = 0 if checkpointing == "none" else self._block_bytes("none")
-        return Footprint(
-            weights=master,
-            gradients=master,
-            optimizer=2 * master,
-            activations=tokens * (kept + final_norm),
-            working=self._working_bytes(tokens) + tokens * recomputed,
-        )
+    def footprint(
+        self, rows: int, checkpointing: Checkpointing, blocks: int | None = None
+    ) -> Footprint:
+        """With the first so many blocks, or all, recomputed at that level."""
+        blocks = self.shape.layers if blocks is None else blocks
+        passes = math.ceil(self.rows_per_rank / rows)
+        return self._rank.footprint(rows, checkpointing, blocks, passes=passes)
 
     def choose(self, remedies: Remedies | None = None) -> Choice:
         """The least recomputation that fits and, with it, the largest micro-batch.
@@ -131,20 +103,18 @@ class Deployment:
         better judge, and running out of memory is recovered from.
         """
         remedies = remedies or Remedies()
-        asked = self.spec.training.micro_batch_size
-        most = min(cap for cap in (self.rows_per_rank, asked, remedies.micro_batch_size) if cap)
-        least = most if asked else 1
-        wanted = self.spec.sharding.activation_checkpointing
-        if remedies.full_checkpointing:
-            wanted = "full"
-        levels = _LEVELS if wanted == "auto" else (wanted,)
-        level = next((level for level in levels if self._fits(least, level)), levels[-1])
-        while least < most:
-            middle = (least + most + 1) // 2
-            least, most = (middle, most) if self._fits(middle, level) else (least, middle - 1)
-        # The same number of passes, with as little padding as can be.
-        rows = math.ceil(self.rows_per_rank / math.ceil(self.rows_per_rank / least))
-        return Choice(rows, level, self.footprint(rows, level), self._fits(rows, level))
+        sizes = self._micro_batches(remedies.micro_batch_size)
+        ladder = self._ladder(remedies)
+        wanted = sizes[0]
+        if not self._fits(wanted, *ladder[0]):
+            enough = _ENOUGH_TOKENS / self.spec.data.sequence_length
+            wanted = max(rows for rows in sizes if rows <= max(enough, wanted))
+        rung = bisect_left(ladder, True, key=lambda rung: self._fits(wanted, *rung))
+        level, blocks = ladder[min(rung, len(ladder) - 1)]
+        fitting = (rows for rows in reversed(sizes) if self._fits(rows, level, blocks))
+        rows = next(fitting, sizes[0])
+        footprint, fits = self.footprint(rows, level, blocks), self._fits(rows, level, blocks)
+        return Choice(rows, level, footprint, fits, blocks)
 
     def fewest_workers(self) -> int | None:
         """The fewest workers on which the whole job fits, if any number does."""
@@ -168,52 +138,57 @@ class Deployment:
             f"{self.memory / GIB:.1f} GiB. {cure}, or set sharding.cpuOffload."
         )
 
-    @property
-    def _compute_bytes(self) -> int:
-        return _BYTES[compute_dtype(self.mode)]
+    @cached_property
+    def _rank(self) -> Rank:
+        shape, sharding, fp8 = self.shape, self.spec.sharding, self.mode == "fp8"
+        heights = (shape.width, shape.query_width, shape.key_width, shape.feed_forward)
+        gathers_fp8 = fp8 and Optimisation.FP8_ALL_GATHER not in self.without
+        gathers_fp8 &= self.shards > 1 and not any(rows % self.shards for rows in heights)
+        return Rank(
+            shape=shape,
+            length=self.spec.data.sequence_length,
+            value_bytes=BYTES[compute_dtype(self.mode)],
+            reduce_bytes=BYTES[self.spec.precision.reduce_dtype],
+            master_bytes=self._master_bytes(),
+            shards=self.shards,
+            reshards=sharding.strategy in ("full", "hybrid"),
+            compiled=self.compiled,
+            attention=self.attention,
+            fp8=fp8,
+            gathers_fp8=gathers_fp8 and not sharding.cpu_offload,
+            loss_rows=rows_per_chunk(LOGITS_PER_CHUNK[self.device], shape.vocabulary),
+        )
 
-    @property
-    def _compiled(self) -> bool:
-        asked = self.spec.training.compile
-        return self.device != "cpu" if asked is None else asked
+    def _micro_batches(self, cap: int | None) -> list[int]:
+        """The sizes to choose from, rising. A rank's last pass is filled up with padding rows."""
+        share, asked = self.rows_per_rank, self.spec.training.micro_batch_size
+        most = min(limit for limit in (share, asked, cap) if limit)
+        if asked:  # As few passes as that allows, with as little padding as can be.
+            return [math.ceil(share / math.ceil(share / most))]
+        even = self.spec.training.global_batch_size % self.ranks == 0
+        allowed = share / (1 - MAX_PADDING) if even else share
+        few = range(1, math.isqrt(share) + 2)
+        sizes = {*few, *(math.ceil(share / passes) for passes in few)}
+        balanced = {math.ceil(share / math.ceil(share / rows)) for rows in sizes if rows <= most}
+        return sorted(rows for rows in balanced if math.ceil(share / rows) * rows <= allowed)
 
-    def _fits(self, rows: int, checkpointing: Checkpointing) -> bool:
-        return self.footprint(rows, checkpointing).total <= USABLE_SHARE * self.memory
+    def _ladder(self, remedies: Remedies) -> list[tuple[Checkpointing, int]]:
+        """The recomputations to choose from, cheapest first, each with its number of blocks."""
+        asked, layers = self.spec.sharding.activation_checkpointing, self.shape.layers
+        if remedies.full_checkpointing:
+            return [("full", layers)]
+        if asked != "auto":
+            return [(asked, 0 if asked == "none" else layers)]
+        # Never the last block: its backward pass comes first, so that would save nothing.
+        return [("none", 0), *product(LEVELS[1:], range(1, layers))]
+
+    def _fits(self, rows: int, checkpointing: Checkpointing, blocks: int) -> bool:
+        return self.footprint(rows, checkpointing, blocks).reserved <= USABLE_SHARE * self.memory
 
     def _master_bytes(self) -> int:
-        sharding, per_worker = self.spec.sharding, self.spec.gpus_per_worker
-        if sharding.cpu_offload and self.device != "cpu":
+        if self.spec.sharding.cpu_offload and self.device != "cpu":
             return 0
-        shards = {"none": 1, "hybrid": per_worker}.get(sharding.strategy, self.workers * per_worker)
-        return _FP32 * math.ceil(self.shape.parameters / shards)
-
-    def _block_bytes(self, checkpointing: Checkpointing) -> int:
-        """What one block keeps for the backward pass, for each token."""
-        shape, size = self.shape, self._compute_bytes
-        attention = 2 * shape.query_width + 2 * shape.key_width
-        if checkpointing == "full":
-            return size * shape.width
-        # The compiler keeps no FP32 copies in norms, no activation function's output, and no
-        # product that the backward pass has no use for.
-        if checkpointing == "selective":
-            outputs = 2 if self._compiled else 3
-            return size * (outputs * shape.width + attention + 2 * shape.feed_forward)
-        if self._compiled:
-            return size * (4 * shape.width + attention + 3 * shape.feed_forward)
-        norms = 2 * (_FP32 + 2 * size) * shape.width
-        return norms + size * (attention + 4 * shape.feed_forward)
-
-    def _working_bytes(self, tokens: int) -> int:
-        shape, size = self.shape, self._compute_bytes
-        outer = shape.embedding * (1 if shape.tied else 2)
-        block = (shape.parameters - outer) // shape.layers
-        resharded = self.spec.sharding.strategy in ("full", "hybrid")
-        gathered = min(outer + 3 * block, shape.parameters) if resharded else shape.parameters
-        unreduced = (size + _BYTES[self.spec.precision.reduce_dtype]) * max(outer, block)
-        rows = min(tokens, rows_per_chunk(LOGITS_PER_CHUNK[self.device], shape.vocabulary))
-        per_logit = 2 * size if self._compiled else 2 * _FP32 + size
-        loss = (_FP32 + size) * shape.embedding + per_logit * rows * shape.vocabulary
-        return size * gathered + max(unreduced, loss)
+        return FP32 * math.ceil(self.shape.parameters / self.shards)
 
 
 def state_shortfall(spec: JobSpec, gpu: Gpu, workers: int) -> str | None:

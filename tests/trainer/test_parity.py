@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.trainer import reference
-from tests.trainer.harness import column, from_folder, history, merged, play_round, train
+from tests.trainer import plants, reference
+from tests.trainer.harness import attempt, column, from_folder, history, merged, play_round, train
 
 # A higher constant rate makes this model spike, which magnifies the rounding of any two runs.
 THIRTY = {"steps": 30, "schedule": "constant", "learningRate": 1e-3}
@@ -54,6 +54,60 @@ def test_new_weights_train_alike_at_any_size(new_spec, mode, tolerance):
         assert column(other, "loss") == pytest.approx(column(first, "loss"), abs=tolerance)
         if mode == "fp32":
             assert column(other, "grad_norm") == pytest.approx(column(first, "grad_norm"), abs=1e-4)
+
+
+@plants.plant
+def first_mlp_only_for_rows_that_begin_with(token):
+    """Like an expert that some rows are routed to. The second block's is never used."""
+    chosen = []
+
+    def decoder(original, module, input_ids, **kwargs):
+        chosen[:] = [module.layers[0].mlp] if input_ids[0, 0] == token else []
+        return original(module, input_ids, **kwargs)
+
+    def mlp(original, module, hidden):
+        return original(module, hidden) if module in chosen else 0 * hidden
+
+    plants.around("transformers.models.llama.modeling_llama:LlamaModel.forward", decoder)
+    plants.around("transformers.models.llama.modeling_llama:LlamaMLP.forward", mlp)
+
+
+def test_replicas_agree_when_only_some_use_a_parameter(new_spec, pretrained, tmp_path):
+    data = {"train": write_texts(tmp_path / "rows.jsonl", [9, 9]), "packing": False}
+    training = THIRTY | {"steps": 6, "globalBatchSize": 2, "microBatchSize": 1, "weightDecay": 1}
+    fields = {"model": pretrained[0], "data": data, "training": training}
+    alone, replicated = new_spec(**fields), new_spec(**fields, sharding={"strategy": "none"})
+    corpus = reference.corpus_of(alone, tmp_path)
+    first, second = corpus.train.batch([0, 1]).inputs[:, 0]
+    assert first != second
+    train(alone, first_mlp_only_for_rows_that_begin_with(first))
+    train(replicated, first_mlp_only_for_rows_that_begin_with(first), ranks=2)
+    assert column(replicated, "loss") == pytest.approx(column(alone, "loss"), abs=1e-5)
+    before, after = (
+        reference.load_model(folder).model.layers
+        for folder in (pretrained[0]["uri"], f"{replicated.output.uri}/model")
+    )
+    unchanged = [
+        old.mlp.up_proj.weight.equal(new.mlp.up_proj.weight)
+        for old, new in zip(before, after, strict=True)
+    ]
+    assert unchanged == [False, True]
+
+
+def test_replicas_go_on_through_a_crash_at_another_size(new_spec, pretrained):
+    model, losses, _ = pretrained
+    spec = new_spec(
+        model=model,
+        training=THIRTY,
+        sharding={"strategy": "none"},
+        output={"checkpointEverySteps": 10},
+        recovery={"maxFailures": 0},
+    )
+    assert (
+        attempt(spec, plants.fault_at(15, "SIGKILL", on_rank=1), ranks=2).ending.reason == "Crashed"
+    )
+    assert train(spec, ranks=3).heard("setup")[0].resumed_from_step == 10
+    assert column(spec, "loss") == pytest.approx(losses, abs=1e-4)
 
 
 def test_the_seed_decides_the_run(new_spec):

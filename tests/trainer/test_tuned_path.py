@@ -4,6 +4,7 @@ import gc
 import gzip
 import json
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -63,6 +64,41 @@ def test_the_plan_counts_what_compiled_blocks_save(new_spec, tmp_path, checkpoin
     ((_, saved),) = plants.recorded(tmp_path)
     deployment = Deployment(spec, model_shape(spec), "bf16", 1, memory=2**34, device="cpu")
     assert deployment.footprint(7, checkpointing).activations == pytest.approx(saved, rel=0.04)
+
+
+def test_a_pass_with_one_chat_a_row_compiles_nothing_more(new_spec, tmp_path):
+    lengths = [3] * 6 + [60] * 6
+    chats = ({"prompt": "?", "completion": chr(97 + i) * n} for i, n in enumerate(lengths))
+    (path := tmp_path / "chats.json").write_text(json.dumps(list(chats)))
+    spec = new_spec(
+        data={"train": [{"uri": str(path)}], "sequenceLength": 64},
+        training={"steps": 10, "globalBatchSize": 1, "compile": True},
+    )
+    corpus = reference.corpus_of(spec, tmp_path)
+    batches = [reference.batch_of(spec, corpus, step) for step in range(1, 11)]
+    assert {(batch.positions == 0).sum() > 1 for batch in batches} == {True, False}
+    train(spec, compile_without_kernels(), probes.record_graphs(tmp_path))
+    assert plants.recorded(tmp_path) == [2] * 10
+
+
+@plants.plant
+def recompute_some(level, blocks):
+    def choose(original, *args):
+        return replace(original(*args), checkpointing=level, recomputed_blocks=blocks)
+
+    plants.around("mptj_api.memory:Deployment.choose", choose)
+
+
+def test_recomputing_some_blocks_changes_only_the_work_done(new_spec, tmp_path):
+    curves, products = [], []
+    for blocks in (0, 1, 2):
+        (folder := tmp_path / str(blocks)).mkdir()
+        spec = new_spec(training={"steps": 2})
+        train(spec, recompute_some("full", blocks), probes.record_calls(folder), ranks=2)
+        curves.append(curve(spec))
+        products.append(sum(name == "mm" for name, _, _ in plants.recorded(folder)))
+    assert curves[0] == curves[1] == curves[2]
+    assert products[2] - products[1] == products[1] - products[0] > 0
 
 
 @pytest.mark.parametrize(("vocabulary", "rows"), [(100_352, 4096), (2**17, 4096), (2**30, 1)])

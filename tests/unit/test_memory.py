@@ -1,5 +1,8 @@
+import math
+
 import pytest
 
+from mptj_api import host
 from mptj_api.hardware import CATALOGUE, GIB
 from mptj_api.memory import USABLE_SHARE, Deployment, Shape, state_shortfall
 from mptj_api.presets import PRESETS
@@ -7,16 +10,16 @@ from mptj_api.protocol import Remedies
 from mptj_api.spec import JobSpec
 
 
-def job(preset="8b", micro=None, **sharding):
+def job(preset="8b", micro=None, rows=8 * 60, length=4096, **sharding):
     return JobSpec.model_validate(
         {
             "gpusPerWorker": 8,
             "model": {"preset": preset},
-            "data": {"train": [{"uri": "data"}], "sequenceLength": 4096},
+            "data": {"train": [{"uri": "data"}], "sequenceLength": length},
             "training": {
                 "steps": 1,
                 "learningRate": 1,
-                "globalBatchSize": 8 * 60,
+                "globalBatchSize": rows,
                 "microBatchSize": micro,
             },
             "sharding": sharding,
@@ -43,12 +46,55 @@ def test_flops_leave_out_only_an_untied_input_embedding():
     assert tied.flops_per_token(4096) == untied.flops_per_token(4096) == expected
 
 
-def test_the_default_micro_batch_needs_the_fewest_passes_that_fit():
-    plan = deployment(job("1b"))
+def padding(plan, micro):
+    computed = math.ceil(plan.rows_per_rank / micro) * micro * plan.ranks
+    return 1 - plan.spec.training.global_batch_size / computed
+
+
+@pytest.mark.parametrize("length", [256, 4096])
+@pytest.mark.parametrize("cap", [None, 3])
+def test_the_default_micro_batch_needs_the_fewest_passes_that_fit_and_pad_little(length, cap):
+    for rows in (*range(1, 140), *range(144, 1200, 8)):
+        plan = deployment(job("1b", rows=rows, length=length))
+        choice, share = plan.choose(Remedies(micro_batch_size=cap)), plan.rows_per_rank
+        most = 0.03 if rows % plan.ranks == 0 else padding(plan, 1)
+        allowed = [
+            micro
+            for micro in range(1, min(cap or share, share) + 1)
+            if padding(plan, micro) <= most
+            and plan.footprint(micro, "none").reserved <= USABLE_SHARE * plan.memory
+        ]
+        assert choice.micro_batch_size in allowed
+        assert math.ceil(share / choice.micro_batch_size) == math.ceil(share / allowed[-1])
+
+
+def test_auto_recomputes_only_as_many_blocks_as_memory_needs():
+    partly = 0
+    for gib in range(20, 45):
+        plan = deployment(job(), gib)
+        choice = plan.choose()
+        if choice.fits and choice.recomputed_blocks > 1:
+            fewer = plan.footprint(1, choice.checkpointing, choice.recomputed_blocks - 1)
+            assert choice.footprint.reserved <= USABLE_SHARE * plan.memory < fewer.reserved
+            partly += choice.recomputed_blocks < plan.shape.layers / 2
+    assert partly > 3
+
+
+def test_short_rows_are_not_run_one_at_a_time_to_spare_a_little_recomputing():
+    plan = deployment(job("70b", rows=8 * 64, length=512, cpuOffload=True), 32)
     choice = plan.choose()
-    one_pass_fewer = -(-60 // (-(-60 // choice.micro_batch_size) - 1))
-    assert choice.footprint.total <= USABLE_SHARE * plan.memory
-    assert plan.footprint(one_pass_fewer, "none").total > USABLE_SHARE * plan.memory
+    assert (choice.fits, choice.checkpointing, choice.micro_batch_size) == (True, "full", 8)
+
+
+def test_host_memory_holds_the_staged_checkpoint_and_what_is_offloaded():
+    shape = Shape.of(PRESETS["70b"])
+
+    def beyond_the_processes(**sharding):
+        return host.memory_bytes(job("70b", **sharding), shape) - 8 * host.RANK_BYTES
+
+    assert beyond_the_processes() == pytest.approx(12 * shape.parameters, rel=0.01)
+    assert beyond_the_processes(strategy="none") == pytest.approx(12 * shape.parameters, rel=0.01)
+    assert beyond_the_processes(cpuOffload=True) == pytest.approx(1.8 * 2**40, rel=0.01)
 
 
 def test_auto_recomputes_more_as_memory_shrinks():

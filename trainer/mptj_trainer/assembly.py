@@ -7,14 +7,14 @@ from transformers import PreTrainedTokenizerBase
 
 from mptj_api import hardware
 from mptj_api.errors import BadInputError
-from mptj_api.memory import Deployment, Shape
+from mptj_api.memory import Choice, Deployment, Shape
 from mptj_api.protocol import Activity, Assignment, Optimisation, Roster, Setup
 from mptj_api.spec import JobSpec, Mode
 from mptj_trainer.data import Corpus
 from mptj_trainer.distributed import World
 from mptj_trainer.loop import Parts
-from mptj_trainer.model import precision, weights
-from mptj_trainer.model.attention import choose_attention, prefer_cudnn
+from mptj_trainer.model import allocator, precision, weights
+from mptj_trainer.model.attention import choose_attention, prefer_cudnn, suits_cudnn
 from mptj_trainer.model.definition import Origin, shape_of
 from mptj_trainer.model.parallelize import ShardedModel, shard_model
 from mptj_trainer.numerics import Numerics
@@ -45,41 +45,34 @@ class Assembly:
 
     def build(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Parts, RunState]:
         """All that the loop needs, and the state of the step that it goes on from."""
-        world, spec, on_gpu = self.world, self._spec, self.world.device.type == "cuda"
+        world, spec = self.world, self._spec
         world.channel.begin(Activity.LOADING)
+        expandable = allocator.configure(
+            world.device, expandable=self._may_use(Optimisation.EXPANDABLE_SEGMENTS)
+        )
         mode, diverged_in = self._mode()
         precision.allow_tf32(spec.precision.tf32)
         model = self.origin.empty_model(tokenizer)
-        shape = shape_of(model)
-        choice = self._deployment(shape, mode).choose(self.roster.remedies)
+        deployment = self._deployment(shape_of(model), mode)
+        choice = deployment.choose(self.roster.remedies)
         sharded = shard_model(
             model, spec, mode, world, fp8_all_gather=self._may_use(Optimisation.FP8_ALL_GATHER)
         )
-        cudnn = prefer_cudnn(world.device, allowed=self._may_use(Optimisation.CUDNN_ATTENTION))
         optimizer = Optimizer(sharded, spec.training)
         keep = spec.output.keep_checkpoints
-        checkpointer = Checkpointer(world, self.fence, sharded, optimizer, keep)
+        staged = not self.roster.remedies.unstaged_saves
+        checkpointer = Checkpointer(world, self.fence, sharded, optimizer, keep, staged=staged)
         state = self._resume(checkpointer) if self.candidates else self._begin(sharded)
         optimizer.set_updates_so_far(state.step - state.numerics.skipped_steps)
         sharded.after_update()
         self._probe(sharded)
-        compiled = on_gpu if spec.training.compile is None else spec.training.compile
-        compiled &= self._may_use(Optimisation.COMPILE)
-        length, packed = spec.data.sequence_length, self.corpus.isolated
-        flex = on_gpu and compiled and self._may_use(Optimisation.FLEX_ATTENTION)
-        choose_attention(model, length, packed=packed, flex=flex)
-        flex = model.config._attn_implementation == "flex_attention"
-        sharded.tune(choice.checkpointing, compiled=compiled)
-        in_use = {
-            Optimisation.COMPILE: compiled,
-            Optimisation.CUDNN_ATTENTION: cudnn and not flex,
-            Optimisation.FLEX_ATTENTION: flex,
-            Optimisation.FP8_ALL_GATHER: sharded.gathers_fp8,
-        }
+        in_use = self._tune(sharded, deployment, choice)
+        in_use[Optimisation.EXPANDABLE_SEGMENTS] = expandable
         setup = Setup(
             precision=mode,
             micro_batch_size=choice.micro_batch_size,
             activation_checkpointing=choice.checkpointing,
+            recomputed_blocks=choice.recomputed_blocks,
             resumed_from_step=state.step,
             total_steps=self.total_steps,
             optimisations=[name for name, used in in_use.items() if used],
@@ -94,8 +87,8 @@ class Assembly:
             checkpointer=checkpointer,
             journal=Journal(world, self.fence, state.step),
             profiler=Profiler(spec.training.profile, world, self.fence.output),
-            compiled=compiled,
-            peak_tokens_per_second=self._peak(shape),
+            compiled=deployment.compiled,
+            peak_tokens_per_second=self._peak(deployment.shape),
         )
         return parts, parts.journal.with_last_evaluation(state).but(diverged_in=diverged_in)
 
@@ -120,7 +113,11 @@ class Assembly:
                 "model.config.vocab_size."
             )
         memory, device = self.world.device_memory_bytes(), self.world.device.type
-        deployment = Deployment(self._spec, shape, mode, self.roster.size, memory, device)
+        deployment = Deployment(
+            *(self._spec, shape, mode, self.roster.size, memory, device),
+            packed=self.corpus.isolated,
+            without=frozenset(self.roster.remedies.without),
+        )
         if shortfall := deployment.shortfall():
             raise BadInputError(shortfall)
         return deployment
@@ -159,10 +156,30 @@ class Assembly:
     def _probe(self, sharded: ShardedModel) -> None:
         if self._spec.model.preset:
             return  # A Llama's logits and masks are known.
+        prefer_cudnn(self.world.device, allowed=False)  # It would plan for this one tiny shape.
         with sharded.evaluating():
             sharded.objective.probe(self.world.device, packed=self.corpus.isolated)
         if sharded.objective.head is None:
             self.world.note("This model makes its logits its own way, so all are held at once.")
+
+    def _tune(
+        self, sharded: ShardedModel, deployment: Deployment, choice: Choice
+    ) -> dict[Optimisation, bool]:
+        """Make the blocks fast, and say which of the model's optimisations are in use."""
+        model, length = sharded.model, self._spec.data.sequence_length
+        flex = deployment.attention == "flex"
+        choose_attention(model, length, packed=deployment.packed, flex=flex)
+        cudnn = sharded.mode != "fp32" and suits_cudnn(model, length)
+        cudnn &= self._may_use(Optimisation.CUDNN_ATTENTION)
+        sharded.tune(
+            choice.checkpointing, compiled=deployment.compiled, blocks=choice.recomputed_blocks
+        )
+        return {
+            Optimisation.COMPILE: deployment.compiled,
+            Optimisation.CUDNN_ATTENTION: prefer_cudnn(self.world.device, allowed=cudnn),
+            Optimisation.FLEX_ATTENTION: flex,
+            Optimisation.FP8_ALL_GATHER: sharded.gathers_fp8,
+        }
 
     def _peak(self, shape: Shape) -> float | None:
         if self.world.device.type == "cpu":

@@ -51,16 +51,15 @@ class Optimizer:
             state["step"].fill_(count)
 
     def take_gradients(self) -> dict[str, Tensor]:
-        """Take over the shards' gradients from FSDP. They are still scaled."""
-        gradients = {}
+        """Take over the shards' gradients. They are still scaled."""
+        taken, gradients = self._sharded.take_gradients(), {}
         for name, weight in self._trained.items():
-            parameter = self._sharded.parameters[name]
+            current = local_tensor(self._sharded.parameters[name])
             # FSDP may move a shard when it first runs, to pad or to pin it.
-            if (current := local_tensor(parameter)).data_ptr() != weight.local.data_ptr():
+            if current.data_ptr() != weight.local.data_ptr():
                 weight.local.data = current
-            if parameter.grad is not None and current.numel():
-                gradients[name] = weight.local.grad = local_tensor(parameter.grad)
-            parameter.grad = None
+            if name in taken and current.numel():
+                gradients[name] = weight.local.grad = taken[name]
         return gradients
 
     def update(self, rate: float, scale: float, grad_norm: Tensor, skip: Tensor) -> None:

@@ -36,7 +36,8 @@ class TrainingSpec(Part):
     global_batch_size: int = Field(default=32, ge=1, le=2**24)
     """Rows in a step, over all ranks. It need not divide by the number of ranks."""
     micro_batch_size: Count | None = None
-    """The most rows in one forward pass of one rank. Default: the largest that fits."""
+    """The most rows in one forward pass of one rank. Default: the largest that fits and pads
+    little."""
     learning_rate: float = Field(gt=0)
     """The peak learning rate."""
     min_learning_rate_ratio: Ratio = 0.1
@@ -142,6 +143,6 @@ class ShardingSpec(Part):
     but keeps the gathered weights through a step. `none` gives each rank a whole copy."""
     activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
     """What to recompute in the backward pass: all but matrix products (`selective`), or whole
-    blocks (`full`). `auto` takes the least that fits."""
+    blocks (`full`). `auto` takes the least that fits, in only as many blocks as memory needs."""
     cpu_offload: bool = False
     """Keep master weights, gradients and optimizer state in host memory."""

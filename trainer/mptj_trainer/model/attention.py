@@ -1,44 +1,76 @@
 """Choosing among transformers' attention functions and torch's kernels. None is written here."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers import AttentionInterface, PreTrainedModel, masking_utils
+from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
+
+from mptj_trainer.model.definition import PLAIN_DECODERS, shape_of
 
 CAUSAL_SDPA = "mptj_causal"
-"""SDPA under a name that has no mask function. For plain SDPA, transformers looks for packed rows
-in every pass, which makes the host wait for the GPU."""
-AttentionInterface.register(CAUSAL_SDPA, sdpa_attention_forward)
+"""SDPA under a name that has no mask function, so that no mask is ever made."""
 
-_PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 _FASTEST_FIRST = [
     SDPBackend.CUDNN_ATTENTION,
     SDPBackend.FLASH_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
     SDPBackend.MATH,
 ]
-_FLEX_HEAD_SIZES = (64, 128, 256)
+_CUDNN_TILE = 128
+
+
+def _sdpa(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *args: Any,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """CUDA's one fused kernel for FP32 takes no grouped queries, so torch would hold all scores.
+
+    With a mask, transformers repeats the keys and values by itself.
+    """
+    if query.is_cuda and query.dtype == torch.float32 and attention_mask is None:
+        key, value = (repeat_kv(part, query.size(1) // part.size(1)) for part in (key, value))
+    return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
+
+
+AttentionInterface.register("sdpa", _sdpa)
+AttentionInterface.register(CAUSAL_SDPA, _sdpa)
+
+
+def _number_chats(positions: Tensor) -> Tensor:
+    return (positions.diff(prepend=positions[:, :1]) != 1).cumsum(-1)
 
 
 def choose_attention(model: PreTrainedModel, length: int, *, packed: bool, flex: bool) -> None:
-    """Replace SDPA in models that are known to be plain. Others keep transformers' choice.
+    """Give the model the attention that its shape calls for, the same in every pass.
 
     `flex` says that FlexAttention can be used: it has no backward pass on a CPU, and needs
     compiling. It skips the blocks between packed chats, where SDPA would take a dense mask.
     """
-    config = model.config
-    if config.model_type not in _PLAIN_DECODERS or config._attn_implementation != "sdpa":
-        return
-    window = getattr(config, "sliding_window", None)
-    head_size = (
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # transformers asks the device in every pass whether any row holds several chats. That makes the
+    # host wait, and each answer has a graph of its own. We know it for the whole run.
+    vars(masking_utils)["find_packed_sequence_indices"] = (
+        _number_chats if packed else lambda _positions: None
     )
-    if not packed and (window is None or window >= length):
-        config._attn_implementation = CAUSAL_SDPA
-    elif flex and head_size in _FLEX_HEAD_SIZES and not config.attention_dropout:
+    config, attention = model.config, shape_of(model).attention(length, packed=packed, flex=flex)
+    if attention == "flex":
         config._attn_implementation = "flex_attention"
+    elif attention == "causal" and config.model_type in PLAIN_DECODERS:
+        config._attn_implementation = CAUSAL_SDPA
+
+
+def suits_cudnn(model: PreTrainedModel, length: int) -> bool:
+    """Given a mask, cuDNN can make NaN of a partial last tile (pytorch/pytorch#196678)."""
+    chosen = model.config._attn_implementation
+    return bool(chosen == CAUSAL_SDPA or (chosen == "sdpa" and length % _CUDNN_TILE == 0))
 
 
 def _cudnn_is_fastest(device: torch.device) -> bool:

@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,11 +23,14 @@ from transformers import (
 )
 
 from mptj_api.errors import BadInputError
-from mptj_api.memory import Shape
 from mptj_api.presets import BYTE_TOKENIZER, preset_config
+from mptj_api.shape import Shape
 from mptj_api.spec import JobSpec
 from mptj_trainer.data import load_tokenizer
 from mptj_trainer.sources import Source
+
+PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+"""Those whose masks are known to be no more than causal, packed and windowed."""
 
 _VOCABULARY_MULTIPLE = 64
 _SHAPE_FIELDS = (
@@ -117,12 +120,26 @@ class Origin:
 
 def shape_of(model: PreTrainedModel) -> Shape:
     config = model.config.get_text_config()
-    sizes = {name: getattr(config, name, None) for name in _SHAPE_FIELDS}
+    names = (*_SHAPE_FIELDS, "sliding_window", "attention_dropout")
+    sizes = {name: getattr(config, name, None) for name in names}
     sizes = {name: max(size) if isinstance(size, list) else size for name, size in sizes.items()}
     head = model.get_output_embeddings()
     tied = head is not None and head.weight is model.get_input_embeddings().weight
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    return Shape.of(sizes | {"tie_word_embeddings": tied}, parameters)
+    shape = Shape.of(sizes | {"tie_word_embeddings": tied}, parameters)
+    norms = sum(
+        name.endswith("weight") and parameter.shape == (shape.width,)
+        for name, parameter in model.named_parameters()
+    )
+    has_sdpa = config._attn_implementation != "eager"
+    # Where SDPA serves, FlexAttention is only faster, and not worth a risk on other models' masks.
+    wants_flex = config.model_type in PLAIN_DECODERS if has_sdpa else not model._supports_sdpa
+    return replace(
+        shape,
+        norms=max(norms // shape.layers, shape.norms),
+        has_sdpa=has_sdpa,
+        has_flex=shape.has_flex and model._supports_flex_attn and wants_flex,
+    )
 
 
 @contextmanager

@@ -71,6 +71,7 @@ class _ChunkedLoss(torch.autograd.Function):
             total += loss
             hidden_grads.append(hidden_grad)
             sums = [a.float().add_(b) for a, b in zip(sums, grads, strict=True)] if sums else grads
+            del grads  # As large as the output layer: not to be held through the next chunk.
         ctx.save_for_backward(torch.cat(hidden_grads), *(grad.to(weight.dtype) for grad in sums))
         ctx.mark_non_differentiable(total)
         return total * factor, total

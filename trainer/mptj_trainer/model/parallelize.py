@@ -1,10 +1,10 @@
 """Spreading a model over the ranks, in the precision in force, and making its blocks fast."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import nn
@@ -17,26 +17,16 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import PreTrainedModel
 
-from mptj_api.memory import LOGITS_PER_CHUNK
+from mptj_api.footprint import lighter
+from mptj_api.memory import LOGITS_PER_CHUNK, shard_count
 from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
 from mptj_trainer.distributed import World
-from mptj_trainer.model import precision
+from mptj_trainer.model import precision, tuning
 from mptj_trainer.model.loss import Objective
+from mptj_trainer.model.replicas import ReplicatedGradients
 from mptj_trainer.tensors import Slice, shard_rows
-
-_aten = torch.ops.aten
-_COSTLY_OPS = [
-    _aten.mm.default,
-    _aten.addmm.default,
-    _aten._scaled_mm.default,
-    _aten._scaled_dot_product_cudnn_attention.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-]
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,6 +49,7 @@ class ShardedModel:
     shards: int
     """Ranks that share one copy of the model; this one holds part number `shard`."""
     gathers_fp8: bool
+    replicated: ReplicatedGradients | None = None
 
     @property
     def model(self) -> PreTrainedModel:
@@ -84,6 +75,18 @@ class ShardedModel:
         root = cast(FSDPModule, self.objective)
         root.set_requires_all_reduce(last)
         root.set_reshard_after_backward(last, recurse=not _reshards(self.strategy))
+        if self.replicated:
+            self.replicated.begin_pass(last=last)
+
+    def take_gradients(self) -> dict[str, torch.Tensor]:
+        """After a step's last pass: the shards' gradients, added up over all ranks."""
+        if self.replicated:
+            return self.replicated.take()
+        gradients = {}
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                gradients[name], parameter.grad = local_tensor(parameter.grad), None
+        return gradients
 
     def after_update(self) -> None:
         """Call whenever the master weights have changed."""
@@ -102,33 +105,24 @@ class ShardedModel:
             for module in (self.objective, *self.blocks):
                 cast(FSDPModule, module).reshard()
 
-    def tune(self, checkpointing: Checkpointing, *, compiled: bool) -> None:
-        """Wrap each block's `forward` alone: names stay plain, and FSDP's hooks stay outside."""
-        # transformers' attention sets and resets a global. Without this, torch takes that as a
-        # reason to leave every recomputed block uncompiled, and says nothing.
-        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        for block in self.blocks:
-            forward = _recomputing(block.forward, checkpointing)
-            block.forward = torch.compile(forward, dynamic=False) if compiled else forward
+    def tune(
+        self, checkpointing: Checkpointing, *, compiled: bool, blocks: int | None = None
+    ) -> None:
+        """Wrap each block's `forward` alone: names stay plain, and FSDP's hooks stay outside.
+
+        `checkpointing` is for the first so many blocks, or all. They are the last in the backward
+        pass, when there is most room to recompute them.
+        """
+        for index, block in enumerate(self.blocks):
+            level = checkpointing if blocks is None or index < blocks else lighter(checkpointing)
+            forward = tuning.recomputing(block.forward, level)
+            block.forward = tuning.compiled(forward) if compiled else forward
         if compiled:
-            self.objective.chunk_loss = torch.compile(self.objective.chunk_loss, dynamic=False)
+            self.objective.chunk_loss = tuning.compiled(self.objective.chunk_loss)
 
 
 def _reshards(strategy: Strategy) -> bool:
     return strategy in ("full", "hybrid")
-
-
-def _recomputing(forward: Callable[..., Any], level: Checkpointing) -> Callable[..., Any]:
-    if level == "none":
-        return forward
-    options: dict[str, Any] = {"use_reentrant": False}
-    if level == "selective":
-        options["context_fn"] = partial(create_selective_checkpoint_contexts, _COSTLY_OPS)
-
-    def recomputing(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(forward, *args, **options, **kwargs)
-
-    return recomputing
 
 
 def _find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -165,7 +159,7 @@ def shard_model(
 ) -> ShardedModel:
     """Shard a model that is on the meta device. Its weights are then allocated, but not set."""
     strategy, on_gpu = spec.sharding.strategy, world.device.type == "cuda"
-    shards = {"none": 1, "hybrid": world.local_size}.get(strategy, world.size)
+    shards = shard_count(strategy, world.size, world.local_size)
     blocks = _find_blocks(model)
     precision.cast_buffers(model, spec.precision.buffer_dtype or compute_dtype(mode))
     gathers_fp8 = False
@@ -174,12 +168,13 @@ def shard_model(
         gather_over = shards if pays else None
         gathers_fp8 = precision.convert_to_fp8(blocks, gather_over, emulate=not on_gpu)
     objective = Objective(model, LOGITS_PER_CHUNK[world.device.type])
+    reduce_dtype = precision.reduce_dtype(spec.precision, mode)
     shard = partial(
         fully_shard,
         mesh=_mesh(world, shards),
         mp_policy=MixedPrecisionPolicy(
             param_dtype=precision.DTYPES[compute_dtype(mode)],
-            reduce_dtype=precision.reduce_dtype(spec.precision, mode),
+            reduce_dtype=reduce_dtype,
             cast_forward_inputs=False,
         ),
         offload_policy=CPUOffloadPolicy(on_gpu) if spec.sharding.cpu_offload else OffloadPolicy(),
@@ -196,6 +191,11 @@ def shard_model(
     host = torch.device("cpu")
     _materialize(objective, world.device, host if spec.sharding.cpu_offload else world.device)
     parameters = dict(model.named_parameters())
+    replicated = None
+    if shards == 1 and not spec.sharding.cpu_offload:
+        modules = [*reversed(blocks), objective]
+        replicated = ReplicatedGradients(model, modules, world.device, reduce_dtype)
+    place = world.rank % shards, shards
     return ShardedModel(
-        objective, blocks, parameters, mode, strategy, world.rank % shards, shards, gathers_fp8
+        objective, blocks, parameters, mode, strategy, *place, gathers_fp8, replicated
     )

@@ -1,0 +1,74 @@
+"""The sizes of a decoder that memory and FLOPs depend on, and the attention that it gets."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+Attention = Literal["causal", "masked", "flex", "eager"]
+"""A fused kernel with no mask, or with a dense one; FlexAttention; or every score in memory."""
+
+_FLEX_HEAD_SIZES = (64, 128, 256)
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    query_width: int
+    key_width: int
+    feed_forward: int
+    vocabulary: int
+    tied: bool
+    parameters: int
+    heads: int = 1
+    window: int | None = None
+    """How far back some layers attend."""
+    norms: int = 2
+    """In a block, over its whole width."""
+    has_sdpa: bool = True
+    """False where torch's fused kernels lack something, such as Gemma 2's cap on scores."""
+    has_flex: bool = True
+
+    @classmethod
+    def of(cls, config: dict[str, Any], parameters: int | None = None) -> Self:
+        """From a transformers config. Without a count of parameters, that of a Llama is taken."""
+        layers, width = int(config["num_hidden_layers"]), int(config["hidden_size"])
+        heads = int(config.get("num_attention_heads") or 1)
+        head = int(config.get("head_dim") or width // heads)
+        query, key = heads * head, int(config.get("num_key_value_heads") or heads) * head
+        feed_forward = int(config.get("intermediate_size") or 4 * width)
+        vocabulary, tied = int(config["vocab_size"]), bool(config.get("tie_word_embeddings"))
+        block = width * (2 * query + 2 * key + 3 * feed_forward + 2)
+        llama = layers * block + width + vocabulary * width * (1 if tied else 2)
+        return cls(
+            *(layers, width, query, key, feed_forward, vocabulary, tied, parameters or llama),
+            heads=heads,
+            window=config.get("sliding_window"),
+            has_flex=head in _FLEX_HEAD_SIZES and not config.get("attention_dropout"),
+        )
+
+    @property
+    def embedding(self) -> int:
+        return self.vocabulary * self.width
+
+    @property
+    def outside_blocks(self) -> int:
+        """The parameters of the embedding and the output layer."""
+        return self.embedding * (1 if self.tied else 2)
+
+    @property
+    def block(self) -> int:
+        """The parameters of one block."""
+        return (self.parameters - self.outside_blocks) // self.layers
+
+    def flops_per_token(self, sequence_length: int) -> int:
+        """Forward and backward. An untied input embedding is a look-up, and costs none."""
+        multiplied = self.parameters - (0 if self.tied else self.embedding)
+        return 6 * multiplied + 12 * self.layers * self.width * sequence_length
+
+    def attention(self, length: int, *, packed: bool, flex: bool) -> Attention:
+        """The leanest that serves. `flex` says whether the round may use FlexAttention."""
+        if self.has_sdpa and not packed and (self.window is None or self.window >= length):
+            return "causal"
+        if flex and self.has_flex:
+            return "flex"
+        return "masked" if self.has_sdpa else "eager"

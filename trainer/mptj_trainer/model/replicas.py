@@ -1,0 +1,108 @@
+"""Adding up gradients where each rank holds the whole model.
+
+FSDP would copy each one three times in every pass, into new memory, and on gloo wait for each
+block's sum. Here it goes once into its lasting place, and the sums run beside the backward pass.
+"""
+
+from collections import deque
+from functools import partial
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+
+class _Bucket:
+    """The FP32 gradients of one FSDP module, and after them a count of the ranks that have each."""
+
+    def __init__(self, parameters: dict[str, nn.Parameter], device: torch.device) -> None:
+        sizes = [parameter.numel() for parameter in parameters.values()]
+        self._flat = self._sent = torch.empty(sum(sizes) + len(sizes), device=device)
+        *parts, self._counts = self._flat.split([*sizes, len(sizes)])
+        self._gradients = {
+            name: part.view(parameter.shape)
+            for (name, parameter), part in zip(parameters.items(), parts, strict=True)
+        }
+        self._unused = set(parameters)
+        self._sum: dist.Work | None = None
+        self.awaited: set[str] = set()
+        """Those that the current pass has yet to give."""
+
+    def begin_pass(self) -> None:
+        self.awaited = set(self._gradients)
+
+    def add(self, name: str, gradient: Tensor) -> None:
+        if name in self._unused:
+            self._gradients[name].copy_(gradient)
+        else:
+            self._gradients[name].add_(gradient)
+        self._unused.discard(name)
+        self.awaited.discard(name)
+
+    def send(self, dtype: torch.dtype) -> None:
+        self._counts.fill_(1)
+        for index, (name, gradient) in enumerate(self._gradients.items()):
+            if name in self._unused:
+                gradient.zero_()
+                self._counts[index].zero_()
+        if dist.get_world_size() > 1:
+            self._sent = self._flat.to(dtype)
+            self._sum = dist.all_reduce(self._sent, async_op=True)
+
+    def take(self) -> dict[str, Tensor]:
+        """The sums. A parameter that no rank used has none, and so is not even decayed."""
+        if self._sum:
+            self._sum.wait()
+            self._sent = self._flat.copy_(self._sent)
+        counts = self._counts.tolist() if self._unused else [1] * len(self._gradients)
+        self._unused = set(self._gradients)
+        named = zip(self._gradients.items(), counts, strict=True)
+        return {name: gradient for (name, gradient), count in named if count}
+
+
+class ReplicatedGradients:
+    """Takes each gradient as it is made, so that FSDP finds none to reduce."""
+
+    def __init__(
+        self, model: nn.Module, modules: list[nn.Module], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        """`modules` are FSDP's, in the order in which their backward passes end."""
+        self._dtype = dtype
+        self._buckets = [self._bucket(model, cast(FSDPModule, m), device) for m in modules]
+        self._unsent: deque[_Bucket] = deque()
+
+    def begin_pass(self, *, last: bool) -> None:
+        for bucket in self._buckets:
+            bucket.begin_pass()
+        self._unsent = deque(self._buckets if last else ())
+
+    def take(self) -> dict[str, Tensor]:
+        """After a step's last pass. The next step overwrites them."""
+        while self._unsent:
+            self._unsent.popleft().send(self._dtype)
+        return {name: sum_ for bucket in self._buckets for name, sum_ in bucket.take().items()}
+
+    def _bucket(self, model: nn.Module, module: FSDPModule, device: torch.device) -> _Bucket:
+        # FSDP keeps these gathered parameters for good, and only frees their memory.
+        module.unshard()
+        gathered = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and not isinstance(parameter, DTensor)
+        }
+        module.reshard()
+        bucket = _Bucket(gathered, device)
+        for name, parameter in gathered.items():
+            parameter.register_post_accumulate_grad_hook(partial(self._receive, bucket, name))
+        return bucket
+
+    def _receive(self, bucket: _Bucket, name: str, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        bucket.add(name, parameter.grad)
+        parameter.grad = None
+        # Always in the same order, which is all that pairs one rank's bucket with another's.
+        while self._unsent and not self._unsent[0].awaited:
+            self._unsent.popleft().send(self._dtype)

@@ -1,0 +1,77 @@
+"""What a block keeps for its backward pass: recomputing, and compiling."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch._inductor.custom_graph_pass import CustomPartitionerFn, get_hash_for_files
+from torch.fx import GraphModule
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from mptj_api.spec import Checkpointing
+
+Forward = Callable[..., Any]
+
+_aten = torch.ops.aten
+_COSTLY_OPS = {
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten._scaled_mm.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    flex_attention,
+}
+
+
+def _keep_costly(_context: Any, op: Any, *_args: Any, **_kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if op in _COSTLY_OPS else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+def recomputing(forward: Forward, level: Checkpointing) -> Forward:
+    if level == "none":
+        return forward
+    options: dict[str, Any] = {"use_reentrant": False}
+    if level == "selective":
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, _keep_costly)
+
+    def recomputed(*args: Any, **kwargs: Any) -> Any:
+        return checkpoint(forward, *args, **options, **kwargs)
+
+    return recomputed
+
+
+class _InputsAreFree(CustomPartitionerFn):
+    """Tells the compiler that keeping a block's inputs for the backward pass costs nothing.
+
+    It knows so of plain weights, but not of the parts of a gathered FP8 weight. It would keep
+    their transposed copies instead, which FSDP can't free: most of the model, whole, on each rank.
+    """
+
+    def __call__(
+        self, gm: GraphModule, joint_inputs: Sequence[object], **kwargs: Any
+    ) -> tuple[GraphModule, GraphModule]:
+        inputs = gm.graph.find_nodes(op="placeholder")
+        kwargs["static_lifetime_input_indices"] = list(range(len(inputs)))
+        return min_cut_rematerialization_partition(gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
+
+
+def compiled(forward: Forward) -> Forward:
+    # transformers' attention sets and resets a global. Without this, torch takes that as a
+    # reason to leave every recomputed block uncompiled, and says nothing.
+    torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    torch._inductor.config.custom_partitioner_fn = _InputsAreFree()
+    logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # Advice for us.
+    return torch.compile(forward, dynamic=False)
