@@ -113,17 +113,24 @@ def plan(
     ] = None,
     claim: Claims = None,
     name: JobName = None,
+    disk: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The size of the output's volume, as in 2Ti.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit 1 if the job does not fit.")] = False,
 ) -> None:
-    """Show the memory that a job needs on each pool, and what fits. Needs no GPU."""
+    """Show the GPU memory, host memory and disk that a job needs, and what fits. Needs no GPU."""
     from rich.console import Console
 
     from mptj_cli import jobs, plan
+    from mptj_cli.plan_checks import parse_bytes
 
+    disk_bytes = None if disk is None else parse_bytes(disk, "--disk")
     spec = jobs.with_local_model(jobs.load_job(file, name).spec, jobs.parse_claims(claim or []))
     pools = plan.gpus_by_pool(spec, plan.read_values(values), pool or [])
     if not plan.is_plain_preset(spec):
         _need_trainer("Reading this model's config")
-    plan.show_plan(spec, plan.model_shape(spec), pools, Console())
+    if not plan.show_plan(spec, plan.model_shape(spec), pools, Console(), disk_bytes) and check:
+        raise typer.Exit(1)
 
 
 @app.command()

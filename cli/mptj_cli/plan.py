@@ -13,10 +13,11 @@ from rich.table import Table
 from mptj_api import names
 from mptj_api.errors import BadInputError
 from mptj_api.hardware import CATALOGUE, GIB, Gpu
-from mptj_api.memory import Deployment, Shape
+from mptj_api.memory import USABLE_SHARE, Deployment, Shape
 from mptj_api.presets import BYTE_TOKENIZER, PRESETS, preset_config
 from mptj_api.spec import JobSpec
 from mptj_api.wire import Record
+from mptj_cli.plan_checks import findings
 
 
 class Pool(Record):
@@ -37,7 +38,9 @@ def _pools_named_after(gpus: Iterable[str]) -> list[Pool]:
     return [Pool(name=name, family=name.partition("-")[0], gpu=name) for name in gpus]
 
 
-SHIPPED_POOLS = _pools_named_after(("h100", "h100-nvl", "h100-pcie", "a100-80gb", "a100-40gb"))
+SHIPPED_POOLS = _pools_named_after(
+    ("h100", "h100-nvl", "h100-pcie", "a100-80gb", "a100-40gb", "h200", "b200")
+)
 """The chart's default GPU pools."""
 
 
@@ -106,38 +109,79 @@ _FIGURES = (
 
 def _cells(deployment: Deployment) -> Iterator[str]:
     choice = deployment.choose()
-    used = choice.footprint
+    used, blocks = choice.footprint, choice.recomputed_blocks
     yield deployment.mode
     for size in (used.weights, used.gradients, used.optimizer, used.activations, used.total):
         yield f"{size / GIB:.1f}"
     yield str(choice.micro_batch_size) if choice.fits else "none"
-    yield choice.checkpointing if choice.fits else "-"
+    some = f":{blocks}" if 0 < blocks < deployment.shape.layers else ""
+    yield f"{choice.checkpointing}{some}" if choice.fits else "-"
     yield str(deployment.fewest_workers() or "none")
 
 
-def show_plan(spec: JobSpec, shape: Shape, pools: dict[str, Gpu], console: Console) -> None:
+def _advice(deployment: Deployment) -> str | None:
+    """What to do if the job does not fit a GPU, at its full size or at its least."""
+    spec, choice = deployment.spec, deployment.choose()
+    if shortfall := deployment.shortfall():
+        return shortfall
+    fewest = deployment.fewest_workers()
+    if choice.fits:
+        if fewest is None or fewest <= spec.least_workers:
+            return None
+        return f"It does not fit on {spec.least_workers} workers. Raise minWorkers to {fewest}."
+    cures = {
+        f"use {fewest} workers": fewest is not None and fewest > spec.workers,
+        "lower training.microBatchSize": choice.micro_batch_size > 1,
+        "set sharding.activationCheckpointing to auto": (
+            spec.sharding.activation_checkpointing in ("none", "selective")
+        ),
+        "set sharding.strategy to full": spec.sharding.strategy != "full",
+        "shorten data.sequenceLength": True,
+    }
+    room = USABLE_SHARE * deployment.memory - choice.footprint.stranded
+    return (
+        f"The peak is above the {room / GIB:.1f} GiB that this job can count on. "
+        f"To fit, {', or '.join(cure for cure, helps in cures.items() if helps)}."
+    )
+
+
+def show_plan(
+    spec: JobSpec,
+    shape: Shape,
+    pools: dict[str, Gpu],
+    console: Console,
+    disk_bytes: int | None = None,
+) -> bool:
+    """Say whether the job fits: the GPUs of some pool, its workers' memory, and its disks."""
+    found = list(findings(spec, shape, disk_bytes))
     console.print(
-        f"{shape.parameters / 1e6:,.1f} M parameters; {spec.workers} x {spec.gpus_per_worker} "
-        f"GPUs, {spec.sharding.strategy} sharding; {spec.training.global_batch_size} rows of "
-        f"{spec.data.sequence_length} tokens a step. GiB on each GPU:",
+        f"{shape.parameters / 1e6:,.1f} M parameters in {shape.layers} blocks; {spec.workers} x "
+        f"{spec.gpus_per_worker} GPUs, {spec.sharding.strategy} sharding; "
+        f"{spec.training.global_batch_size} rows of {spec.data.sequence_length} tokens a step. "
+        "GiB on each GPU:",
         highlight=False,
     )
     table = Table("pool", "GPU", "mode", box=None, padding=(0, 1, 0, 0))
     for heading in _FIGURES:
         table.add_column(heading, justify="right", no_wrap=True)
-    notes = []
+    notes, has_a_pool = [], False
+    packed = spec.data.packing and spec.data.format in ("auto", "chat")  # Only the data can tell.
     for name, gpu in pools.items():
         mode = spec.precision.mode_on(has_fp8=gpu.fp8)
         if mode is None:
             notes.append(f"{name}: no FP8, so the job is not placed there. Set precision.fallback.")
             continue
-        deployment = Deployment(spec, shape, mode, spec.workers, gpu.memory_bytes)
+        deployment = Deployment(spec, shape, mode, spec.workers, gpu.memory_bytes, packed=packed)
+        has_a_pool |= deployment.choose().fits
         table.add_row(name, f"{gpu.memory_gib:g}", *_cells(deployment))
         if mode != "fp32":
             table.add_row("", "", *_cells(replace(deployment, mode="fp32")), style="dim")
-        if shortfall := deployment.shortfall():
-            notes.append(f"{name}: {shortfall}")
+        if advice := _advice(deployment):
+            notes.append(f"{name}: {advice}")
     console.print("", table, "", sep="\n")
-    console.print("The peak adds gathered weights, logits and other working memory.")
-    for note in notes:
-        console.print(note, markup=False, highlight=False)
+    console.print("The peak counts gathered weights and logits too. full:9 recomputes 9 blocks.")
+    fits = has_a_pool and all(finding.fits for finding in found)
+    verdict = [] if fits else ["The job does not fit."]
+    for line in (*notes, "", *(finding.text for finding in found), *verdict):
+        console.print(line, markup=False, highlight=False)
+    return fits

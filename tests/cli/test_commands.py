@@ -86,10 +86,55 @@ def test_plan_says_what_cannot_run_and_takes_your_own_gpus(tmp_path):
     assert "No pool or GPU is called rack" in mptj("plan", job, "--pool", "rack").stderr
 
 
+def planned(tmp_path, changes, *options):
+    """The exit code with `--check`, and what was said."""
+    job = write_job(tmp_path / "job.yaml", merged(LLAMA_8B, changes))
+    result = mptj("plan", job, "--check", *options)
+    return result.returncode, " ".join((result.stdout + result.stderr).split())
+
+
+OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffload": True}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "code", "words"),
+    [
+        ({}, [], 0, "set resources.requests.memory to 79Gi"),
+        (
+            OFFLOADED_70B | {"resources": {"requests": {"memory": "256Gi"}}},
+            [],
+            1,
+            "1,873.8 GiB, and resources.requests.memory is 256.0 GiB. Raise that to 1874Gi, "
+            "or use 9 workers, or turn off sharding.cpuOffload.",
+        ),
+        ({}, ["--disk", "300Gi"], 1, "373.9 GiB for 4 checkpoints"),
+        ({"training": {"globalBatchSize": 10}}, ["--disk", "1Ti"], 0, "6 of 16 GPUs get no row"),
+        ({"training": {"microBatchSize": 16}}, ["--pool", "a100-40gb"], 1, "lower training.micro"),
+        ({"model": {"preset": "70b"}, "workers": 4, "minWorkers": 1}, [], 0, "minWorkers to 3"),
+        ({"resources": {"limits": {"memory": "1 TB"}}}, [], 2, "resources.limits.memory is '1 TB'"),
+    ],
+    ids=["fits", "host", "disk", "idle", "device", "least", "bad-size"],
+)
+def test_plan_checks_what_a_job_needs_and_advises(tmp_path, changes, options, code, words):
+    found, said = planned(tmp_path, changes, *options)
+    assert (found, "The job does not fit." in said) == (code, code == 1)
+    assert words in said
+
+
+def test_plan_fails_only_when_asked_to_check(tmp_path):
+    spec = merged(LLAMA_8B, {"workers": 1, "model": {"preset": "70b"}, "pools": ["h100"]})
+    result = mptj("plan", write_job(tmp_path / "job.yaml", spec))
+    assert (result.returncode, "The job does not fit." in result.stdout) == (0, True)
+
+
 def test_plan_reads_only_the_config_of_a_hub_model(tmp_path):
     model = {"preset": None, "uri": "hf://distilbert/distilgpt2"}
     spec = merged(LLAMA_8B, {"model": model, "data": {"sequenceLength": 512}})
+    spec["resources"] = {"limits": {"ephemeral-storage": "100Mi"}}
     result = mptj("plan", write_job(tmp_path / "job.yaml", spec), env={"HF_HOME": str(tmp_path)})
+    said = " ".join(result.stdout.split())
+    assert "0.2 GiB for the model from the Hub, and resources.limits.ephemeral-storage" in said
+    assert "The job does not fit." in said
     assert "81.9 M parameters" in result.stdout
     assert list(tmp_path.rglob("config.json"))
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -1,0 +1,98 @@
+"""What `mptj plan` checks whatever the pool: host memory, disk, and GPUs with no row."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kubernetes.utils import parse_quantity
+
+from mptj_api import host
+from mptj_api.errors import BadInputError
+from mptj_api.hardware import GIB
+from mptj_api.memory import MAX_WORKERS
+from mptj_api.shape import Shape
+from mptj_api.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    fits: bool = True
+
+
+def parse_bytes(quantity: int | str, name: str) -> int:
+    try:
+        return int(parse_quantity(quantity))  # type: ignore[no-untyped-call]
+    except (ArithmeticError, ValueError) as error:
+        raise BadInputError(
+            f"{name} is {quantity!r}, and should be a size such as 512Gi."
+        ) from error
+
+
+def findings(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Iterator[Finding]:
+    """`disk_bytes` is the size of the output's volume, if that is known."""
+    yield _host_memory(spec, shape)
+    if scratch := host.scratch_bytes(spec, shape):
+        said = f"Disk of each worker: {_gib(scratch)} for the model from the Hub"
+        yield _against_resources(spec, "ephemeral-storage", scratch, said, "use a model on a claim")
+    yield _output(spec, shape, disk_bytes)
+    ranks, rows = spec.workers * spec.gpus_per_worker, spec.training.global_batch_size
+    share = math.ceil(rows / ranks)
+    if rows < ranks:
+        yield Finding(
+            f"{ranks - rows} of {ranks} GPUs get no row, and compute only padding. Raise "
+            f"training.globalBatchSize to {ranks}, or use fewer GPUs."
+        )
+    elif rows % ranks:
+        yield Finding(
+            f"{rows} rows don't divide among {ranks} GPUs, so {1 - rows / (share * ranks):.0%} of "
+            f"the work is padding. A training.globalBatchSize of {share * ranks} takes as long."
+        )
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
+def _given(spec: JobSpec, resource: str) -> tuple[str, int] | None:
+    """The field that bounds a worker's use, and its bytes. Only a request is sure to be there."""
+    for kind, amounts in (("limits", spec.resources.limits), ("requests", spec.resources.requests)):
+        if resource in amounts:
+            field = f"resources.{kind}.{resource}"
+            return field, parse_bytes(amounts[resource], field)
+    return None
+
+
+def _against_resources(spec: JobSpec, resource: str, need: int, said: str, cure: str) -> Finding:
+    enough = f"{math.ceil(need / GIB)}Gi"
+    if (given := _given(spec, resource)) is None:
+        return Finding(f"{said}. To be sure of it, set resources.requests.{resource} to {enough}.")
+    field, size = given
+    if need <= size:
+        return Finding(f"{said}, of {_gib(size)}.")
+    text = f"{said}, and {field} is {_gib(size)}. Raise that to {enough}{cure and f', or {cure}'}."
+    return Finding(text, fits=False)
+
+
+def _host_memory(spec: JobSpec, shape: Shape) -> Finding:
+    need, cures = host.memory_bytes(spec, shape), []
+    if given := _given(spec, "memory"):
+        sizes = range(spec.workers, MAX_WORKERS + 1)
+        enough = (n for n in sizes if host.memory_bytes(spec.but(workers=n), shape) <= given[1])
+        cures += [f"use {fewest} workers"] if (fewest := next(enough, None)) else []
+    cures += ["turn off sharding.cpuOffload"] if spec.sharding.cpu_offload else []
+    said = f"Host memory of each worker: {_gib(need)}"
+    return _against_resources(spec, "memory", need, said, ", or ".join(cures))
+
+
+def _output(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Finding:
+    need, kept = host.output_bytes(spec, shape), spec.output.keep_checkpoints
+    said = f"Output folder: {_gib(need)} for {kept + 1} checkpoints and the model"
+    if disk_bytes is None:
+        return Finding(f"{said}.")
+    if need <= disk_bytes:
+        return Finding(f"{said}, of {_gib(disk_bytes)}.")
+    fewer = ", or lower output.keepCheckpoints" if kept > 1 else ""
+    return Finding(
+        f"{said}, and --disk is {_gib(disk_bytes)}. Use a larger one{fewer}.", fits=False
+    )
