@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tomllib
@@ -16,11 +17,24 @@ from tests.cluster.tools import fetch, tool
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 
+# Python, apt, and the programs that Debian's packages take for granted.
 _BASE_PACKAGES = (
-    *("base-files", "bash", "coreutils", "dash", "grep", "libc-bin", "libstdc++6", "netbase"),
-    "python3-venv",
+    *("base-files", "base-passwd", "bash", "coreutils", "dash", "diffutils", "findutils", "grep"),
+    *("gzip", "libc-bin", "mawk", "netbase", "perl-base", "sed", "apt", "python3-venv"),
 )
 _BASE_IMAGE = "localhost/mptj-base"
+# The packages' files are there already, so that dpkg can run. It then installs them properly.
+_BASE_RECIPE = """
+FROM scratch
+COPY . /
+ENV PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin
+RUN DEBIAN_FRONTEND=noninteractive dpkg --install --force-depends \
+--force-unsafe-io /run/debs/*.deb \\
+ && rm -rf /usr/share/doc /usr/share/info /usr/share/locale /usr/share/man \\
+ && echo 'deb [trusted=yes] file:/run/debs ./' > /etc/apt/sources.list \\
+ && echo force-unsafe-io > /etc/dpkg/dpkg.cfg.d/no-sync
+CMD ["env", "--ignore-signal=CHLD", "sleep", "infinity"]
+"""
 _WORKSHOPS_KEPT = 3
 
 
@@ -66,7 +80,9 @@ def build_images() -> Images:
     """Build from the working tree. Only a change of dependencies takes more than seconds."""
     with ThreadPoolExecutor() as pool:
         builder = pool.submit(fetch, "buildah", "netavark")
-        base = cached(f"base/{fingerprint(_BASE_PACKAGES)}", _unpack_base) / "root"
+        added = _packages_of_dockerfile()
+        key = fingerprint(_BASE_PACKAGES, _BASE_RECIPE, added)
+        base = cached(f"base/{key}", lambda new: _download_base(added, new))
         requirements = _requirements()
         key = fingerprint(base, requirements, (REPOSITORY / "constraints.txt").read_text())
         folder = cached(f"images/{key}", lambda new: _download_wheels(base, requirements, new))
@@ -74,16 +90,16 @@ def build_images() -> Images:
     with locked(CACHE / "images"):
         os.utime(folder)
         _prune_workshops()
-        workshop = _Workshop(folder)
-        sandbox = workshop.build_base(base)
+        workshop = _Workshop(folder, base)
+        sandbox = workshop.build_base()
         return Images(workshop.build("operator"), workshop.build("trainer"), sandbox)
 
 
 class _Workshop:
     """The wheels, buildah's storage and the finished images, for one set of dependencies."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, base: Path) -> None:
+        self._folder, self._base = folder, base
         self._layout = folder / "oci"
         self._policy = folder / "policy.json"
         self._policy.write_text(json.dumps({"default": [{"type": "insecureAcceptAnything"}]}))
@@ -95,16 +111,17 @@ class _Workshop:
             "disable-pip-version-check = true\n"
         )
 
-    def build_base(self, root: Path) -> Image:
+    def build_base(self) -> Image:
         """Make the Dockerfile's BASE_IMAGE. Asleep, it also serves as the pod sandbox."""
         if sandbox := self._exported("sandbox"):
             return sandbox
         recipe = self._folder / "base.Dockerfile"
-        recipe.write_text(
-            "FROM scratch\nCOPY . /\nENV PATH=/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin\n"
-            'CMD ["env", "--ignore-signal=CHLD", "sleep", "infinity"]\n'
+        recipe.write_text(_BASE_RECIPE)
+        self._buildah(
+            *("build", *self._build_flags, "-f", recipe, "-t", _BASE_IMAGE),
+            f"--volume={self._base}/installed:/run/debs:ro",
+            self._base / "root",
         )
-        self._buildah("build", *self._build_flags, "-f", recipe, "-t", _BASE_IMAGE, root)
         return self._export(_BASE_IMAGE, "sandbox")
 
     def build(self, target: str) -> Image:
@@ -112,7 +129,7 @@ class _Workshop:
         self._buildah(
             *("build", *self._build_flags, "--layers", "--target", target, "-t", name),
             f"--build-arg=BASE_IMAGE={_BASE_IMAGE}",
-            "--build-arg=COMPILER_PACKAGES=",
+            f"--volume={self._base}/offered:/run/debs:ro",
             f"--volume={self._folder}/wheels:/run/wheels:ro",
             f"--volume={self._folder}/pip.conf:/etc/pip.conf:ro",
             REPOSITORY,
@@ -171,15 +188,22 @@ class _Workshop:
         )
 
 
-def _unpack_base(folder: Path) -> None:
-    """A Debian root with Python. No maintainer script runs, so we write what they would."""
+def _packages_of_dockerfile() -> list[str]:
+    lists = re.findall(r'^ARG \w+_PACKAGES="(.*)"', (REPOSITORY / "Dockerfile").read_text(), re.M)
+    return " ".join(lists).split()
+
+
+def _download_base(added: list[str], folder: Path) -> None:
+    """A Debian root with Python, and a source from which the Dockerfile's apt-get can install."""
     root = folder / "root"
-    debian.unpack(_BASE_PACKAGES, root, standalone=True)
-    (root / "etc/passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")
-    (root / "etc/group").write_text("root:x:0:\n")
+    debian.download(_BASE_PACKAGES, folder / "installed", standalone=True)
+    debian.extract(folder / "installed", root)
+    for name in ("passwd", "group"):
+        shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
     (root / "etc/nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files dns\n")
-    for unused in ("doc", "info", "locale", "man"):
-        shutil.rmtree(root / "usr/share" / unused, ignore_errors=True)
+    (root / "usr/bin/awk").symlink_to("mawk")
+    debian.download([*_BASE_PACKAGES, *added], folder / "offered", standalone=True)
+    debian.write_index(folder / "offered")
 
 
 def _requirements() -> list[str]:
@@ -194,7 +218,7 @@ def _requirements() -> list[str]:
 def _download_wheels(base: Path, requirements: list[str], folder: Path) -> None:
     """Download out here, where pip has this machine's settings, for the image's interpreter."""
     run(
-        *(sys.executable, "-m", "pip", "--python", base / "usr/bin/python3", "download"),
+        *(sys.executable, "-m", "pip", "--python", base / "root/usr/bin/python3", "download"),
         *("--dest", folder / "wheels", "--constraint", REPOSITORY / "constraints.txt"),
         *requirements,
     )

@@ -144,6 +144,10 @@ class LocalCluster:
         uid = self.kubectl("get", "pod", pod, "-n", namespace, "-o=jsonpath={.metadata.uid}")
         return processes.of_pod(uid.stdout)
 
+    def runtime_pid(self, node: str) -> int:
+        """The host's id of a node's containerd."""
+        return self._nodes[node].runtime_pid()
+
     def kill_node(self, name: str) -> None:
         """Lose a node as to a power cut: its peers hear nothing, not even a closed connection."""
         self._network.set_cable(name, plugged=False)

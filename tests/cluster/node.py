@@ -85,6 +85,11 @@ class Node:
             wait_for(f"the processes of {self.name} to end", lambda: not self.daemon.pid)
         self.daemon.stop()
 
+    def runtime_pid(self) -> int:
+        """The host's id of its containerd."""
+        programs = processes.children(self._init_pid() or 0)
+        return next(p for p in programs if Path(f"/proc/{p}/comm").read_text() == "containerd\n")
+
     def erase(self) -> None:
         """Delete its disk, but for the logs."""
         shutil.rmtree(self._folder / "var/lib", ignore_errors=True)
