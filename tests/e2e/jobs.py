@@ -21,8 +21,8 @@ class ClusterJob:
     def kubectl(self, *arguments, **options):
         return self.cluster.kubectl("--namespace", self.namespace, *arguments, **options).stdout
 
-    def create(self, claim_folder, **changes):
-        """A small job on two CPU workers, paced by `planted.py` until `hurry`."""
+    def create(self, claim_folder, workers=2, **changes):
+        """A small job on CPU workers, paced by `planted.py` until `hurry`."""
         self.planted = claim_folder / f"{self.name}-planted"
         self.planted.mkdir()
         self.planted.chmod(0o777)
@@ -31,7 +31,7 @@ class ClusterJob:
         output = f"pvc://{SHARED_CLAIM}/{self.name}"
         env = [{"name": "PYTHONPATH", "value": path}]
         fields = spec_fields(
-            output, f"{output}/cache", workers=2, pools=["cpu"], env=env, **changes
+            output, f"{output}/cache", workers=workers, pools=["cpu"], env=env, **changes
         )
         head = {"apiVersion": names.API_VERSION, "kind": names.KIND}
         manifest = head | {"metadata": {"name": self.name}, "spec": fields}
@@ -59,7 +59,7 @@ class ClusterJob:
     def patch(self, **spec):
         self.kubectl("patch", "mptj", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
 
-    def wait(self, description, condition):
+    def wait(self, description, condition, patience=PATIENCE_SECONDS):
         """The first status that meets a condition. A job that has finished can meet no other."""
 
         def met():
@@ -67,7 +67,7 @@ class ClusterJob:
             assert condition(status) or not status.phase.finished, self._story()
             return status if condition(status) else None
 
-        return wait_for(description, met, PATIENCE_SECONDS, interval=0.5, explain=self._story)
+        return wait_for(description, met, patience, interval=0.5, explain=self._story)
 
     def trains(self, workers, after_round):
         """The status once a later round of that size has taken a step."""

@@ -1,7 +1,7 @@
 """Put on the workers' PYTHONPATH as `sitecustomize`, so that it reaches into real pods.
 
 It paces the steps, so that a job outlasts all that a test does to it, notes the samples of each
-step, and gives progress the two figures that only a GPU has.
+step and the libraries in use, and gives progress the two figures that only a GPU has.
 """
 
 import json
@@ -31,6 +31,7 @@ def plant():
         rows = [inputs.tolist() for inputs, targets in pairs if (targets != -100).any()]
         with (HERE / f"rank-{name}.jsonl").open("a") as file:
             file.write("".join(json.dumps([number, row]) + "\n" for row in rows))
+        (HERE / f"maps-{name}").write_text(Path("/proc/self/maps").read_text())
 
     def with_gpu_figures(loop, result):
         return progress(loop, result).but(mfu=0.5, gpu_memory_peak_bytes=2**30)

@@ -30,6 +30,8 @@ def test_the_demo_trains_on_two_nodes_and_the_model_loads(cluster, capfd):
     assert metrics["mptj_tokens_per_second"] > 0
     assert metrics["mptj_loss_scale"] == 1
     assert str(output / "model") in shown
+    bandwidth = 'mptj_all_reduce_bytes_per_second{training_job="quickstart"}'
+    assert cluster.query(f"max_over_time({bandwidth}[10m])")[0].value > 0
 
     model = AutoModelForCausalLM.from_pretrained(output / "model")
     text = "The value of the expression is assigned to the name in the current scope."
