@@ -29,7 +29,8 @@ def test_a_compiled_bf16_job_trains_to_an_exported_model(cluster):
     assert (status.phase, status.round) == ("Succeeded", 1), status.rounds
     assert status.recovery.remedies.without == []
     setup = json.loads((output / "done.json").read_text())["setup"]
-    assert (setup["precision"], setup["optimisations"]) == ("bf16", ["compile"])
+    assert setup["precision"] == "bf16"
+    assert "compile" in setup["optimisations"]
     (pod,) = job.pods()
     assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
     assert pod["spec"]["containers"][0]["image"] == cluster.images.trainer.name

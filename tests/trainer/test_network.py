@@ -87,3 +87,10 @@ def test_a_rank_with_no_room_to_measure_costs_only_the_figure(new_spec):
     assert bandwidths(play_round(unmeasured, no_room_to_measure(on_rank=1), workers=2)) == {None}
     assert column(unmeasured, "step") == [1, 2]
     assert curve(unmeasured) == curve(measured)
+
+
+def test_a_worker_that_dies_in_the_check_is_blamed_and_the_next_round_measures(new_spec):
+    spec = new_spec(training=STEPS)
+    lead, second = play_round(spec, plants.fault_in(TIMED, "SIGKILL", on_rank=1), workers=2)
+    assert (lead.ending.echo, second.ending.reason, second.ending.echo) == (True, "Crashed", False)
+    assert bandwidths(play_round(spec, workers=2, number=2)) != {None}
