@@ -69,7 +69,7 @@ def tests(deadline: float, scratch: Path, selection: Sequence[str]) -> bool:
     print(f"Running {len(names)} tests, for at most {deadline - time.monotonic():.0f} s.")
     running = {}
     for index, name in enumerate(names):
-        log, options = scratch / f"{index}.log", ("-q", "--tb=short", "--timeout=0")
+        log, options = scratch / f"{index}.log", ("-qs", "--tb=short", "--timeout=0")
         command = (*_PYTEST, *options, f"--basetemp={scratch / str(index)}", name)
         running[name] = _start(log, *command), log
     verdicts = {name: _verdict(deadline, *started) for name, started in running.items()}
