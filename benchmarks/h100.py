@@ -102,8 +102,9 @@ class Table:
             peak = max(run.readings["peak_bytes"])
         setup, device = run.report.setup, self._workload.device
         plan = Deployment(run.spec, model_shape(run.spec), setup.precision, 1, 0, device)
-        planned = plan.footprint(setup.micro_batch_size, setup.activation_checkpointing).total
-        what = f"Peak memory in BF16, micro-batch {setup.micro_batch_size}"
+        rows, level = setup.micro_batch_size, setup.activation_checkpointing
+        planned = plan.footprint(rows, level, setup.recomputed_blocks).total
+        what = f"Peak memory in BF16, micro-batch {rows}"
         target = self._judged(Target(at_least=0.9, at_most=1.1))
         yield Result(what, peak / MEGABYTE, "`mptj plan`", planned / MEGABYTE, "MB", target)
 
@@ -153,9 +154,11 @@ def main() -> int:
     parser.add_argument("rows", nargs="*", metavar="ROW", help="only the rows of these names")
     parser.add_argument("--tiny", action="store_true", help="a tiny model on the CPU; no targets")
     parser.add_argument("--minutes", type=float, default=7.5, help="rows not done by then fail")
+    parser.add_argument("--until", type=float, help="a Unix time, in place of --minutes")
     args = parser.parse_args()
-    deadline = time.monotonic() + 60 * args.minutes
-    rows = Table(TINY if args.tiny else FULL_SIZE, 60 * args.minutes).rows()
+    seconds = 60 * args.minutes if args.until is None else max(args.until - time.time(), 0)
+    deadline = time.monotonic() + seconds
+    rows = Table(TINY if args.tiny else FULL_SIZE, seconds).rows()
     if unknown := [name for name in args.rows if name not in rows]:
         parser.error(f"there is no row {unknown[0]}: choose from {', '.join(rows)}")
     hardware = machine("torch", "torchao", "transformers", "accelerate")

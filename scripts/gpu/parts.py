@@ -15,7 +15,7 @@ TESTS = "tests/trainer/test_gpu.py"
 _SOURCES = (".", "api", "trainer", "cli")
 _PYTEST = (sys.executable, "-m", "pytest", "-p", "xdist", "-p", "timeout", "-p", "no:cacheprovider")
 _TABLE_MARGIN_SECONDS = 20
-"""For the table's own start, and for it to print the rows that it has."""
+"""For the table to end its last run, and print the rows that it has."""
 _CHECK = """
 import sys
 try:
@@ -79,10 +79,9 @@ def tests(deadline: float, scratch: Path, selection: Sequence[str]) -> bool:
 
 
 def table(deadline: float, options: Sequence[str]) -> bool:
-    minutes = (deadline - time.monotonic() - _TABLE_MARGIN_SECONDS) / 60
-    return _succeeds(
-        "The table", deadline, "-m", "benchmarks.h100", f"--minutes={minutes}", *options
-    )
+    # A time and not a duration, or slow imports would put the table's end after ours.
+    until = time.time() + deadline - time.monotonic() - _TABLE_MARGIN_SECONDS
+    return _succeeds("The table", deadline, "-m", "benchmarks.h100", f"--until={until}", *options)
 
 
 def _start(log: Path, *command: str) -> subprocess.Popen[bytes]:

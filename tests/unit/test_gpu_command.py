@@ -62,6 +62,16 @@ def test_only_passes_make_a_success(cases, name, passed):
     assert cases("-k", name) is passed
 
 
+def test_a_table_that_starts_too_late_still_reports_every_row(monkeypatch, capfd, tmp_path):
+    # A start of an hour, as the table's own clock has it.
+    slow_start = "import time; now = time.time; time.time = lambda: now() + 3600"
+    (tmp_path / "sitecustomize.py").write_text(slow_start)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(wheels.ROOT)
+    assert not parts.table(time.monotonic() + 300, ["--tiny"])
+    assert capfd.readouterr().out.count("failed: TimeoutError: no time was left") == 7
+
+
 def test_a_hang_is_ended_with_the_processes_that_left_its_session():
     hang = "setsid sh -c 'sleep 600 & echo $!; wait' & sleep 600"
     result = python(
