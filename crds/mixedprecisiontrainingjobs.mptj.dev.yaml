@@ -751,8 +751,8 @@ spec:
                     form.
                   properties:
                     type:
-                      description: '`Running`, `Succeeded`, `Failed`, `FullSize` or
-                        `Reachable`.'
+                      description: '`Running`, `Succeeded`, `Failed`, `FullSize`,
+                        `Reachable` or `Optimised`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -943,6 +943,50 @@ spec:
                           type: string
                         type: array
                     type: object
+                  omissions:
+                    description: The optimisations that are left out, and how far
+                      the search for another has come.
+                    properties:
+                      leftOut:
+                        description: Each with its reason.
+                        items:
+                          description: An optimisation that the job goes without.
+                          properties:
+                            name:
+                              description: Which.
+                              type: string
+                            why:
+                              description: The failure that it was left out for.
+                              type: string
+                            node:
+                              description: Where that was. It is tried again in a
+                                round that does not use this node.
+                              type: string
+                            onTrial:
+                              description: It is a guess, which no progress has borne
+                                out yet.
+                              type: boolean
+                          required:
+                          - name
+                          - why
+                          type: object
+                        type: array
+                      suspects:
+                        description: Those that were in use at a failure that named
+                          none.
+                        items:
+                          type: string
+                        type: array
+                      trials:
+                        description: Rounds that have tried without some of the suspects.
+                        type: integer
+                    type: object
+                  pool:
+                    type: string
+                    description: The pool that the remedies were found in.
+                  outOfMemoryWorkers:
+                    type: integer
+                    description: The size of the last round that ran out of memory.
                   suspectNodes:
                     description: Nodes that were once the first to fail.
                     items:

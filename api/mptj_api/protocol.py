@@ -217,6 +217,21 @@ class Saved(Record):
     time: Timestamp
 
 
+class Position(Record):
+    """How far a rank has come in the collectives that all ranks run in the same order."""
+
+    rank: Tally
+    started: Tally = 0
+    """On its GPU. Where NCCL does not tell, those that are enqueued."""
+    completed: Tally = 0
+    on_host: Tally = 0
+    """Enqueued on gloo."""
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        return self.started, self.completed, self.on_host
+
+
 class Ending(Record):
     """How a round ended for one worker."""
 
@@ -227,6 +242,16 @@ class Ending(Record):
     """When the trouble began."""
     echo: bool = False
     """This worker only failed because a peer did."""
+    host_memory: bool = False
+    """The memory that ran out is the host's."""
+    failed_optimisation: OptimisationName | None = None
+    """The one that the error comes from."""
+    warming_up: bool = False
+    """The round's first step, or its first evaluation, had not finished."""
+    suspects: list[OptimisationName] = Field(default_factory=list, max_length=16)
+    """While warming up, if the error names none: the optimisations that may have failed."""
+    position: Position | None = None
+    """If work had stopped: that of this worker's hindmost rank."""
 
 
 class Report(Record):

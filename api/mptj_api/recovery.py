@@ -1,12 +1,13 @@
 """What to do when a round ends: one pure policy, for the operator and for `mptj run`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import Field
 
-from mptj_api.protocol import Ending, Reason, Remedies, Setup
+from mptj_api.omissions import Omissions
+from mptj_api.protocol import Ending, Position, Reason, Remedies, Setup
 from mptj_api.spec import JobSpec
 from mptj_api.wire import Record
 
@@ -51,6 +52,11 @@ class Ledger(Record):
     best_checkpoint_step: int = 0
     """A checkpoint beyond this step is progress."""
     remedies: Remedies = Field(default_factory=Remedies)
+    omissions: Omissions = Field(default_factory=Omissions)
+    pool: str | None = None
+    """The pool that the remedies were found in."""
+    out_of_memory_workers: int | None = None
+    """The size of the last round that ran out of memory."""
     suspect_nodes: list[str] = Field(default_factory=list)
     """Nodes that were once the first to fail."""
     avoided_nodes: list[str] = Field(default_factory=list)
@@ -90,6 +96,39 @@ def first_cause(outcomes: Sequence[Outcome]) -> Outcome:
     return min(outcomes, key=precedence)
 
 
+def hung_rank(positions: Sequence[Position]) -> Position | None:
+    """The one rank that is behind all others, which therefore wait for it."""
+    ranks = sorted({p.rank: p for p in positions}.values(), key=lambda p: p.counts)
+    return ranks[0] if len(ranks) > 1 and ranks[0].counts < ranks[1].counts else None
+
+
+def blame(stall: Ending, hung: Position) -> Ending:
+    message = f"{stall.message} Rank {hung.rank} hung: its peers are further in their collectives."
+    return stall.but(message=message, echo=False)
+
+
+def _find_cause(outcomes: Sequence[Outcome]) -> Outcome:
+    """In a stall each worker seems to wait for another. Only all of them together tell for whom."""
+    cause = first_cause(outcomes)
+    stall = next((o.ending for o in outcomes if o.ending.reason is Reason.STALLED), None)
+    positions = [o.ending.position for o in outcomes if o.ending.position]
+    hung = hung_rank(positions) if len(positions) == len(outcomes) else None
+    if not (cause.ending.echo and stall and hung):
+        return cause
+    where = next(o for o in outcomes if o.ending.position == hung)
+    return replace(where, ending=blame(stall, hung))
+
+
+def reconsider(ledger: Ledger, pool: str, nodes: Sequence[str]) -> Ledger:
+    """Lift the remedies that the next round, with a worker on each of `nodes`, may not need."""
+    moved = ledger.pool not in (None, pool)
+    if moved or len(nodes) > (ledger.out_of_memory_workers or len(nodes)):
+        remedies = Remedies(precision=ledger.remedies.precision)
+        ledger = ledger.but(remedies=remedies, out_of_memory_workers=None)
+    omissions = Omissions() if moved else ledger.omissions.on_nodes(nodes)
+    return _omitting(ledger.but(pool=pool), omissions)
+
+
 def decide(
     spec: JobSpec,
     ledger: Ledger,
@@ -97,14 +136,19 @@ def decide(
     *,
     checkpoint_step: int,
     setup: Setup | None,
+    workers: int = 1,
+    on_gpus: bool = True,
 ) -> Decision:
     """Judge one round, once, from the endings of the members that reported in time (at least one).
 
     `checkpoint_step` is that of the last committed checkpoint, or 0; `setup` is the round's, if it
     got so far.
     """
-    cause = first_cause(outcomes)
+    cause = _find_cause(outcomes)
     ledger = _note_progress(ledger, checkpoint_step)
+    if omissions := ledger.omissions.after_error(cause.ending, cause.node):
+        response = f"Going on without {cause.ending.failed_optimisation}, which failed."
+        return _retry(_omitting(ledger, omissions), cause, response)
     match cause.ending.reason:
         case Reason.COMPLETED:
             return Decision("succeed", cause, "The run is finished.", ledger)
@@ -113,9 +157,14 @@ def decide(
         case Reason.NODE_LOST | Reason.GPU_FAULT:
             return _leave_broken_nodes(ledger, cause, outcomes)
         case Reason.OUT_OF_MEMORY:
-            return _use_less_memory(spec, ledger, cause, setup)
+            ledger = ledger.but(out_of_memory_workers=workers)
+            if on_gpus and cause.ending.host_memory:
+                return _use_less_host_memory(spec, ledger, cause)
+            return _use_less_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
         case Reason.DIVERGED:
             return _fall_back(spec, ledger, cause, setup)
+        case Reason.CRASHED | Reason.STALLED if cause.ending.warming_up:
+            return _search_for_culprit(spec, ledger, cause)
         case Reason.CRASHED | Reason.STALLED | Reason.ABORTED | Reason.EVICTED_FOR_USAGE:
             return _count_failure(spec, ledger, cause)
         case _:
@@ -126,8 +175,16 @@ def _note_progress(ledger: Ledger, checkpoint_step: int) -> Ledger:
     if checkpoint_step <= ledger.best_checkpoint_step:
         return ledger.but(rounds_without_progress=ledger.rounds_without_progress + 1)
     return ledger.but(
-        best_checkpoint_step=checkpoint_step, failures=0, gpu_faults=0, rounds_without_progress=0
+        best_checkpoint_step=checkpoint_step,
+        failures=0,
+        gpu_faults=0,
+        rounds_without_progress=0,
+        omissions=ledger.omissions.after_progress(),
     )
+
+
+def _omitting(ledger: Ledger, omissions: Omissions) -> Ledger:
+    return ledger.but(omissions=omissions, remedies=ledger.remedies.but(without=omissions.names))
 
 
 def _retry(
@@ -161,7 +218,7 @@ def _leave_broken_nodes(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outco
 
 
 def _use_less_memory(
-    spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None
+    spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None, *, on_gpus: bool
 ) -> Decision:
     remedies = ledger.remedies
     caps = (
@@ -171,20 +228,37 @@ def _use_less_memory(
         spec.training.global_batch_size,
     )
     rows = min(cap for cap in caps if cap)
-    checkpointing = (setup or spec.sharding).activation_checkpointing
+    # Where `auto` chose `full`, that may be for some of the blocks only.
+    chosen = setup if setup and setup.recomputed_blocks is None else spec.sharding
     if rows > 1:
         remedies = remedies.but(micro_batch_size=rows // 2)
         response = f"Halving the micro-batch to {rows // 2}; the global batch stays the same."
-    elif checkpointing != "full" and not remedies.full_checkpointing:
+    elif chosen.activation_checkpointing != "full" and not remedies.full_checkpointing:
         remedies = remedies.but(micro_batch_size=1, full_checkpointing=True)
         response = "Turning on full activation checkpointing."
+    elif not on_gpus and not remedies.unstaged_saves:
+        return _use_less_host_memory(spec, ledger, cause)
     else:
+        offload = ", or set sharding.cpuOffload" * (on_gpus and not spec.sharding.cpu_offload)
         advice = (
             "One row does not fit, even with full activation checkpointing. Add workers or memory, "
-            "shorten data.sequenceLength, or set sharding.cpuOffload; `mptj plan` shows what fits."
+            f"or shorten data.sequenceLength{offload}; `mptj plan` shows what fits."
         )
         return Decision("fail", cause, advice, ledger)
     return _retry(ledger.but(remedies=remedies), cause, response)
+
+
+def _use_less_host_memory(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+    if not ledger.remedies.unstaged_saves:
+        ledger = ledger.but(remedies=ledger.remedies.but(unstaged_saves=True))
+        response = "Saving checkpoints with no copy in host memory; training waits for each."
+        return _retry(ledger, cause, response)
+    offload = ", or turn off sharding.cpuOffload" * spec.sharding.cpu_offload
+    advice = (
+        "The host's memory is too small, even with no copy of a checkpoint in it. Raise the pod's "
+        f"memory limit, or add workers{offload}; `mptj plan` shows what is needed."
+    )
+    return Decision("fail", cause, advice, ledger)
 
 
 def _fall_back(spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None) -> Decision:
@@ -201,6 +275,30 @@ def _fall_back(spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | Non
     return Decision("fail", cause, advice, ledger)
 
 
+def _search_for_culprit(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+    """A failure in code that ran for the first time may be chance, the node or an optimisation.
+
+    They are ruled out in that order. The rounds that this takes are few, and are not counted.
+    """
+    omissions = ledger.omissions
+    if not omissions.suspects:
+        omissions = omissions.suspecting(cause.ending)
+        if not omissions.suspects:
+            return _count_failure(spec, ledger, cause)
+        response = "Trying once more as it was, before any optimisation is left out."
+        return _suspect_node(_omitting(ledger, omissions), cause, response)
+    # Nodes that are all alike would each be twice the first to fail, so only one is left for it.
+    if not (omissions.trials or ledger.avoided_nodes) and cause.node in ledger.suspect_nodes:
+        decision = _suspect_node(ledger, cause, "Trying once more as it was.")
+        if decision.leave_nodes:
+            return decision
+    if trial := omissions.next_trial(cause.ending, cause.node):
+        guesses = ", ".join(each.name for each in trial.left_out if each.on_trial)
+        response = f"Trying without {guesses}, which may be the cause."
+        return _retry(_omitting(ledger, trial), cause, response)
+    return _count_failure(spec, _omitting(ledger, omissions.without_guesses()), cause)
+
+
 def _count_failure(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
     ledger = ledger.but(failures=ledger.failures + 1)
     allowed = spec.recovery.max_failures
@@ -211,6 +309,10 @@ def _count_failure(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
         )
         return Decision("fail", cause, advice, ledger)
     response = f"Resuming from the last checkpoint (retry {ledger.failures} of {allowed})."
+    return _suspect_node(ledger, cause, response)
+
+
+def _suspect_node(ledger: Ledger, cause: Outcome, response: str) -> Decision:
     blameless = cause.ending.echo or cause.ending.reason is Reason.ABORTED
     if not cause.node or blameless or cause.node in ledger.avoided_nodes:
         return _retry(ledger, cause, response)

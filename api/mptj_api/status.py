@@ -36,7 +36,7 @@ class Condition(Record):
     """One aspect of the job's state, in Kubernetes' standard form."""
 
     type: str
-    """`Running`, `Succeeded`, `Failed`, `FullSize` or `Reachable`."""
+    """`Running`, `Succeeded`, `Failed`, `FullSize`, `Reachable` or `Optimised`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str

@@ -114,6 +114,7 @@ class LocalJob:
             [Outcome(report.ending)],
             checkpoint_step=report.checkpoint.step if report.checkpoint else 0,
             setup=report.setup,
+            on_gpus=self._device == "cuda",
         )
         self.status = self.status.but(
             phase=Phase.RECOVERING,

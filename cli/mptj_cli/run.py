@@ -107,5 +107,7 @@ def run(
         print(f"{ending.reason}: {ending.message}\n{decision.response}", file=sys.stderr)
     elif report.progress:
         print(f"Finished {report.progress.step} steps: {figures(report.progress)}")
+        if omitted := job.status.recovery.omissions.describe():
+            print(omitted)
         print(f"The model is in {output}/model")
     return exit_code(decision)

@@ -67,6 +67,8 @@ def sight(seen: Snapshot, member: Member) -> Sighting:
     else:
         why = disruption(pod) or (None if ended else death(pod))
     fate = why and Ending(round=number, reason=why[0], message=why[1], time=seen.now.timestamp())
+    if fate and fate.reason is Reason.OUT_OF_MEMORY:
+        fate = fate.but(host_memory=True)  # Kubernetes knows of no other.
     return Sighting(member, pod, contact, report, fate, over=ended or dead or lost)
 
 

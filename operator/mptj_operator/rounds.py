@@ -3,7 +3,7 @@
 import math
 
 from mptj_api.protocol import Activity, Ending, Reason, Roster, lead_port
-from mptj_api.recovery import Outcome, first_cause
+from mptj_api.recovery import Outcome, first_cause, reconsider
 from mptj_api.status import Cause, CurrentRound, Member, Phase, Search
 from mptj_operator import observe, pods, progress, verdict
 from mptj_operator.draft import Draft, WriteRoster
@@ -39,7 +39,21 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
     )
     draft.update_placement(short_since=None)
     progress.set_precision(draft, status.recovery.remedies.precision or option.mode)
+    _reconsider_remedies(draft, pool.name, [pod.node for pod in workers])
     draft.event("RoundStarted", _headline(draft))
+
+
+def _reconsider_remedies(draft: Draft, pool: str, nodes: list[str]) -> None:
+    before = draft.status.recovery
+    ledger = reconsider(before, pool, nodes)
+    draft.update(recovery=ledger)
+    if ledger.remedies != before.remedies:
+        message = "Trying without some of the remedies for earlier faults: the workers differ now."
+        draft.event("RemediesLifted", message)
+    if ledger.omissions.left_out:
+        draft.set_condition("Optimised", False, "OptimisationFailed", ledger.omissions.describe())
+    else:
+        draft.drop_conditions("Optimised")
 
 
 def ask_to_stop(draft: Draft, reason: Reason, message: str) -> None:

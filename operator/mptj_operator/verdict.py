@@ -1,5 +1,6 @@
 """Acting on the recovery policy's decision, and telling the story of a round."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 from mptj_api import recovery
@@ -14,12 +15,16 @@ _ROUTINE = (Reason.COMPLETED, Reason.SCALED, Reason.SUSPENDED, Reason.STOPPED)
 
 def decide(draft: Draft, outcomes: list[Outcome]) -> Decision:
     status = draft.status
+    on_cpus = any(pool.name == status.pool and not pool.gpu for pool in draft.config.pools)
     return recovery.decide(
         draft.spec,
         status.recovery,
-        outcomes,
+        # The ledger, which is in status, may quote a message.
+        [replace(o, ending=o.ending.but(message=draft.clean(o.ending.message))) for o in outcomes],
         checkpoint_step=status.last_checkpoint.step if status.last_checkpoint else 0,
         setup=status.current.setup if status.current else None,
+        workers=status.workers,
+        on_gpus=not on_cpus,
     )
 
 
@@ -65,7 +70,7 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
         start_time=current.start_time,
         end_time=draft.now,
         reason=reason.value,
-        message=draft.clean(cause.ending.message),
+        message=cause.ending.message,
         worker=cause.worker if blamed and cause.worker else None,
         node=cause.node if blamed and cause.node else None,
         steps_lost=lost,

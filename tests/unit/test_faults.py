@@ -6,6 +6,8 @@ from mptj_api import uris
 from mptj_api.protocol import (
     MAX_REPORT_BYTES,
     Ending,
+    Optimisation,
+    Position,
     Progress,
     Report,
     Roster,
@@ -62,11 +64,21 @@ def test_the_largest_report_fits_a_termination_message(character):
             activation_checkpointing="selective",
             resumed_from_step=big,
             total_steps=big,
+            recomputed_blocks=big,
+            optimisations=list(Optimisation),
+            all_reduce_bytes_per_second=real,
         ),
         progress=Progress(**numbers, skips=Skips(**dict.fromkeys(Skips.model_fields, big))),
         checkpoint=Saved(step=big, time=real),
         warning=text,
-        ending=Ending(round=big, reason="EvictedForUsage", message=text, time=real),
+        ending=Ending(
+            round=big,
+            reason="EvictedForUsage",
+            message=text,
+            time=real,
+            suspects=list(Optimisation),
+            position=Position(**dict.fromkeys(Position.model_fields, big)),
+        ),
     )
     assert len(report.to_json().encode()) <= MAX_REPORT_BYTES
 

@@ -1,0 +1,79 @@
+"""Which optimisations a job goes without, and the search for one that fails without saying so."""
+
+from collections.abc import Collection
+from typing import Self
+
+from pydantic import Field
+
+from mptj_api.protocol import Ending, Optimisation
+from mptj_api.wire import Record
+
+_WHY_CHARACTERS = 160
+_KNOWN = frozenset(Optimisation)
+
+
+class Omission(Record):
+    """An optimisation that the job goes without."""
+
+    name: str
+    """Which."""
+    why: str
+    """The failure that it was left out for."""
+    node: str = ""
+    """Where that was. It is tried again in a round that does not use this node."""
+    on_trial: bool = False
+    """It is a guess, which no progress has borne out yet."""
+
+
+class Omissions(Record):
+    """The optimisations that are left out, and how far the search for another has come."""
+
+    left_out: list[Omission] = Field(default_factory=list)
+    """Each with its reason."""
+    suspects: list[str] = Field(default_factory=list)
+    """Those that were in use at a failure that named none."""
+    trials: int = 0
+    """Rounds that have tried without some of the suspects."""
+
+    @property
+    def names(self) -> list[str]:
+        return [omission.name for omission in self.left_out]
+
+    def after_error(self, ending: Ending, node: str) -> Self | None:
+        """Without the optimisation that the error names, if there is such a one to leave out."""
+        name = ending.failed_optimisation
+        if name not in _KNOWN or name in self.names:
+            return None
+        return self.but(left_out=[*self.left_out, _omission(str(name), ending, node)])
+
+    def suspecting(self, ending: Ending) -> Self:
+        return self.but(suspects=[name for name in ending.suspects if name in _KNOWN])
+
+    def next_trial(self, ending: Ending, node: str) -> Self | None:
+        """Without each suspect in turn, so that the others are kept; at last without them all."""
+        kept = self.without_guesses()
+        suspects = [name for name in self.suspects if name not in kept.names]
+        trials = [[name] for name in suspects] + [suspects] * (len(suspects) > 1)
+        if self.trials >= len(trials):
+            return None
+        guesses = [_omission(name, ending, node).but(on_trial=True) for name in trials[self.trials]]
+        return self.but(left_out=[*kept.left_out, *guesses], trials=self.trials + 1)
+
+    def without_guesses(self) -> Self:
+        return self.but(left_out=[each for each in self.left_out if not each.on_trial])
+
+    def after_progress(self) -> Self:
+        return type(self)(left_out=[each.but(on_trial=False) for each in self.left_out])
+
+    def on_nodes(self, nodes: Collection[str]) -> Self:
+        """What failed on a node that the job has left may well work on these."""
+        kept = [e for e in self.left_out if e.on_trial or not e.node or e.node in nodes]
+        return self.but(left_out=kept)
+
+    def describe(self) -> str:
+        return " ".join(f"Without {each.name}, after: {each.why}." for each in self.left_out)
+
+
+def _omission(name: str, ending: Ending, node: str) -> Omission:
+    why = (ending.message or ending.reason)[:_WHY_CHARACTERS].rstrip(". ")
+    return Omission(name=name, why=why, node=node)

@@ -1,0 +1,172 @@
+"""Remedies: for an optimisation that fails, for each kind of memory, and when they are lifted."""
+
+import pytest
+
+from mptj_api.protocol import Ending, Position, Reason, Remedies, Setup
+from mptj_api.recovery import Ledger, Outcome, decide, reconsider
+from tests.unit.operator.world import World, make_config, make_job, training
+
+IN_USE = ["cudnnAttention", "compile", "warmFork"]
+
+
+def ending(reason=Reason.CRASHED, **fields):
+    return Ending(round=1, reason=reason, time=0, **{"message": "It broke."} | fields)
+
+
+def judge(end, ledger=None, node="", spec=None, saved=0, **options):
+    options = {"checkpoint_step": saved, "setup": None} | options
+    return decide(spec or make_job().spec, ledger or Ledger(), [Outcome(end, "", node)], **options)
+
+
+def blind_failures(fails, spec=None, nodes=("",)):
+    """The decisions of rounds that die in their first step for as long as `fails` says."""
+    decisions, ledger, nodes = [], Ledger(), list(nodes)
+    while fails(in_use := [n for n in IN_USE if n not in ledger.remedies.without], nodes[0]):
+        decisions.append(judge(ending(warming_up=True, suspects=in_use), ledger, nodes[0], spec))
+        if decisions[-1].verdict == "fail":
+            break
+        nodes = [node for node in nodes if node not in decisions[-1].leave_nodes]
+        ledger = reconsider(decisions[-1].ledger, "h100", nodes[:1])
+    return decisions
+
+
+def test_an_optimisation_that_an_error_names_is_left_out_once_and_not_counted():
+    failure = ending(failed_optimisation="compile")
+    first = judge(failure)
+    assert (first.ledger.remedies.without, first.ledger.failures) == (["compile"], 0)
+    assert first.ledger.omissions.describe() == "Without compile, after: It broke."
+    assert judge(failure, first.ledger).ledger.failures == 1
+
+
+def test_names_that_a_pod_makes_up_buy_no_free_rounds():
+    made_up = ending(failed_optimisation="luck", warming_up=True, suspects=["luck"])
+    assert judge(made_up).ledger.failures == 1
+
+
+@pytest.mark.parametrize("culprits", [*([name] for name in IN_USE), IN_USE])
+def test_a_failure_that_names_nothing_costs_only_the_culprit(culprits):
+    spec = make_job(recovery={"maxFailures": 0}).spec
+    *_, last = blind_failures(lambda in_use, _: {*culprits} & {*in_use}, spec, "abcdef")
+    assert (last.verdict, last.ledger.remedies.without) == ("retry", culprits)
+    assert len(last.ledger.avoided_nodes) == 1
+
+
+def test_one_such_failure_costs_nothing():
+    ledger = judge(ending(warming_up=True, suspects=IN_USE)).ledger
+    assert (ledger.remedies, ledger.failures) == (Remedies(), 0)
+
+
+def test_a_bad_node_is_left_before_any_optimisation():
+    *_, last = decisions = blind_failures(lambda _, node: node == "a", nodes="ab")
+    assert (len(decisions), last.leave_nodes, last.ledger.remedies) == (2, {"a"}, Remedies())
+
+
+def test_a_real_bug_ends_the_job_with_every_optimisation_back():
+    decisions = blind_failures(lambda *_: True)
+    tried = [decision.ledger.remedies.without for decision in decisions]
+    assert tried == [[], *([name] for name in IN_USE), IN_USE, [], [], [], []]
+    assert decisions[-1].verdict == "fail"
+
+
+@pytest.mark.parametrize("saved", [0, 5])
+def test_a_guess_that_worked_outlasts_a_later_crash(saved):
+    *_, last = blind_failures(lambda in_use, _: "compile" in in_use)
+    ledger = judge(ending(), last.ledger, saved=saved).ledger
+    assert (ledger.remedies.without, ledger.failures) == (["compile"], 1)
+
+
+@pytest.mark.parametrize(
+    ("pool", "nodes", "without"),
+    [("h100", "ab", ["compile"]), ("h100", "bc", []), ("a100", "ab", [])],
+)
+def test_an_optimisation_is_tried_again_on_other_cards(pool, nodes, without):
+    ledger = judge(ending(failed_optimisation="compile"), Ledger(pool="h100"), "a").ledger
+    assert reconsider(ledger, pool, nodes).remedies.without == without
+
+
+@pytest.mark.parametrize("offloads", [False, True])
+def test_the_hosts_memory_has_cures_of_its_own(offloads):
+    spec = make_job(sharding={"cpuOffload": offloads}).spec
+    full = ending(Reason.OUT_OF_MEMORY, host_memory=True)
+    first = judge(full, spec=spec)
+    last = judge(full, first.ledger, spec=spec)
+    assert (first.ledger.remedies, last.verdict) == (Remedies(unstaged_saves=True), "fail")
+    assert "memory limit" in last.response
+    assert ("cpuOffload" in last.response) == offloads
+
+
+def test_recomputing_some_blocks_leaves_the_rest_to_try():
+    setup = Setup(
+        precision="bf16",
+        micro_batch_size=1,
+        activation_checkpointing="full",
+        recomputed_blocks=3,
+        resumed_from_step=0,
+        total_steps=9,
+    )
+    assert judge(ending(Reason.OUT_OF_MEMORY), setup=setup).ledger.remedies.full_checkpointing
+
+
+@pytest.mark.parametrize(
+    ("pool", "workers", "kept"),
+    [("h100", 1, True), ("h100", 2, True), ("h100", 3, False), ("a100", 2, False)],
+)
+def test_remedies_for_memory_are_lifted_where_there_may_be_more(pool, workers, kept):
+    fallen_back = Ledger(pool="h100", remedies=Remedies(precision="fp32"))
+    ledger = judge(ending(Reason.OUT_OF_MEMORY), fallen_back, workers=2).ledger
+    assert ledger.remedies.micro_batch_size
+    remedies = reconsider(ledger, pool, "abc"[:workers]).remedies
+    assert remedies == (ledger.remedies if kept else fallen_back.remedies)
+
+
+@pytest.mark.parametrize(
+    ("pool", "remedies"),
+    [
+        ({"name": "h100", "gpu": "h100"}, Remedies(unstaged_saves=True)),
+        ({"name": "cpu"}, Remedies(micro_batch_size=4)),
+    ],
+)
+def test_a_container_over_its_memory_limit_gets_the_pools_cure_until_the_job_grows(pool, remedies):
+    job = make_job(workers=2, pools=[pool["name"]], training={"microBatchSize": 8})
+    world = World(job, make_config(pools=[pool])).add_nodes(4, pool["name"])
+    world.train(10)
+    world.kill(world.members()[1], "OOMKilled")
+    world.train(10)
+    assert [worker.pod.roster.remedies for worker in world.members()] == [remedies] * 2
+    world.edit(workers=3)
+    world.train(10)
+    world.train(10)
+    assert [worker.pod.roster.remedies for worker in world.members()] == [Remedies()] * 3
+
+
+def test_status_says_which_optimisation_is_left_out_and_why_with_no_secret():
+    world = training(2, workers=2, env=[{"name": "MY_TOKEN", "value": "hunter2hunter2"}])
+    agent = world.members()[1].agent
+    world.crash(world.members()[1], message="No compiler at hunter2hunter2.")
+    agent.report = agent.report.but(ending=agent.report.ending.but(failed_optimisation="compile"))
+    status = world.train(10)
+    condition = next(each for each in status.conditions if each.type == "Optimised")
+    assert condition.message == "Without compile, after: No compiler at ***."
+    assert world.members()[0].pod.roster.remedies.without == ["compile"]
+    assert "hunter2" not in status.to_json()
+
+
+@pytest.mark.parametrize(
+    ("counts", "blamed"),
+    [
+        ([(8, 7, 3), (7, 7, 4), (8, 7, 3)], "1"),
+        ([(8, 8, 3), (8, 8, 3), (8, 8, 2)], "2"),
+        ([(8, 7, 3), (8, 7, 3), (8, 7, 3)], None),
+        ([(8, 7, 3), (7, 7, 3), None], None),
+    ],
+)
+def test_a_stall_is_blamed_on_the_one_worker_that_is_behind(counts, blamed):
+    """The first worker's watchdog ends the round, and the operator aborts it on the others."""
+    outcomes = []
+    for rank, own in enumerate(counts):
+        position = own and Position(rank=rank, started=own[0], completed=own[1], on_host=own[2])
+        reason = Reason.ABORTED if rank else Reason.STALLED
+        outcomes.append(Outcome(ending(reason, echo=True, position=position), node=str(rank)))
+    decision = decide(make_job().spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
+    assert decision.cause.ending.reason is Reason.STALLED
+    assert decision.ledger.suspect_nodes == ([blamed] if blamed else [])
