@@ -127,14 +127,14 @@ def train(spec, *planted, **options):
 
 
 def play_round(
-    spec: JobSpec, *planted, workers=1, ranks=1, job=None, number=1, remedies=None
+    spec: JobSpec, *planted, workers=1, ranks=1, job=None, number=1, remedies=None, device="cpu"
 ) -> list[Report]:
     """One round on several workers, with the operator's part played here."""
     assignment = Assignment(
         name="test",
         namespace="default",
         uid=job or uuid.uuid4().hex,
-        device="cpu",
+        device=device,
         spec=Assignment.spec_for_workers(spec.but(gpus_per_worker=ranks)),
     )
     roster = Roster(

@@ -120,14 +120,21 @@ def fault_in(target, action, on_rank=0, once=None, after_calls=0):
 
 @plant
 def stop_after(step, on_rank=0):
-    """As if that rank's agent had asked it to stop during the step."""
+    """As if that rank's agent had asked it to stop just as the step began."""
+    now = []
 
-    def wrapper(original, loop, number, share):
-        original(loop, number, share)
-        if number == step and rank() == on_rank:
+    def note_step(original, loop, number, share):
+        now[:] = [number]
+        return original(loop, number, share)
+
+    def agree(original, loop, proposal):
+        agreed = original(loop, proposal)
+        if now == [step] and rank() == on_rank:
             loop._world.channel.stop_requested = True
+        return agreed
 
-    around(STEP, wrapper)
+    around(STEP, note_step)
+    around("mptj_trainer.loop:Loop._agree", agree)
 
 
 @plant
@@ -254,6 +261,40 @@ def slow_compile(seconds, on_rank):
         return compiled
 
     around("torch:compile", compiler)
+
+
+@plant
+def broken_compiler(where):
+    """The real front end with a back end that fails: at the first `step` or `evaluation`, or by a
+    `segfault`."""
+
+    def back_end(graph, _inputs):
+        if where == "segfault":
+            _act("SIGSEGV")
+        raise RuntimeError("planted failure to compile")
+
+    def compiler(original, function, **_options):
+        compiled = original(function, backend=back_end)
+
+        def call(*args, **kwargs):
+            spared = where == "evaluation" and import_module("torch").is_grad_enabled()
+            return (function if spared else compiled)(*args, **kwargs)
+
+        return call
+
+    around("torch:compile", compiler)
+
+
+@plant
+def record_reductions(folder):
+    def noting(word):
+        return lambda original, *args, **kwargs: record(folder, word) or original(*args, **kwargs)
+
+    def propose(original, loop, share):
+        return partial(noting("wait"), noting("begin")(original, loop, share))
+
+    around("mptj_trainer.loop:Loop._propose", propose)
+    around("mptj_trainer.step:Stepper.train", noting("step"))
 
 
 @plant

@@ -33,6 +33,7 @@ def test_a_fault_is_told_truly_and_changes_nothing(new_spec, undisturbed, tmp_pa
     run = attempt(spec, plants.fault_at(6, action, on_rank=1, once=tmp_path / "x"), ranks=2)
     assert run.decision.verdict == "succeed"
     assert [line[: len(story)] for line in run.lines] == [story]
+    assert "Rank 1" in run.lines[0] or action == "raise"
     assert [setup.resumed_from_step for setup in run.heard("setup")] == [0, 4]
     assert curve(spec) == curve(undisturbed)
 
@@ -45,6 +46,43 @@ def test_the_cause_is_the_worker_that_failed_and_not_its_peers(new_spec, action)
     assert [report.ending.echo for report in reports] == [True, False, True]
     outcomes = [Outcome(report.ending, worker=str(i)) for i, report in enumerate(reports)]
     assert recovery.first_cause(outcomes).worker == "1"
+
+
+def test_the_worker_that_hangs_is_found_by_its_collectives(new_spec):
+    spec = new_spec(recovery=IMPATIENT)
+    reports = play_round(spec, plants.fault_at(3, "hang", on_rank=1), workers=3)
+    outcomes = [Outcome(report.ending, node=str(i)) for i, report in enumerate(reports)]
+    decision = recovery.decide(spec, recovery.Ledger(), outcomes, checkpoint_step=0, setup=None)
+    assert (decision.cause.ending.reason, decision.ledger.suspect_nodes) == ("Stalled", ["1"])
+
+
+@pytest.mark.parametrize(("where", "rounds"), [("step", 2), ("evaluation", 2), ("segfault", 3)])
+def test_a_compiler_that_fails_costs_no_run(new_spec, undisturbed, tmp_path, where, rounds):
+    (text := tmp_path / "eval.txt").write_text("Some words to evaluate on. " * 4)
+    spec = new_spec(
+        training={"compile": True, "evalEverySteps": 4},
+        data={"eval": [{"uri": str(text)}]},
+        recovery={"maxFailures": 0},
+    )
+    run = attempt(spec, plants.broken_compiler(where), ranks=2)
+    assert (run.decision.verdict, run.job.status.round) == ("succeed", rounds)
+    assert "without compile" in run.lines[-1]
+    assert column(spec, "loss") == column(undisturbed, "loss")
+
+
+@pytest.mark.parametrize(
+    ("long_step", "order"),
+    [
+        (1e6, "begin wait step begin wait begin step wait begin step wait step"),
+        (0, "begin wait step begin wait step begin wait step begin wait step"),
+    ],
+)
+def test_a_reduction_runs_beside_the_step_before_unless_a_stop_cannot_wait(
+    new_spec, tmp_path, long_step, order
+):
+    limit = plants.set_attribute("mptj_trainer.loop:_LONG_STEP_SHARE_OF_GRACE", long_step)
+    train(new_spec(training={"steps": 4}), limit, plants.record_reductions(tmp_path), ranks=2)
+    assert " ".join(plants.recorded(tmp_path, 0)) == order
 
 
 def test_a_crash_that_recurs_ends_in_failure_with_its_error_and_no_secret(new_spec):

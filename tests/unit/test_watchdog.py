@@ -6,7 +6,7 @@ from mptj_trainer.agent.watchdog import Watchdog
 from mptj_trainer.channel import Event
 
 
-def first_stall(activity, *, works_until=0, beats_until=1000):
+def first_stall(activity, *, works_until=0, beats_until=1000, answers=False):
     """The second at which a rank's round is ended, and why."""
     watchdog = Watchdog(RecoverySpec(stall_timeout_seconds=10, startup_timeout_seconds=100))
     watchdog.hear(Event(rank=0, activity=activity, worked=True))
@@ -14,6 +14,8 @@ def first_stall(activity, *, works_until=0, beats_until=1000):
         watchdog.pass_time(1)
         if second <= beats_until:
             watchdog.hear(Event(rank=0, worked=second <= works_until))
+        if answers and watchdog.uneasy:
+            watchdog.hear_answer(0)
         if stall := watchdog.stall():
             return second, stall.frozen
     return None
@@ -32,3 +34,7 @@ def first_stall(activity, *, works_until=0, beats_until=1000):
 )
 def test_only_work_keeps_a_round_alive(activity, options, expected):
     assert first_stall(activity, **options) == expected
+
+
+def test_a_rank_without_heartbeats_that_answers_is_not_frozen():
+    assert first_stall(Activity.TRAINING, beats_until=0, answers=True) == (10, False)

@@ -37,6 +37,14 @@ class Launch(Record):
     roster: Roster
     socket_path: str
 
+    @property
+    def stderr_path(self) -> str:
+        return f"{self.socket_path}-stderr"
+
+    def recorder_path(self, rank: int) -> str:
+        """Where a rank serves its count of collectives."""
+        return f"{self.socket_path}-{rank}"
+
 
 class Event(Record):
     """News from a rank. With nothing but `rank` it is a heartbeat, which is not work."""
@@ -45,6 +53,8 @@ class Event(Record):
     worked: bool = False
     activity: Activity | None = None
     setup: Setup | None = None
+    warming_up: bool | None = None
+    """Whether the rank is in code that has not yet run to its end in this round."""
     step: int | None = None
     progress: Progress | None = None
     checkpoint: Saved | None = None

@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from mptj_api.errors import BadInputError
 from mptj_api.spec import RecoverySpec
+from mptj_trainer import nccl
 from mptj_trainer.channel import Channel
 from mptj_trainer.faults import GpuFaultError
 
@@ -60,6 +61,8 @@ class World:
         )
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         store = TCPStore(address, port, timeout=timeout)
+        if device == "cuda":
+            nccl.configure()
         dist.init_process_group(
             "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
             store=PrefixStore("groups", store),
@@ -88,11 +91,30 @@ class World:
 
     def add_up(self, numbers: Sequence[int]) -> list[int]:
         """Sum over all ranks, on the hosts, without waiting for any GPU."""
+        return self.begin_adding(numbers)()
+
+    def begin_adding(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
+        """Like `add_up`, in the background. The result is a call that waits for the sums."""
         if self.size == 1:
-            return list(numbers)
+            return lambda: list(numbers)
         totals = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(totals)
-        return totals.tolist()
+        work = dist.all_reduce(totals, async_op=True)
+
+        def wait() -> list[int]:
+            work.wait()
+            return totals.tolist()
+
+        return wait
+
+    def confirm(self) -> None:
+        """Return only if all that every rank has computed so far is sound, and may be committed.
+
+        An aborted NCCL collective ends as if it had worked, and may hand its peers rubbish too.
+        gloo raises in such a case.
+        """
+        if self.device.type == "cuda":
+            self._check_own_work()
+            self.add_up([0])
 
     def tick(self) -> None:
         """Note work that others may be waiting for, so that their watchdogs see it too."""
@@ -113,7 +135,12 @@ class World:
             seen = work
 
     def meet(self) -> None:
-        """A barrier for work of any length. Unlike a collective it follows the busy rank."""
+        """A barrier for work of any length. Unlike a collective it follows the busy rank.
+
+        Past it, all that came before is sound, as after `confirm`.
+        """
+        if self.device.type == "cuda":
+            self._check_own_work()
         key = self._next_key()
         if self.store.add(f"{key}/arrived", 1) == self.size:
             self.store.set(key, "")
@@ -152,6 +179,10 @@ class World:
     def warn(self, text: str) -> None:
         if self.is_lead:
             self.channel.warn(text)
+
+    def _check_own_work(self) -> None:
+        torch.cuda.synchronize(self.device)
+        nccl.raise_if_failed(self.device)
 
     def _next_key(self) -> str:
         self._meetings += 1

@@ -3,8 +3,10 @@
 import gc
 import math
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import chain, pairwise
 
 import torch
 import torch.distributed as dist
@@ -31,6 +33,9 @@ from mptj_trainer.telemetry import ComputeTimer, Speedometer
 _MAX_UNREAD_STEPS = 50
 """However seldom steps are logged, divergence is noticed within so many."""
 _COLLECT_EVERY_STEPS = 200
+_LONG_STEP_SHARE_OF_GRACE = 0.05
+"""Agreeing a step ahead delays a stop by a step. With longer ones the checkpoint needs the time,
+and a reduction between two of them is too short to matter."""
 
 
 class StopAgreed(Exception):
@@ -75,7 +80,10 @@ class Loop:
         self._speed = Speedometer()
         self._compute = ComputeTimer(parts.sharded.blocks, parts.world.device)
         self._saved_at = time.monotonic()
-        self._has_evaluated = False
+        self._has_evaluated = self._has_stepped = False
+        self._step_seconds = math.inf
+        self._next_share: Share | None = None
+        self._proposal: Callable[[], list[int]] | None = None
 
     def run(self) -> bool:
         """Train, and say whether to the end. Either way, the last step is committed."""
@@ -90,6 +98,7 @@ class Loop:
             finished = False
         else:
             finished = True
+        self._world.channel.send(warming_up=False)
         self._save()
         self._world.channel.begin(Activity.SAVING)
         self._parts.profiler.finish()
@@ -113,7 +122,9 @@ class Loop:
         )
         self._world.channel.begin(Activity.COMPILING if parts.compiled else Activity.TRAINING)
         self._speed.resume()
-        for step, share in zip(steps, shares, strict=True):
+        for step, (share, following) in zip(steps, pairwise(chain(shares, [None])), strict=True):
+            assert share is not None
+            self._next_share = following
             with parts.profiler.step(step):
                 self._step(step, share)
             if step == first:
@@ -128,9 +139,13 @@ class Loop:
     def _step(self, step: int, share: Share) -> None:
         parts, world, logged = self._parts, self._world, self._is_logged(step)
         parts.checkpointer.raise_if_failed()
-        targets, tokens, overdue = self._agree(share, self._checkpoint_overdue())
+        targets, tokens, overdue, long_steps = self._agree(self._proposal or self._propose(share))
         if overdue:
             self._save()
+        # The next step's reduction goes on beside this step, so that no rank waits for it.
+        ahead = None if long_steps else self._next_share
+        self._proposal = self._propose(ahead) if ahead else None
+        began = time.monotonic()
         _seed_dropout(world.device, seed_from(self._training.seed, step, world.rank))
         with self._compute.timing() if logged else nullcontext():
             result = parts.stepper.train(
@@ -146,18 +161,23 @@ class Loop:
         adapts = self.state.numerics.adapts(parts.spec.precision.loss_scale)
         if logged or adapts or len(self._unread) >= _MAX_UNREAD_STEPS:
             self._read_results()
+        self._step_seconds = time.monotonic() - began
         if logged:
             self.state = self.state.but(progress=self._progress(result))
 
-    def _agree(self, share: Share, checkpoint_overdue: bool = False) -> tuple[int, int, bool]:
-        """The batch's targets and tokens, and whether to checkpoint, in one small reduction."""
-        mine = (share.target_count, share.token_count, checkpoint_overdue)
-        targets, tokens, overdue, stop = self._world.add_up(
-            (*mine, self._world.channel.stop_requested)
-        )
+    def _propose(self, share: Share) -> Callable[[], list[int]]:
+        """Begin the one small reduction that a batch needs."""
+        grace = self._parts.spec.recovery.grace_period_seconds
+        long_steps = self._step_seconds > _LONG_STEP_SHARE_OF_GRACE * grace
+        votes = self._checkpoint_overdue(), long_steps, self._world.channel.stop_requested
+        return self._world.begin_adding((share.target_count, share.token_count, *votes))
+
+    def _agree(self, proposal: Callable[[], list[int]]) -> tuple[int, int, bool, bool]:
+        """The batch's targets and tokens, whether to checkpoint, and whether steps are long."""
+        targets, tokens, overdue, long_steps, stop = proposal()
         if stop:
             raise StopAgreed
-        return targets, tokens, bool(overdue)
+        return targets, tokens, bool(overdue), bool(long_steps)
 
     def _after_first_step(self) -> None:
         """Warming up and compiling are start-up, and no measure of speed."""
@@ -167,6 +187,8 @@ class Loop:
         gc.collect()  # The compiler's garbage can hold device memory.
         gc.freeze()
         self._speed.resume()
+        self._has_stepped = True
+        self._world.channel.send(warming_up=False)
         self._world.channel.begin(Activity.TRAINING)
 
     def _read_results(self) -> None:
@@ -180,6 +202,7 @@ class Loop:
                 step=state.step + 1, numerics=numerics, tokens=state.tokens + result.tokens
             )
             if what := numerics.divergence(self.state.step, self._total, loss=loss):
+                self._world.confirm()
                 self._parts.checkpointer.roll_back()
                 raise DivergedError(what)
         if results:
@@ -219,6 +242,7 @@ class Loop:
         if evaluated:
             self.state = self.state.but(progress=progress.but(eval_loss=self._evaluate()))
             self._speed.resume()
+        self._world.confirm()
         self._parts.journal.log(self.state, evaluated=evaluated)
 
     def _evaluate(self) -> float | None:
@@ -226,15 +250,17 @@ class Loop:
         assert parts.corpus.eval is not None
         compiles = parts.compiled and not self._has_evaluated
         world.channel.begin(Activity.COMPILING if compiles else Activity.EVALUATING)
+        world.channel.send(warming_up=not self._has_evaluated)
         total, count = torch.zeros((), dtype=torch.float64, device=world.device), 0
         with parts.sharded.evaluating():
             for share in Feed(parts.corpus.eval, world, parts.setup.micro_batch_size).all_rows():
-                count += self._agree(share)[0]
+                count += self._agree(self._propose(share))[0]
                 total += parts.stepper.loss_sum(share)
                 world.channel.begin(Activity.EVALUATING)
         dist.all_reduce(total)
         self._has_evaluated = True
         loss = _finite(total.item() / max(count, 1))
+        world.channel.send(warming_up=not self._has_stepped)
         world.channel.begin(Activity.TRAINING)
         return loss
 
@@ -243,6 +269,7 @@ class Loop:
         self._saved_at = time.monotonic()
         if self.state.step > self._parts.checkpointer.last_step:
             self._world.channel.begin(Activity.SAVING)
+            self._world.confirm()
             self._parts.checkpointer.save(self.state, self._parts.journal.flush)
             self._world.channel.begin(Activity.TRAINING)
             self._speed.resume()

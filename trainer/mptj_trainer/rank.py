@@ -7,14 +7,17 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch._C._distributed_c10d import _WorkerServer
 
 from mptj_api.protocol import Ending, Reason
+from mptj_trainer import nccl
 from mptj_trainer.channel import Channel, Launch, without_secrets
 from mptj_trainer.distributed import World
-from mptj_trainer.faults import classify
+from mptj_trainer.faults import ending_for
 from mptj_trainer.round import Round
 
 
@@ -28,29 +31,31 @@ def _use_threads(world: World, *, offloads: bool) -> None:
     )
 
 
+def _fail(channel: Channel, number: int, error: Exception) -> None:
+    ending = ending_for(error, number)
+    unexpected = ending.reason in (Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT)
+    if unexpected and not ending.echo:
+        text = "".join(traceback.format_exception(error))
+        print(without_secrets(text), file=sys.stderr, flush=True)
+    channel.send(ending=ending)
+
+
 def main(launch_file: Path) -> None:
     # A forked rank inherits torchrun's handlers, which would not interrupt a collective.
     for caught in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(caught, signal.SIG_DFL)
-    launch = Launch.model_validate_json(launch_file.read_text())
-    channel, number = Channel(launch.socket_path, int(os.environ["RANK"])), launch.roster.round
+    launch, rank = Launch.model_validate_json(launch_file.read_text()), int(os.environ["RANK"])
+    channel, number = Channel(launch.socket_path, rank), launch.roster.round
     try:
+        # torch's own threads serve this, so it answers while a kernel's launch holds Python's lock.
+        _recorder = _WorkerServer(launch.recorder_path(rank))
         spec = launch.assignment.job_spec()
         world = World(launch.assignment.device, spec.recovery, channel)
         _use_threads(world, offloads=spec.sharding.cpu_offload)
-        reason = Round(launch.assignment, launch.roster, world, launch_file.parent).play()
+        with nccl.watching(world.device, partial(_fail, channel, number)):
+            reason = Round(launch.assignment, launch.roster, world, launch_file.parent).play()
     except Exception as error:
-        reason, message, echo = classify(error)
-        ending = Ending(
-            round=number,
-            reason=reason,
-            message=without_secrets(message),
-            time=time.time(),
-            echo=echo,
-        )
-        if reason in (Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT) and not echo:
-            print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
-        channel.send(ending=ending)
+        _fail(channel, number, error)
         # The agent ends us. Until then, the only rank that torchrun sees die is one that could not
         # say why, and it will tell the agent by which signal.
         threading.Event().wait()

@@ -1,7 +1,6 @@
 // What tests set and read: settings, planted faults and counters.
 #include "null_gpu.h"
 #include <stdio.h>
-#include <unistd.h>
 
 long null_gpu_counters[COUNTERS];
 
@@ -27,10 +26,6 @@ int fault(const char *kind) {
   if (fscanf(file, "%d", &code) != 1) code = 0;
   fclose(file);
   return code;
-}
-
-void block_while(const char *kind) {
-  while (fault(kind)) usleep(20000);
 }
 
 void *new_handle(void) {

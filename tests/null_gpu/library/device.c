@@ -126,6 +126,12 @@ int cuCtxGetCurrent(void **context) { return *context = new_handle(), 0; }
 int cuDevicePrimaryCtxRetain(void **context) { return *context = new_handle(), 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) { return *value = attribute(which), 0; }
 
+int cuGetErrorString(int code, const char **words) {
+  void *runtime = dlopen("libcudart.so.13", RTLD_LAZY | RTLD_NOLOAD);
+  const char *(*describe)(int) = dlsym(runtime, "cudaGetErrorString");
+  return *words = describe(code), 0;
+}
+
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
   *flags = 0;
   *active = contexts >> device & 1;

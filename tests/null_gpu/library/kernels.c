@@ -1,13 +1,24 @@
 // Streams, events and launches. All work is finished as soon as it is queued, unless a test has
-// planted one of these faults:
+// planted one of these faults, or one of nccl.c's:
 //   cuda    every call that reports errors gives that code, as after a fault in a kernel
-//   hang    queued work never finishes
-//   full    the queue is full, as behind a collective that waits for a peer: a launch blocks
+//   hang    work that is queued from now on never finishes
+//   full    while work is stuck, the queue is full too: a compiled kernel's launch blocks
+//   cublas  a matrix product gives that status
+//   module  loading a compiled kernel gives that code
 #include "null_gpu.h"
+#include <unistd.h>
+
+int launch_has_blocked;
+
+struct CUevent_st {
+  int behind_stuck_work;
+};
+
+static int stuck(void) { return (collective_is_stuck() || fault("hang")) && !fault("cuda"); }
 
 static cudaError_t wait_for_device(void) {
   count(HOST_WAITS, 1);
-  block_while("hang");
+  while (stuck()) usleep(20000);
   return fault("cuda");
 }
 
@@ -15,8 +26,21 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for_device(
 cudaError_t cudaDeviceSynchronize(void) { return wait_for_device(); }
 cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for_device(); }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return stuck() ? cudaErrorNotReady : fault("cuda");
+}
+
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  return fault("cuda") ?: fault("hang") || fault("nccl") ? cudaErrorNotReady : cudaSuccess;
+  return event->behind_stuck_work ? cudaStreamQuery(0) : fault("cuda");
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  event->behind_stuck_work = stuck();
+  return fault("cuda");
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  return cudaEventRecord(event, stream);
 }
 
 // So slow that autotuning tries each kernel once.
@@ -25,7 +49,8 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEve
   return cudaSuccess;
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = new_handle(), cudaSuccess; }
+cudaError_t cudaEventCreate(cudaEvent_t *event) { return *event = calloc(1, sizeof **event), 0; }
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return free(event), cudaSuccess; }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
   return cudaEventCreate(event);
@@ -75,6 +100,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, 
 }
 
 static int launch(void) { return count(KERNELS, 1), 0; }
+static int multiply(void) { return fault("cublas") ?: launch(); }
 
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, cudaStream_t stream) {
@@ -82,21 +108,26 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
 }
 
 int __cudaLaunchKernel() { return launch(); }
-int cublasGemmEx() { return launch(); }
-int cublasGemmStridedBatchedEx() { return launch(); }
-int cublasLtMatmul() { return launch(); }
-int cublasSgemm_v2() { return launch(); }
-int cublasSgemmStridedBatched() { return launch(); }
+int cublasGemmEx() { return multiply(); }
+int cublasGemmStridedBatchedEx() { return multiply(); }
+int cublasLtMatmul() { return multiply(); }
+int cublasSgemm_v2() { return multiply(); }
+int cublasSgemmStridedBatched() { return multiply(); }
 
 // Compiled kernels come this way, from launchers that may hold Python's lock while they block.
-int cuLaunchKernel() { return block_while("full"), launch(); }
+int cuLaunchKernel() {
+  while (fault("full") && stuck()) launch_has_blocked = 1, usleep(20000);
+  return launch();
+}
+
 int cuLaunchKernelEx() { return cuLaunchKernel(); }
+
+int cuModuleLoad(void **module) { return *module = new_handle(), fault("module"); }
+int cuModuleLoadData(void **module) { return cuModuleLoad(module); }
 
 #define MAKES_A_HANDLE(name) \
   int name(void **handle) { return *handle = new_handle(), 0; }
 MAKES_A_HANDLE(__cudaGetKernel)
-MAKES_A_HANDLE(cuModuleLoad)
-MAKES_A_HANDLE(cuModuleLoadData)
 MAKES_A_HANDLE(cuModuleGetFunction)
 MAKES_A_HANDLE(cublasCreate_v2)
 MAKES_A_HANDLE(cublasLtCreate)

@@ -28,7 +28,8 @@ void count(enum counter counter, long amount);
 long setting(const char *name, long otherwise);
 // The code in the file $NULL_GPU_FAULTS/<kind>.<RANK>, or 0.
 int fault(const char *kind);
-void block_while(const char *kind);
+int collective_is_stuck(void);
+extern int launch_has_blocked;
 
 void *new_handle(void);
 cudaError_t remember(cudaError_t error);

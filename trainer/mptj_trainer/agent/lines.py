@@ -15,12 +15,17 @@ def _number(value: float | None) -> str:
 
 
 def describe_setup(setup: Setup) -> str:
-    start = setup.resumed_from_step
-    return (
+    start, blocks = setup.resumed_from_step, setup.recomputed_blocks
+    text = (
         f"{f'Resuming after step {start}' if start else 'Starting'}: {setup.total_steps} steps in "
         f"{setup.precision}, micro-batch {setup.micro_batch_size}, activation checkpointing "
         f"{setup.activation_checkpointing}"
     )
+    if blocks:
+        text += f" in {blocks} block{'s' * (blocks > 1)}"
+    if setup.all_reduce_bytes_per_second:
+        text += f", all-reduce at {setup.all_reduce_bytes_per_second / 1e9:,.2f} GB/s"
+    return f"{text}; with {', '.join(setup.optimisations)}" if setup.optimisations else text
 
 
 def figures(progress: Progress) -> str:

@@ -12,14 +12,19 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from mptj_api.protocol import Assignment, Ending, Reason, Roster
-from mptj_trainer.agent import torchrun
+from mptj_api.protocol import Assignment, Ending, Position, Reason, Roster
+from mptj_api.recovery import blame, hung_rank
+from mptj_trainer.agent import positions, torchrun
+from mptj_trainer.agent.last_words import LastWords
+from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.agent.watchdog import Stall, Watchdog
 from mptj_trainer.channel import LAUNCHER, STOP, Event, Launch
+from mptj_trainer.faults import RankDiedError, ending_for
 
 REAP_SECONDS = 60
 _POLL_SECONDS = 0.02
 _MAX_PAUSE_SECONDS = 1.0
+_SURVEY_SECONDS = 0.5
 _ECHO_SECONDS = 0.2
 """After an echo: how long the real cause may take to show, if it is on this worker."""
 _EXIT_SECONDS = 5.0
@@ -44,6 +49,8 @@ class Supervisor:
         self._assignment, self._on_event = assignment, on_event
         self._spec = assignment.job_spec()
         self._watchdog = Watchdog(self._spec.recovery)
+        self._suspects = Suspects(assignment, roster)
+        self._positions: dict[int, Position] = {}
         self._launcher: Future[BaseProcess] = Future()
         self._connected: dict[int, asyncio.StreamWriter] = {}
         self._endings: dict[int, Ending] = {}
@@ -68,13 +75,17 @@ class Supervisor:
                 assignment=self._assignment, roster=self.roster, socket_path=str(socket_path)
             )
             launch_file.write_text(plan.to_json())
+            last_words = LastWords(plan.stderr_path)
             server = await asyncio.start_unix_server(self._listen, socket_path)
             threading.Thread(target=self._start, args=(launch_file,), daemon=True).start()
+            survey = asyncio.create_task(self._survey(plan))
             try:
-                ending = await self._watch()
+                ending = self._with_evidence(await self._watch(), last_words)
             finally:
+                survey.cancel()
                 server.close()
                 await self._reap()
+                last_words.close()
         if self.left_ranks_behind and ending.reason is not Reason.COMPLETED:
             message = f"Ranks were still there {REAP_SECONDS} s after SIGKILL, as when a GPU hangs."
             return self._ending(Reason.GPU_FAULT, message)
@@ -106,8 +117,11 @@ class Supervisor:
 
     def _hear(self, event: Event) -> None:
         self._watchdog.hear(event)
+        self._suspects.hear(event)
         self._training |= event.setup is not None
-        if event.ending:
+        # Two threads of a rank may each find a fault, and one be the echo of the other.
+        earlier = self._endings.get(event.rank)
+        if event.ending and (earlier is None or earlier.echo):
             self._endings[event.rank] = event.ending
         self._on_event(event)
 
@@ -118,6 +132,30 @@ class Supervisor:
             # Time for which this process was itself held up says nothing about the ranks.
             self._watchdog.pass_time(min(time.monotonic() - before, _MAX_PAUSE_SECONDS))
         return ending
+
+    async def _survey(self, plan: Launch) -> None:
+        """Learn where the ranks stand early on: a peer that gives up first spoils the evidence."""
+        while not self._endings:
+            ranks = sorted(self._connected.keys() - {LAUNCHER}) if self._watchdog.uneasy else []
+            asked = (positions.ask(rank, plan.recorder_path(rank)) for rank in ranks)
+            self._positions = {p.rank: p for p in await asyncio.gather(*asked) if p}
+            for rank in self._positions:
+                self._watchdog.hear_answer(rank)
+            await asyncio.sleep(_SURVEY_SECONDS)
+
+    def _with_evidence(self, ending: Ending, last_words: LastWords) -> Ending:
+        if "SIGABRT" in ending.message and (words := last_words.uncaught_exception()):
+            death = RankDiedError(f"{ending.message} {words}")
+            ending = ending_for(death, ending.round).but(time=ending.time)
+        found = list(self._positions.values())
+        if ending.echo and len(found) == self._spec.gpus_per_worker:
+            ending = ending.but(position=min(found, key=lambda position: position.counts))
+            whole_world = self.roster.size == 1 and ending.reason is Reason.STALLED
+            if whole_world and (hung := hung_rank(found)):
+                ending = blame(ending, hung)
+            elif whole_world:
+                ending = ending.but(echo=False)
+        return self._suspects.name_in(ending)
 
     def _verdict(self) -> Ending | None:
         clean = [ending for ending in self._endings.values() if ending.reason in _CLEAN]
@@ -139,23 +177,22 @@ class Supervisor:
         """The first real error on this worker, once it has had time to show."""
         first = min(self._endings.values(), key=lambda e: (e.echo, e.time), default=None)
         if first and not first.echo:
-            return self._death(first.message) if first is self._endings.get(LAUNCHER) else first
+            return self._death(first) if first is self._endings.get(LAUNCHER) else first
         if self._vanished_at:
             overdue = time.time() - self._vanished_at > _EXIT_SECONDS
-            gone = self._launcher_is_gone()
-            return self._death("A rank ended without a word.") if overdue or gone else None
+            wordless = self._ending(Reason.CRASHED, "A rank ended without a word.")
+            return self._death(wordless) if overdue or self._launcher_is_gone() else None
         if first:
             return first if time.time() - first.time > _ECHO_SECONDS else None
         error = self._launcher.exception()
-        return self._death(
-            f"torchrun did not start: {error!r}" if error else "torchrun was killed."
-        )
+        message = f"torchrun did not start: {error!r}" if error else "torchrun was killed."
+        return self._death(self._ending(Reason.CRASHED, message))
 
-    def _death(self, message: str) -> Ending:
-        reason = Reason.CRASHED
+    def _death(self, ending: Ending) -> Ending:
         if _oom_kills() > self._oom_kills:
-            reason, message = Reason.OUT_OF_MEMORY, f"{message} The host ran out of memory."
-        return self._ending(reason, message, since=self._vanished_at)
+            message = f"{ending.message} The host ran out of memory."
+            ending = self._ending(Reason.OUT_OF_MEMORY, message).but(host_memory=True)
+        return ending.but(time=self._vanished_at or ending.time)
 
     def _stalled(self, stall: Stall) -> Ending:
         since = time.time() - stall.seconds

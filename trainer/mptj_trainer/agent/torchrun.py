@@ -14,9 +14,10 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from mptj_api.protocol import Ending, Reason, Roster
-from mptj_trainer.channel import LAUNCHER, Channel, Launch, without_secrets
-from mptj_trainer.faults import classify
+from mptj_api.protocol import Optimisation, Roster
+from mptj_trainer.agent.last_words import send_stderr_to
+from mptj_trainer.channel import LAUNCHER, Channel, Launch
+from mptj_trainer.faults import RankDiedError, ending_for
 
 _RANK_SCRIPT = Path(__file__).parents[1] / "rank.py"
 _context = multiprocessing.get_context("forkserver")
@@ -49,20 +50,13 @@ def launch(launch_file: Path) -> None:
     try:
         plan = Launch.model_validate_json(launch_file.read_text())
         channel = Channel(plan.socket_path, LAUNCHER)
+        send_stderr_to(plan.stderr_path)
     except OSError:
         return  # The round was given up during the imports.
     try:
         _torchrun(plan, launch_file)
     except Exception as error:
-        reason, message, echo = _explain(error)
-        ending = Ending(
-            round=plan.roster.round,
-            reason=reason,
-            message=without_secrets(message),
-            time=time.time(),
-            echo=echo,
-        )
-        channel.send(ending=ending)
+        channel.send(ending=ending_for(_explain(error), plan.roster.round))
     os._exit(0)
 
 
@@ -74,6 +68,7 @@ def _torchrun(plan: Launch, launch_file: Path) -> None:
     patience = 2 * spec.recovery.startup_timeout_seconds
     # If some import started CUDA after all, forked ranks could not use it: start them cold.
     cold = plan.assignment.device == "cuda" and torch.cuda._is_in_bad_fork()
+    cold |= Optimisation.WARM_FORK in roster.remedies.without
     store = _serve_store(torch, roster, patience) if roster.rank == 0 else None
     address = f"[{roster.lead_address}]" if ":" in roster.lead_address else roster.lead_address
     arguments = [
@@ -123,12 +118,12 @@ def _wait_for_lead(roster: Roster) -> None:
             return
 
 
-def _explain(error: Exception) -> tuple[Reason, str, bool]:
+def _explain(error: Exception) -> Exception:
     """torchrun's `ChildFailedError` knows how a rank died that could not say so itself."""
     if not hasattr(error, "get_first_failure"):
-        return classify(error)
+        return error
     rank, failure = error.get_first_failure()
     how = f"exited with code {failure.exitcode}"
     if failure.exitcode < 0:
         how = f"was killed by {signal.Signals(-failure.exitcode).name}"
-    return Reason.CRASHED, f"Rank {rank} {how}.", False
+    return RankDiedError(f"Rank {rank} {how}.")

@@ -41,6 +41,17 @@ class Watchdog:
         if event.worked:
             self._idle_seconds = 0
 
+    def hear_answer(self, number: int) -> None:
+        """A rank that answers is not frozen, though Python's lock may hold up its heartbeats."""
+        if rank := self._ranks.get(number):
+            rank.silent_seconds = 0
+
+    @property
+    def uneasy(self) -> bool:
+        """Whether work has paused, or a rank been silent, for long enough to look into it."""
+        longest = max([self._idle_seconds, *(r.silent_seconds for r in self._ranks.values())])
+        return longest >= self._recovery.stall_timeout_seconds / 4
+
     def forget(self, rank: int) -> None:
         self._ranks.pop(rank, None)
 

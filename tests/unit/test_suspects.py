@@ -1,0 +1,77 @@
+"""From a rank's error to the optimisations that the agent names."""
+
+import pytest
+
+from mptj_api.protocol import Assignment, Ending, Optimisation, Reason, Remedies, Roster, Setup
+from mptj_trainer.agent.suspects import Suspects
+from mptj_trainer.channel import Event
+from mptj_trainer.faults import RankDiedError, ending_for
+from tests.unit.operator.world import make_job
+
+ALL = ["cudnnAttention", "flexAttention", "fp8AllGather", "compile", "expandableSegments"]
+GENERATED = "/lib/torch/_inductor/output_code.py"
+SEGFAULT = ending_for(RankDiedError("Rank 1 was killed by SIGSEGV."), 1)
+
+
+def raised(text, in_file="/lib/torch/nn/functional.py"):
+    try:
+        exec(compile("raise RuntimeError(text)", in_file, "exec"), {"text": text})
+    except RuntimeError as error:
+        return ending_for(error, 1)
+
+
+def named(ending, in_use=ALL, warming_up=True, without=()):
+    spec = Assignment.spec_for_workers(make_job().spec)
+    assignment = Assignment(name="a", namespace="b", uid="c", device="cuda", spec=spec)
+    remedies = Remedies(without=list(without))
+    roster = Roster(round=1, size=1, rank=0, lead_address="", lead_port=1, remedies=remedies)
+    setup = Setup(
+        precision="fp8",
+        micro_batch_size=1,
+        activation_checkpointing="none",
+        resumed_from_step=0,
+        total_steps=1,
+        optimisations=in_use or [],
+    )
+    suspects = Suspects(assignment, roster)
+    suspects.hear(Event(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
+    ending = suspects.name_in(ending)
+    return ending.failed_optimisation or ending.suspects
+
+
+@pytest.mark.parametrize(
+    ("text", "in_file", "name"),
+    [
+        ("cuDNN Frontend error: No valid execution plans built.", GENERATED, "cudnnAttention"),
+        ("No valid triton configs", "/lib/torch/_inductor/kernel/flex/common.py", "flexAttention"),
+        ("size mismatch", "/lib/torchao/float8/fsdp_utils.py", "fp8AllGather"),
+        ("CUDA driver error: operation not supported", GENERATED, "expandableSegments"),
+        ("CUDA driver error: invalid argument", "/lib/torch/_inductor/runtime/x.py", "compile"),
+        ("Failed to find C compiler.", "/lib/triton/runtime/build.py", "compile"),
+        ("Cannot re-initialize CUDA in forked subprocess.", "/lib/torch/cuda/x.py", "warmFork"),
+    ],
+)
+def test_an_error_names_its_optimisation_at_any_step(text, in_file, name):
+    assert named(raised(text, in_file), warming_up=False) == Optimisation(name)
+
+
+@pytest.mark.parametrize(
+    ("ending", "circumstances", "suspects"),
+    [
+        (raised("CUDA error: an illegal memory access was encountered", GENERATED), {}, ALL),
+        (raised("CUDA error: uncorrectable ECC error encountered", GENERATED), {}, []),
+        (raised("CUDA out of memory.", GENERATED), {}, []),
+        (raised("NCCL communicator was aborted on rank 1.", GENERATED), {}, []),
+        (raised("cuDNN error"), {"in_use": ["compile"]}, ["compile"]),
+        (raised("The bucket is gone."), {"in_use": None}, []),
+        (SEGFAULT, {}, [*ALL, "warmFork"]),
+        (SEGFAULT, {"warming_up": False}, []),
+        (SEGFAULT, {"in_use": None, "without": ["cudnnAttention"]}, [ALL[-1], "warmFork"]),
+        (ending_for(RankDiedError("Rank 1 was killed by SIGKILL."), 1), {}, []),
+        (Ending(round=1, reason=Reason.STALLED, time=0, echo=True), {"in_use": []}, ["warmFork"]),
+    ],
+)
+def test_a_failure_that_names_none_has_suspects_only_while_warming_up(
+    ending, circumstances, suspects
+):
+    assert named(ending, **circumstances) == suspects

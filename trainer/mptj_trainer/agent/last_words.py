@@ -1,0 +1,47 @@
+"""Why a rank aborted. A CUDA error in a C++ destructor does that, and only stderr tells which."""
+
+import asyncio
+import os
+import re
+from contextlib import suppress
+
+_STDERR = 2
+_KEPT_BYTES = 256 * 1024
+_UNCAUGHT = re.compile(r"terminate called after throwing.*?what\(\): *([^\n]*)", re.DOTALL)
+
+
+def send_stderr_to(pipe_path: str) -> None:
+    """For this process and its later children."""
+    pipe = os.open(pipe_path, os.O_WRONLY | os.O_NONBLOCK)  # This fails if no agent reads it.
+    os.set_blocking(pipe, True)
+    os.dup2(pipe, _STDERR)
+    os.close(pipe)
+
+
+class LastWords:
+    """Passes on to the agent's stderr all that comes through a named pipe, and keeps the end."""
+
+    def __init__(self, pipe_path: str) -> None:
+        os.mkfifo(pipe_path)
+        # Open for writing too, so that it is never at its end, with or without ranks.
+        self._pipe = os.open(pipe_path, os.O_RDWR | os.O_NONBLOCK)
+        self._kept = b""
+        asyncio.get_running_loop().add_reader(self._pipe, self._pass_on)
+
+    def uncaught_exception(self) -> str:
+        """The first line of the C++ exception that ended a process, if one did."""
+        self._pass_on()
+        found = _UNCAUGHT.search(self._kept.decode(errors="replace"))
+        return found[1] if found else ""
+
+    def close(self) -> None:
+        self._pass_on()
+        asyncio.get_running_loop().remove_reader(self._pipe)
+        os.close(self._pipe)
+
+    def _pass_on(self) -> None:
+        with suppress(OSError):  # Nothing has come, or stderr is closed.
+            text = os.read(self._pipe, _KEPT_BYTES)
+            self._kept = (self._kept + text)[-_KEPT_BYTES:]
+            while text:
+                text = text[os.write(_STDERR, text) :]

@@ -1,0 +1,60 @@
+"""Which optimisations a failed round may owe its failure to."""
+
+import re
+
+from mptj_api.protocol import Assignment, Ending, Optimisation, Reason, Roster, Setup
+from mptj_trainer.channel import LAUNCHER, Event
+from mptj_trainer.cuda_errors import kind_of
+
+# FlexAttention is before compiling, without which it is not used either.
+_ORDER_OF_TRIAL = (
+    Optimisation.CUDNN_ATTENTION,
+    Optimisation.FLEX_ATTENTION,
+    Optimisation.FP8_ALL_GATHER,
+    Optimisation.COMPILE,
+    Optimisation.EXPANDABLE_SEGMENTS,
+    Optimisation.WARM_FORK,
+)
+_OWN_SIGNAL = re.compile(r"killed by SIG(SEGV|BUS|ILL|FPE|ABRT)")
+
+
+class Suspects:
+    def __init__(self, assignment: Assignment, roster: Roster) -> None:
+        self._assignment, self._without = assignment, roster.remedies.without
+        self._setup: Setup | None = None
+        self._warming_up: dict[int, bool] = {}
+
+    def hear(self, event: Event) -> None:
+        self._setup = event.setup or self._setup
+        if event.warming_up is not None:
+            self._warming_up[event.rank] = event.warming_up
+        elif event.rank != LAUNCHER:
+            self._warming_up.setdefault(event.rank, True)
+
+    def name_in(self, ending: Ending) -> Ending:
+        """The ending, with the optimisation that failed or else those that may have."""
+        in_use = self._in_use()
+        named = next((name for name in ending.suspects if name in in_use), None)
+        ending = ending.but(failed_optimisation=named, suspects=[])
+        stalled = ending.reason is Reason.STALLED
+        crashed = ending.reason is Reason.CRASHED and not ending.echo
+        from_outside = "killed" in ending.message and not _OWN_SIGNAL.search(ending.message)
+        if named or from_outside or not (stalled or crashed) or not any(self._warming_up.values()):
+            return ending
+        if not (stalled or _OWN_SIGNAL.search(ending.message)):
+            # An exception has a traceback, which would show a fork's harm. Before the model is
+            # set up, most come from storage or data.
+            of_model = self._setup or kind_of(ending.message)
+            in_use = [name for name in in_use if of_model and name != Optimisation.WARM_FORK]
+        return ending.but(warming_up=True, suspects=in_use)
+
+    def _in_use(self) -> list[str]:
+        used: set[str] = {Optimisation.WARM_FORK}
+        if self._setup:
+            used.update(self._setup.optimisations)
+        elif self._assignment.device == "cuda":
+            # These are at work while the model is put together, before the rank says what it uses.
+            used.update((Optimisation.EXPANDABLE_SEGMENTS, Optimisation.CUDNN_ATTENTION))
+        if not self._setup and self._assignment.job_spec().precision.mode == "fp8":
+            used.add(Optimisation.FP8_ALL_GATHER)
+        return [name.value for name in _ORDER_OF_TRIAL if name in used - {*self._without}]
