@@ -10,12 +10,11 @@ from mptj_api.shape import Attention, Shape
 from mptj_api.spec import Checkpointing
 
 FP32 = 4
-LEVELS: tuple[Checkpointing, ...] = ("none", "selective", "full")
 
 
 def lighter(level: Checkpointing) -> Checkpointing:
     """Where only the first few blocks recompute at a level, the others do at this one."""
-    return LEVELS[max(LEVELS.index(level) - 1, 0)]
+    return "selective" if level == "full" else "none"
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,7 @@ class Rank:
     reduce_bytes: int
     master_bytes: int
     """Of the FP32 weights that are on the device."""
+    ranks: int
     shards: int
     reshards: bool
     compiled: bool
@@ -75,12 +75,14 @@ class Rank:
         activations = tokens * (kept + (FP32 + 2 * size) * shape.width)  # And the final norm.
         first, last = level, lighter(level) if rest else level
         unborn = self.master_bytes if passes == 1 and not self._adds_in_place else 0
+        casts = self._adds_in_place and self.ranks > 1 and self.reduce_bytes < FP32
+        cast = self.reduce_bytes * shape.parameters if casts else 0  # Kept until all is summed.
         # Each stage has its working memory, and lacks some gradients or activations.
         working, absent = max(
             (self._loss(tokens), unborn),
             (self._backward(tokens, last), unborn),
-            (self._backward(tokens, first), activations - tokens * self._kept(first)),
-            (self._reducing(shape.outside_blocks), activations),
+            (self._backward(tokens, first) + cast, activations - tokens * self._kept(first)),
+            (self._reducing(shape.outside_blocks) + cast, activations),
             key=lambda stage: stage[0] - stage[1],
         )
         master = self.master_bytes

@@ -3,10 +3,9 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import product
+from functools import cached_property, partial
 
-from mptj_api.footprint import FP32, LEVELS, Rank
+from mptj_api.footprint import FP32, Rank
 from mptj_api.footprint import Footprint as Footprint
 from mptj_api.hardware import GIB, Gpu
 from mptj_api.presets import BYTE_TOKENIZER, BYTE_VOCABULARY, preset_config
@@ -104,13 +103,7 @@ class Deployment:
         """
         remedies = remedies or Remedies()
         sizes = self._micro_batches(remedies.micro_batch_size)
-        ladder = self._ladder(remedies)
-        wanted = sizes[0]
-        if not self._fits(wanted, *ladder[0]):
-            enough = _ENOUGH_TOKENS / self.spec.data.sequence_length
-            wanted = max(rows for rows in sizes if rows <= max(enough, wanted))
-        rung = bisect_left(ladder, True, key=lambda rung: self._fits(wanted, *rung))
-        level, blocks = ladder[min(rung, len(ladder) - 1)]
+        level, blocks = self._recomputation(sizes, remedies)
         fitting = (rows for rows in reversed(sizes) if self._fits(rows, level, blocks))
         rows = next(fitting, sizes[0])
         footprint, fits = self.footprint(rows, level, blocks), self._fits(rows, level, blocks)
@@ -118,8 +111,9 @@ class Deployment:
 
     def fewest_workers(self) -> int | None:
         """The fewest workers on which the whole job fits, if any number does."""
-        sizes = range(1, MAX_WORKERS + 1)
-        return next((n for n in sizes if replace(self, workers=n).choose().fits), None)
+        plans = (replace(self, workers=n) for n in range(1, MAX_WORKERS + 1))
+        hopeful = (plan for plan in plans if 4 * plan._master_bytes() <= self.memory)
+        return next((plan.workers for plan in hopeful if plan.choose().fits), None)
 
     def shortfall(self) -> str | None:
         """Why and what to do, if weights, gradients and optimizer state alone can't fit."""
@@ -150,6 +144,7 @@ class Deployment:
             value_bytes=BYTES[compute_dtype(self.mode)],
             reduce_bytes=BYTES[self.spec.precision.reduce_dtype],
             master_bytes=self._master_bytes(),
+            ranks=self.ranks,
             shards=self.shards,
             reshards=sharding.strategy in ("full", "hybrid"),
             compiled=self.compiled,
@@ -172,15 +167,22 @@ class Deployment:
         balanced = {math.ceil(share / math.ceil(share / rows)) for rows in sizes if rows <= most}
         return sorted(rows for rows in balanced if math.ceil(share / rows) * rows <= allowed)
 
-    def _ladder(self, remedies: Remedies) -> list[tuple[Checkpointing, int]]:
-        """The recomputations to choose from, cheapest first, each with its number of blocks."""
+    def _recomputation(self, sizes: list[int], remedies: Remedies) -> tuple[Checkpointing, int]:
+        """The level, and how many blocks take it."""
         asked, layers = self.spec.sharding.activation_checkpointing, self.shape.layers
         if remedies.full_checkpointing:
-            return [("full", layers)]
+            return "full", layers
         if asked != "auto":
-            return [(asked, 0 if asked == "none" else layers)]
+            return asked, 0 if asked == "none" else layers
         # Never the last block: its backward pass comes first, so that would save nothing.
-        return [("none", 0), *product(LEVELS[1:], range(1, layers))]
+        most = layers - 1
+        if most < 1 or self._fits(sizes[0], "none", 0):
+            return "none", 0
+        enough = max(_ENOUGH_TOKENS / self.spec.data.sequence_length, sizes[0])
+        rows = max(size for size in sizes if size <= enough)
+        level: Checkpointing = "selective" if self._fits(rows, "selective", most) else "full"
+        too_few = bisect_left(range(1, most), True, key=partial(self._fits, rows, level))
+        return level, too_few + 1
 
     def _fits(self, rows: int, checkpointing: Checkpointing, blocks: int) -> bool:
         return self.footprint(rows, checkpointing, blocks).reserved <= USABLE_SHARE * self.memory

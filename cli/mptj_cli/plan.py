@@ -172,7 +172,8 @@ def show_plan(
             notes.append(f"{name}: no FP8, so the job is not placed there. Set precision.fallback.")
             continue
         deployment = Deployment(spec, shape, mode, spec.workers, gpu.memory_bytes, packed=packed)
-        has_a_pool |= deployment.choose().fits
+        least = replace(deployment, workers=spec.least_workers)
+        has_a_pool |= deployment.choose().fits and least.choose().fits
         table.add_row(name, f"{gpu.memory_gib:g}", *_cells(deployment))
         if mode != "fp32":
             table.add_row("", "", *_cells(replace(deployment, mode="fp32")), style="dim")

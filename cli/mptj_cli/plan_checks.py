@@ -75,14 +75,19 @@ def _against_resources(spec: JobSpec, resource: str, need: int, said: str, cure:
 
 
 def _host_memory(spec: JobSpec, shape: Shape) -> Finding:
-    need, cures = host.memory_bytes(spec, shape), []
+    """On the fewest workers that the job may have, where each holds the most."""
+
+    def need(workers: int) -> int:
+        return host.memory_bytes(spec.but(workers=workers), shape)
+
+    least, cures = spec.least_workers, []
     if given := _given(spec, "memory"):
-        sizes = range(spec.workers, MAX_WORKERS + 1)
-        enough = (n for n in sizes if host.memory_bytes(spec.but(workers=n), shape) <= given[1])
-        cures += [f"use {fewest} workers"] if (fewest := next(enough, None)) else []
+        enough = (n for n in range(least, MAX_WORKERS + 1) if need(n) <= given[1])
+        cures += [f"use at least {fewest} workers"] if (fewest := next(enough, None)) else []
     cures += ["turn off sharding.cpuOffload"] if spec.sharding.cpu_offload else []
-    said = f"Host memory of each worker: {_gib(need)}"
-    return _against_resources(spec, "memory", need, said, ", or ".join(cures))
+    when = f", with {least} of them" if least < spec.workers else ""
+    said = f"Host memory of each worker{when}: {_gib(need(least))}"
+    return _against_resources(spec, "memory", need(least), said, ", or ".join(cures))
 
 
 def _output(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Finding:

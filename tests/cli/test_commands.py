@@ -105,15 +105,26 @@ OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffl
             [],
             1,
             "1,873.8 GiB, and resources.requests.memory is 256.0 GiB. Raise that to 1874Gi, "
-            "or use 9 workers, or turn off sharding.cpuOffload.",
+            "or use at least 9 workers, or turn off sharding.cpuOffload.",
         ),
         ({}, ["--disk", "300Gi"], 1, "373.9 GiB for 4 checkpoints"),
         ({"training": {"globalBatchSize": 10}}, ["--disk", "1Ti"], 0, "6 of 16 GPUs get no row"),
         ({"training": {"microBatchSize": 16}}, ["--pool", "a100-40gb"], 1, "lower training.micro"),
-        ({"model": {"preset": "70b"}, "workers": 4, "minWorkers": 1}, [], 0, "minWorkers to 3"),
+        (
+            {"model": {"preset": "70b"}, "workers": 4, "minWorkers": 1},
+            ["--pool", "h100"],
+            1,
+            "minWorkers to 3",
+        ),
+        (
+            {"workers": 4, "minWorkers": 1, "resources": {"limits": {"memory": "100Gi"}}},
+            [],
+            1,
+            "or use at least 2 workers",
+        ),
         ({"resources": {"limits": {"memory": "1 TB"}}}, [], 2, "resources.limits.memory is '1 TB'"),
     ],
-    ids=["fits", "host", "disk", "idle", "device", "least", "bad-size"],
+    ids=["fits", "host", "disk", "idle", "device", "least", "host-at-least", "bad-size"],
 )
 def test_plan_checks_what_a_job_needs_and_advises(tmp_path, changes, options, code, words):
     found, said = planned(tmp_path, changes, *options)

@@ -82,6 +82,21 @@ def test_a_pass_with_one_chat_a_row_compiles_nothing_more(new_spec, tmp_path):
 
 
 @plants.plant
+def norms_take_no_gradient():
+    def norm(original, module, hidden):
+        return original(module, hidden).detach() + hidden
+
+    plants.around("transformers.models.llama.modeling_llama:LlamaRMSNorm.forward", norm)
+
+
+def test_a_compiled_block_may_have_weights_that_get_no_gradient(new_spec):
+    plain, compiled = (new_spec(training={"steps": 2, "compile": on}) for on in (False, True))
+    for spec in (plain, compiled):
+        train(spec, norms_take_no_gradient(), compile_without_kernels())
+    assert column(compiled, "loss") == pytest.approx(column(plain, "loss"), abs=1e-5)
+
+
+@plants.plant
 def recompute_some(level, blocks):
     def choose(original, *args):
         return replace(original(*args), checkpointing=level, recomputed_blocks=blocks)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -84,6 +85,17 @@ def test_short_rows_are_not_run_one_at_a_time_to_spare_a_little_recomputing():
     plan = deployment(job("70b", rows=8 * 64, length=512, cpuOffload=True), 32)
     choice = plan.choose()
     assert (choice.fits, choice.checkpointing, choice.micro_batch_size) == (True, "full", 8)
+
+
+def test_an_absurd_number_of_layers_is_refused_like_any_other_model_that_is_too_large():
+    spec = job()
+    spec = spec.but(model=spec.model.but(config={"num_hidden_layers": 10**12}))
+    assert "No number of workers" in state_shortfall(spec, CATALOGUE["h100"], 1)
+    assert (
+        not replace(deployment(spec), shape=Shape.of(PRESETS["8b"] | spec.model.config))
+        .choose()
+        .fits
+    )
 
 
 def test_host_memory_holds_the_staged_checkpoint_and_what_is_offloaded():

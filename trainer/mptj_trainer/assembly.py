@@ -171,9 +171,9 @@ class Assembly:
         choose_attention(model, length, packed=deployment.packed, flex=flex)
         cudnn = sharded.mode != "fp32" and suits_cudnn(model, length)
         cudnn &= self._may_use(Optimisation.CUDNN_ATTENTION)
-        sharded.tune(
-            choice.checkpointing, compiled=deployment.compiled, blocks=choice.recomputed_blocks
-        )
+        blocks = choice.recomputed_blocks
+        some = blocks if blocks < deployment.shape.layers else None
+        sharded.tune(choice.checkpointing, compiled=deployment.compiled, blocks=some)
         return {
             Optimisation.COMPILE: deployment.compiled,
             Optimisation.CUDNN_ATTENTION: prefer_cudnn(self.world.device, allowed=cudnn),

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, PreTrainedModel, masking_utils
-from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
+from transformers.integrations.sdpa_attention import (
+    repeat_kv,
+    sdpa_attention_forward,
+    use_gqa_in_sdpa,
+)
 
 from mptj_trainer.model.definition import PLAIN_DECODERS, shape_of
 
@@ -34,9 +38,13 @@ def _sdpa(
 ) -> tuple[Tensor, None]:
     """CUDA's one fused kernel for FP32 takes no grouped queries, so torch would hold all scores.
 
-    With a mask, transformers repeats the keys and values by itself.
+    Where it does not ask for grouped queries, transformers repeats keys and values by itself.
     """
-    if query.is_cuda and query.dtype == torch.float32 and attention_mask is None:
+    if (
+        query.is_cuda
+        and query.dtype == torch.float32
+        and use_gqa_in_sdpa(attention_mask, key, value)
+    ):
         key, value = (repeat_kv(part, query.size(1) // part.size(1)) for part in (key, value))
     return sdpa_attention_forward(module, query, key, value, attention_mask, *args, **kwargs)
 

@@ -81,6 +81,8 @@ class Origin:
         with _blamed_on(self.spec.model.uri or "model.config"):
             config = self._read_config(folder) if folder else self._preset_config(tokenizer)
             _check(config, self.spec)
+            if _caps_scores(config):  # Some releases of transformers take SDPA, and drop the cap.
+                config._attn_implementation = config._attn_implementation or "eager"
             with _parameters_on_meta():
                 model: PreTrainedModel = AutoModelForCausalLM.from_config(
                     config, dtype=torch.float32, trust_remote_code=trusted
@@ -118,11 +120,22 @@ class Origin:
         return LlamaConfig(**settings)
 
 
+def _largest(config: PretrainedConfig, name: str) -> Any:
+    """A size that may differ from layer to layer. None if no layer has it."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    found = (getattr(layer, name, None) for layer in layers)
+    sizes = (size for each in found for size in (each if isinstance(each, list) else [each]))
+    return max((size for size in sizes if size is not None), default=None)
+
+
+def _caps_scores(config: PretrainedConfig) -> bool:
+    return bool(getattr(config.get_text_config(), "attn_logit_softcapping", None))
+
+
 def shape_of(model: PreTrainedModel) -> Shape:
     config = model.config.get_text_config()
     names = (*_SHAPE_FIELDS, "sliding_window", "attention_dropout")
-    sizes = {name: getattr(config, name, None) for name in names}
-    sizes = {name: max(size) if isinstance(size, list) else size for name, size in sizes.items()}
+    sizes = {name: _largest(config, name) for name in names}
     head = model.get_output_embeddings()
     tied = head is not None and head.weight is model.get_input_embeddings().weight
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -133,7 +146,8 @@ def shape_of(model: PreTrainedModel) -> Shape:
     )
     has_sdpa = config._attn_implementation != "eager"
     # Where SDPA serves, FlexAttention is only faster, and not worth a risk on other models' masks.
-    wants_flex = config.model_type in PLAIN_DECODERS if has_sdpa else not model._supports_sdpa
+    beyond_sdpa = _caps_scores(config) or not model._supports_sdpa
+    wants_flex = config.model_type in PLAIN_DECODERS if has_sdpa else beyond_sdpa
     return replace(
         shape,
         norms=max(norms // shape.layers, shape.norms),
@@ -190,11 +204,9 @@ def _check(config: PretrainedConfig, spec: JobSpec) -> None:
         raise BadInputError(f"{spec.model.uri} is quantized. Train from its unquantized weights.")
     text = config.get_text_config()
     for name in _SHAPE_FIELDS:
-        if isinstance(size := getattr(text, name, None), int) and size < 1:
+        if isinstance(size := _largest(text, name), int) and size < 1:
             raise BadInputError(f"model.config.{name} is {size}, and must be at least 1.")
-    heads, groups = (
-        getattr(text, f"num_{kind}_heads", None) for kind in ("attention", "key_value")
-    )
+    heads, groups = (_largest(text, f"num_{kind}_heads") for kind in ("attention", "key_value"))
     if isinstance(heads, int) and isinstance(groups, int) and heads % groups:
         raise BadInputError(
             f"{heads} attention heads can't share {groups} key-value heads evenly. Set "

@@ -40,7 +40,6 @@ class _Bucket:
         else:
             self._gradients[name].add_(gradient)
         self._unused.discard(name)
-        self.awaited.discard(name)
 
     def send(self, dtype: torch.dtype) -> None:
         self._counts.fill_(1)
@@ -100,9 +99,10 @@ class ReplicatedGradients:
         return bucket
 
     def _receive(self, bucket: _Bucket, name: str, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        bucket.add(name, parameter.grad)
-        parameter.grad = None
+        if parameter.grad is not None:  # A compiled block gives None for what it did not use.
+            bucket.add(name, parameter.grad)
+            parameter.grad = None
+        bucket.awaited.discard(name)
         # Always in the same order, which is all that pairs one rank's bucket with another's.
         while self._unsent and not self._unsent[0].awaited:
             self._unsent.popleft().send(self._dtype)

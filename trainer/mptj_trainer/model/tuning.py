@@ -72,6 +72,8 @@ def compiled(forward: Forward) -> Forward:
     # transformers' attention sets and resets a global. Without this, torch takes that as a
     # reason to leave every recomputed block uncompiled, and says nothing.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    # Each kind of layer has a graph for each level of recomputation, and again for evaluation.
+    torch._dynamo.config.recompile_limit = 64
     torch._inductor.config.custom_partitioner_fn = _InputsAreFree()
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # Advice for us.
     return torch.compile(forward, dynamic=False)
