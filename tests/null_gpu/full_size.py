@@ -1,0 +1,110 @@
+"""A few steps of a job at its real size, with one process as rank 0 of all its ranks.
+
+The agent, the round and the loop are the real ones. The peers are not there: the null GPU's NCCL
+needs none, and what ranks do together on their hosts is answered as if they were all alike.
+"""
+
+import os
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from mptj_api.errors import BadInputError
+from mptj_api.protocol import Assignment, Setup
+from tests.null_gpu.device import counters, null_gpu
+from tests.trainer import plants
+from tests.trainer.harness import attempt
+from tests.trainer.plants import around, plant, record
+
+PASSES = 2
+"""A step is cut to so many: the second already holds the gradients of the first."""
+OVERHEAD_MIB = 3072
+"""An allowance for what a real card loses to its context, and to NCCL's and cuDNN's buffers."""
+_ENOUGH = "measured"
+
+
+@plant
+def rank_zero_of(spec, without):
+    ranks = spec.workers * spec.gpus_per_worker
+    import_module("torch.testing._internal.distributed.fake_pg")  # Registers that backend.
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)  # Or it waits for further roots.
+
+    def world(original, *args):
+        os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(spec.gpus_per_worker))
+        original(*args)
+
+    def round_(original, self, assignment, roster, *args):
+        assignment = assignment.but(spec=Assignment.spec_for_workers(spec))
+        remedies = roster.remedies.but(without=list(without))
+        original(self, assignment, roster.but(size=spec.workers, remedies=remedies), *args)
+
+    around("mptj_trainer.distributed:World.__init__", world)
+    around("mptj_trainer.round:Round.__init__", round_)
+    around(
+        "torch.distributed:init_process_group",
+        lambda original, _backend, **options: original("cpu:fake,cuda:nccl", **options),
+    )
+    around("mptj_trainer.distributed:World.meet", lambda *_: None)
+    around("mptj_trainer.data:prepare", lambda real, *a, **k: real(*a, **k | {"parts": 1}))
+    # Weights would be made on the host, for minutes, and then vanish.
+    around("mptj_trainer.model.weights:initialize", lambda *_: None)
+    around("mptj_trainer.feed:Share.passes", lambda original, *args: original(*args)[:PASSES])
+
+
+@plant
+def measure(folder, steps):
+    """Record each whole turn of the loop, from one step's start to the next one's."""
+    turns = []
+
+    def totals():
+        compiler = torch._dynamo.utils.counters
+        return dict(counters()) | {
+            "graphs": compiler["stats"]["unique_graphs"],
+            "graph_breaks": compiler["graph_break"].total(),
+            "flushes": torch.cuda.memory_stats()["num_alloc_retries"],
+        }
+
+    def step(original, *args, **kwargs):
+        turns.append(totals())
+        if len(turns) > 1:
+            now, before = turns[-1], turns[-2]
+            record(
+                folder,
+                {name: now[name] - before[name] for name in (*counters(), "graphs", "flushes")}
+                | {name: now[name] for name in ("pinned_bytes", "graph_breaks")}
+                | {"allocated": torch.cuda.max_memory_allocated()}
+                | {"reserved": torch.cuda.max_memory_reserved()},
+            )
+        if len(turns) > steps:
+            raise BadInputError(_ENOUGH)
+        return original(*args, **kwargs)
+
+    around("mptj_trainer.step:Stepper.train", step)
+
+
+@dataclass(frozen=True)
+class Measured:
+    setup: Setup
+    steps: list[dict[str, int]]
+    """Counts are of that step. Memory and graph breaks are the most so far."""
+
+    @property
+    def steady(self):
+        """The first step compiles, and the host waits for it."""
+        return self.steps[-1]
+
+
+def run_steps(spec, folder: Path, *planted, steps=2, without=(), **settings):
+    """Anything that ends the round early, such as running out of memory, fails the test."""
+    run = attempt(
+        spec.but(workers=1),
+        null_gpu(**{"overhead_mib": OVERHEAD_MIB} | settings),
+        rank_zero_of(spec, without),
+        measure(folder, steps),
+        *planted,
+        device="cuda",
+    )
+    assert (run.lines, run.ending.message) == ([], _ENOUGH), (run.lines, run.ending)
+    return Measured(run.heard("setup")[0], plants.recorded(folder))

@@ -1,0 +1,57 @@
+"""Jobs for the null GPU, and their data."""
+
+import json
+from pydoc_data.topics import topics
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mptj_api.manifest import load_manifests
+from mptj_api.spec import JobSpec
+from scripts.generate import ROOT
+from tests.trainer.harness import merged
+
+CHAT_TOKENIZER = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_chats(path):
+    """Short ones, so that many share a row."""
+    turns = (
+        [{"role": "user", "content": f"{n} squared?"}, {"role": "assistant", "content": f"{n * n}"}]
+        for n in range(8000)
+    )
+    path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in turns))
+    return [{"uri": str(path)}]
+
+
+def write_texts(path):
+    pq.write_table(pa.table({"text": list(topics.values())}), path)
+    return [{"uri": str(path)}]
+
+
+def llama(folder, preset, ranks, mode="bf16", *, packed=False, **changes):
+    """Rows of 4,096 tokens, 16 for each rank, and the defaults."""
+    rows = write_chats(folder / "a.jsonl") if packed else write_texts(folder / "a.parquet")
+    fields = {
+        "workers": max(ranks // 8, 1),
+        "gpusPerWorker": min(ranks, 8),
+        "model": {"preset": preset},
+        "data": {"train": rows, "sequenceLength": 4096},
+        "training": {"steps": 100, "globalBatchSize": 16 * ranks, "learningRate": 1e-4},
+        "precision": {"mode": mode},
+        "output": {"uri": str(folder / "output")},
+    }
+    return JobSpec.model_validate(merged(fields, changes))
+
+
+def example(name, folder, **changes):
+    """One of examples/, with files here for its bucket or claim, and a preset for gated weights."""
+    here = {"output": {"uri": str(folder / "output")}}
+    if name == "pretrain-h100":
+        train, held_out = (write_texts(folder / f"{part}.parquet") for part in ("train", "eval"))
+        here["data"] = {"train": train, "eval": held_out, "cacheUri": None}
+    else:
+        here["data"] = {"train": write_chats(folder / "chats.jsonl")}
+        here["model"] = {"uri": None, "preset": "8b", "tokenizer": CHAT_TOKENIZER}
+    (job,) = load_manifests(ROOT / f"examples/{name}.yaml")
+    return JobSpec.model_validate(merged(merged(job.spec.to_dict(), here), changes))
