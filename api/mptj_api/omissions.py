@@ -39,6 +39,10 @@ class Omissions(Record):
     def names(self) -> list[str]:
         return [omission.name for omission in self.left_out]
 
+    @property
+    def guesses(self) -> list[str]:
+        return [omission.name for omission in self.left_out if omission.on_trial]
+
     def after_error(self, ending: Ending, node: str) -> Self | None:
         """Without the optimisation that the error names, if there is such a one to leave out."""
         name = ending.failed_optimisation
@@ -47,7 +51,12 @@ class Omissions(Record):
         return self.but(left_out=[*self.left_out, _omission(str(name), ending, node)])
 
     def suspecting(self, ending: Ending) -> Self:
-        return self.but(suspects=[name for name in ending.suspects if name in _KNOWN])
+        """A round that got further has more suspects, and the search starts over with them all."""
+        named = [name for name in ending.suspects if name in _KNOWN]
+        suspects = list(dict.fromkeys([*named, *self.suspects]))
+        return (
+            self if len(suspects) == len(self.suspects) else self.but(suspects=suspects, trials=0)
+        )
 
     def next_trial(self, ending: Ending, node: str) -> Self | None:
         """Without each suspect in turn, so that the others are kept; at last without them all."""

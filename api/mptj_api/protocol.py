@@ -249,7 +249,7 @@ class Ending(Record):
     warming_up: bool = False
     """The round's first step, or its first evaluation, had not finished."""
     suspects: list[OptimisationName] = Field(default_factory=list, max_length=16)
-    """While warming up, if the error names none: the optimisations that may have failed."""
+    """If the error names none: the optimisations that may have failed."""
     position: Position | None = None
     """If work had stopped: that of this worker's hindmost rank."""
 

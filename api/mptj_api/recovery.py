@@ -158,12 +158,10 @@ def decide(
             return _leave_broken_nodes(ledger, cause, outcomes)
         case Reason.OUT_OF_MEMORY:
             ledger = ledger.but(out_of_memory_workers=workers)
-            if on_gpus and cause.ending.host_memory:
-                return _use_less_host_memory(spec, ledger, cause)
-            return _use_less_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
+            return _find_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
         case Reason.DIVERGED:
             return _fall_back(spec, ledger, cause, setup)
-        case Reason.CRASHED | Reason.STALLED if cause.ending.warming_up:
+        case Reason.CRASHED | Reason.STALLED if _calls_for_search(spec, ledger, cause.ending):
             return _search_for_culprit(spec, ledger, cause)
         case Reason.CRASHED | Reason.STALLED | Reason.ABORTED | Reason.EVICTED_FOR_USAGE:
             return _count_failure(spec, ledger, cause)
@@ -217,6 +215,18 @@ def _leave_broken_nodes(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outco
     return _retry(ledger, cause, f"Replacing the workers on {where}.", lost | faulty)
 
 
+def _find_memory(
+    spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None, *, on_gpus: bool
+) -> Decision:
+    if on_gpus and cause.ending.host_memory:
+        return _use_less_host_memory(spec, ledger, cause)
+    decision = _use_less_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
+    if decision.verdict == "fail" and ledger.omissions.guesses:
+        # The model may fit only with the optimisation that this round left out on a guess.
+        return _try_next_guess(spec, ledger, cause)
+    return decision
+
+
 def _use_less_memory(
     spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None, *, on_gpus: bool
 ) -> Decision:
@@ -253,12 +263,14 @@ def _use_less_host_memory(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Deci
         ledger = ledger.but(remedies=ledger.remedies.but(unstaged_saves=True))
         response = "Saving checkpoints with no copy in host memory; training waits for each."
         return _retry(ledger, cause, response)
+    # A leak or a rare spike may let the job go on for long, so this is counted like a crash.
+    counted = _count_failure(spec, ledger, cause)
     offload = ", or turn off sharding.cpuOffload" * spec.sharding.cpu_offload
     advice = (
-        "The host's memory is too small, even with no copy of a checkpoint in it. Raise the pod's "
-        f"memory limit, or add workers{offload}; `mptj plan` shows what is needed."
+        "The host's memory is too small. Raise the pod's memory limit, or add "
+        f"workers{offload}; `mptj plan` shows what is needed."
     )
-    return Decision("fail", cause, advice, ledger)
+    return replace(counted, response=advice) if counted.verdict == "fail" else counted
 
 
 def _fall_back(spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None) -> Decision:
@@ -275,28 +287,37 @@ def _fall_back(spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | Non
     return Decision("fail", cause, advice, ledger)
 
 
+def _calls_for_search(spec: JobSpec, ledger: Ledger, ending: Ending) -> bool:
+    """At once if the code that failed ran for the first time, and else as a last resort."""
+    last_chance = ledger.failures >= spec.recovery.max_failures
+    return ending.warming_up or (last_chance and bool(ending.suspects))
+
+
 def _search_for_culprit(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
-    """A failure in code that ran for the first time may be chance, the node or an optimisation.
+    """A failure that names no cause may be chance, the node or an optimisation.
 
     They are ruled out in that order. The rounds that this takes are few, and are not counted.
     """
-    omissions = ledger.omissions
-    if not omissions.suspects:
-        omissions = omissions.suspecting(cause.ending)
-        if not omissions.suspects:
-            return _count_failure(spec, ledger, cause)
+    first = not ledger.omissions.suspects
+    ledger = ledger.but(omissions=ledger.omissions.suspecting(cause.ending))
+    if not ledger.omissions.suspects:
+        return _count_failure(spec, ledger, cause)
+    if first:
         response = "Trying once more as it was, before any optimisation is left out."
-        return _suspect_node(_omitting(ledger, omissions), cause, response)
+        return _suspect_node(ledger, cause, response)
     # Nodes that are all alike would each be twice the first to fail, so only one is left for it.
-    if not (omissions.trials or ledger.avoided_nodes) and cause.node in ledger.suspect_nodes:
+    if not (ledger.omissions.trials or ledger.avoided_nodes) and cause.node in ledger.suspect_nodes:
         decision = _suspect_node(ledger, cause, "Trying once more as it was.")
         if decision.leave_nodes:
             return decision
-    if trial := omissions.next_trial(cause.ending, cause.node):
-        guesses = ", ".join(each.name for each in trial.left_out if each.on_trial)
-        response = f"Trying without {guesses}, which may be the cause."
+    return _try_next_guess(spec, ledger, cause)
+
+
+def _try_next_guess(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+    if trial := ledger.omissions.next_trial(cause.ending, cause.node):
+        response = f"Trying without {', '.join(trial.guesses)}, which may be the cause."
         return _retry(_omitting(ledger, trial), cause, response)
-    return _count_failure(spec, _omitting(ledger, omissions.without_guesses()), cause)
+    return _count_failure(spec, _omitting(ledger, ledger.omissions.without_guesses()), cause)
 
 
 def _count_failure(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:

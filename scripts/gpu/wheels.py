@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / ".wheels"
 LIMIT_MIB = 60
 WITH_DEPENDENCIES = (
+    "aiohttp",
     "prometheus-client",
     "psutil",
     "pydantic",

@@ -124,11 +124,17 @@ def test_the_hung_rank_is_blamed_and_not_the_one_queued_behind_it(
 
 
 def test_memory_that_cannot_be_pinned_never_shrinks_the_micro_batch(gpu_spec, gpu):
-    run = attempt(gpu_spec(), *gpu, faults.from_the_start(pin=2), device="cuda")
+    spec = gpu_spec(recovery={"maxFailures": 0})
+    run = attempt(spec, *gpu, faults.from_the_start(pin=2), device="cuda")
     remedies = run.decision.ledger.remedies
     assert (run.ending.reason, run.job.status.round) == ("OutOfMemory", 2)
     assert (remedies.unstaged_saves, remedies.micro_batch_size) == (True, None)
     assert "memory limit" in run.decision.response
+
+
+def test_a_gpu_that_breaks_while_memory_is_pinned_is_a_gpu_fault(gpu_spec, gpu):
+    (ending,) = one_round(gpu_spec(), *gpu, faults.from_the_start(pin=CONTAINED))
+    assert ending.reason == "GpuFault", ending.message
 
 
 def finished_without(run):

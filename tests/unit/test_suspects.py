@@ -11,6 +11,7 @@ from tests.unit.operator.world import make_job
 ALL = ["cudnnAttention", "flexAttention", "fp8AllGather", "compile", "expandableSegments"]
 GENERATED = "/lib/torch/_inductor/output_code.py"
 SEGFAULT = ending_for(RankDiedError("Rank 1 was killed by SIGSEGV."), 1)
+STALL = Ending(round=1, reason=Reason.STALLED, time=0, echo=True)
 
 
 def raised(text, in_file="/lib/torch/nn/functional.py"):
@@ -20,7 +21,7 @@ def raised(text, in_file="/lib/torch/nn/functional.py"):
         return ending_for(error, 1)
 
 
-def named(ending, in_use=ALL, warming_up=True, without=()):
+def named(ending, in_use=ALL, warming_up=True, without=(), doing="training"):
     spec = Assignment.spec_for_workers(make_job().spec)
     assignment = Assignment(name="a", namespace="b", uid="c", device="cuda", spec=spec)
     remedies = Remedies(without=list(without))
@@ -35,6 +36,7 @@ def named(ending, in_use=ALL, warming_up=True, without=()):
     )
     suspects = Suspects(assignment, roster)
     suspects.hear(Event(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
+    suspects.hear(Event(rank=0, activity=doing))
     ending = suspects.name_in(ending)
     return ending.failed_optimisation or ending.suspects
 
@@ -65,13 +67,17 @@ def test_an_error_names_its_optimisation_at_any_step(text, in_file, name):
         (raised("cuDNN error"), {"in_use": ["compile"]}, ["compile"]),
         (raised("The bucket is gone."), {"in_use": None}, []),
         (SEGFAULT, {}, [*ALL, "warmFork"]),
-        (SEGFAULT, {"warming_up": False}, []),
+        (SEGFAULT, {"warming_up": False}, ALL),
+        (raised("CUDA error: an illegal memory access"), {"warming_up": False}, ALL),
+        (raised("The bucket is gone."), {"warming_up": False}, []),
+        (STALL, {"warming_up": False, "doing": "saving"}, []),
+        (STALL, {"in_use": None, "doing": "downloading"}, ["warmFork"]),
         (SEGFAULT, {"in_use": None, "without": ["cudnnAttention"]}, [ALL[-1], "warmFork"]),
         (ending_for(RankDiedError("Rank 1 was killed by SIGKILL."), 1), {}, []),
-        (Ending(round=1, reason=Reason.STALLED, time=0, echo=True), {"in_use": []}, ["warmFork"]),
+        (STALL, {"in_use": []}, ["warmFork"]),
     ],
 )
-def test_a_failure_that_names_none_has_suspects_only_while_warming_up(
+def test_a_failure_that_names_none_has_suspects_where_they_were_at_work(
     ending, circumstances, suspects
 ):
     assert named(ending, **circumstances) == suspects

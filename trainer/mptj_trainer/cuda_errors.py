@@ -104,7 +104,7 @@ _OWN_WORDS = {
 _FAILED_ALLOCATION = re.compile(
     r"Failed to CUDA (calloc|malloc)|CUDA out of memory|ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
 )
-_NUMBERED = re.compile(r"(?:Cuda failure|already set an error\? Error) (\d+)")
+_NUMBERED = re.compile(r"(?:Cuda failure |already set an error\? Error |^CudaError: .*\()(\d+)")
 _WORDED = re.compile(r"(?:CUDA (?:driver )?error: |Triton Error \[CUDA\]: |Cuda failure ')(.*)")
 
 

@@ -18,11 +18,13 @@ def judge(end, ledger=None, node="", spec=None, saved=0, **options):
     return decide(spec or make_job().spec, ledger or Ledger(), [Outcome(end, "", node)], **options)
 
 
-def blind_failures(fails, spec=None, nodes=("",)):
+def blind_failures(fails, spec=None, nodes=("",), ledger=None, warming_up=True):
     """The decisions of rounds that die in their first step for as long as `fails` says."""
-    decisions, ledger, nodes = [], Ledger(), list(nodes)
+    decisions, ledger, nodes = [], ledger or Ledger(), list(nodes)
     while fails(in_use := [n for n in IN_USE if n not in ledger.remedies.without], nodes[0]):
-        decisions.append(judge(ending(warming_up=True, suspects=in_use), ledger, nodes[0], spec))
+        decisions.append(
+            judge(ending(warming_up=warming_up, suspects=in_use), ledger, nodes[0], spec)
+        )
         if decisions[-1].verdict == "fail":
             break
         nodes = [node for node in nodes if node not in decisions[-1].leave_nodes]
@@ -49,6 +51,28 @@ def test_a_failure_that_names_nothing_costs_only_the_culprit(culprits):
     *_, last = blind_failures(lambda in_use, _: {*culprits} & {*in_use}, spec, "abcdef")
     assert (last.verdict, last.ledger.remedies.without) == ("retry", culprits)
     assert len(last.ledger.avoided_nodes) == 1
+
+
+def test_a_culprit_is_found_though_the_first_failure_came_before_it_was_in_use():
+    early = judge(ending(Reason.STALLED, warming_up=True, suspects=["warmFork"])).ledger
+    *_, last = blind_failures(lambda in_use, _: "compile" in in_use, ledger=early)
+    assert (last.verdict, last.ledger.remedies.without) == ("retry", ["compile"])
+
+
+def test_failures_in_later_steps_are_counted_and_then_searched_before_the_job_fails():
+    decisions = blind_failures(lambda in_use, _: "compile" in in_use, warming_up=False)
+    tried = [decision.ledger.remedies.without for decision in decisions]
+    assert tried == [[], [], [], [], ["cudnnAttention"], ["compile"]]
+    assert blind_failures(lambda *_: True, warming_up=False)[-1].verdict == "fail"
+
+
+def test_a_guess_that_runs_out_of_memory_does_not_end_the_search():
+    spec = make_job(
+        training={"microBatchSize": 1}, sharding={"activationCheckpointing": "full"}
+    ).spec
+    *_, guess = blind_failures(lambda in_use, _: "cudnnAttention" in in_use, spec)
+    decision = judge(ending(Reason.OUT_OF_MEMORY), guess.ledger, spec=spec)
+    assert (decision.verdict, decision.ledger.remedies.without) == ("retry", ["compile"])
 
 
 def test_one_such_failure_costs_nothing():
@@ -86,13 +110,21 @@ def test_an_optimisation_is_tried_again_on_other_cards(pool, nodes, without):
 
 @pytest.mark.parametrize("offloads", [False, True])
 def test_the_hosts_memory_has_cures_of_its_own(offloads):
-    spec = make_job(sharding={"cpuOffload": offloads}).spec
+    spec = make_job(sharding={"cpuOffload": offloads}, recovery={"maxFailures": 0}).spec
     full = ending(Reason.OUT_OF_MEMORY, host_memory=True)
     first = judge(full, spec=spec)
     last = judge(full, first.ledger, spec=spec)
     assert (first.ledger.remedies, last.verdict) == (Remedies(unstaged_saves=True), "fail")
     assert "memory limit" in last.response
     assert ("cpuOffload" in last.response) == offloads
+
+
+def test_a_host_that_runs_out_now_and_then_never_fails_a_job_that_makes_progress():
+    ledger, full = Ledger(), ending(Reason.OUT_OF_MEMORY, host_memory=True)
+    for step in range(1, 10):
+        decision = judge(full, ledger, saved=step)
+        assert decision.verdict == "retry"
+        ledger = decision.ledger
 
 
 def test_recomputing_some_blocks_leaves_the_rest_to_try():

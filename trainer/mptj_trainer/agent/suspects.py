@@ -2,7 +2,7 @@
 
 import re
 
-from mptj_api.protocol import Assignment, Ending, Optimisation, Reason, Roster, Setup
+from mptj_api.protocol import Activity, Assignment, Ending, Optimisation, Reason, Roster, Setup
 from mptj_trainer.channel import LAUNCHER, Event
 from mptj_trainer.cuda_errors import kind_of
 
@@ -16,6 +16,7 @@ _ORDER_OF_TRIAL = (
     Optimisation.WARM_FORK,
 )
 _OWN_SIGNAL = re.compile(r"killed by SIG(SEGV|BUS|ILL|FPE|ABRT)")
+_RUNNING_THE_MODEL = {Activity.LOADING, Activity.COMPILING, Activity.TRAINING, Activity.EVALUATING}
 
 
 class Suspects:
@@ -23,9 +24,12 @@ class Suspects:
         self._assignment, self._without = assignment, roster.remedies.without
         self._setup: Setup | None = None
         self._warming_up: dict[int, bool] = {}
+        self._activities: dict[int, Activity] = {}
 
     def hear(self, event: Event) -> None:
         self._setup = event.setup or self._setup
+        if event.activity:
+            self._activities[event.rank] = event.activity
         if event.warming_up is not None:
             self._warming_up[event.rank] = event.warming_up
         elif event.rank != LAUNCHER:
@@ -39,14 +43,18 @@ class Suspects:
         stalled = ending.reason is Reason.STALLED
         crashed = ending.reason is Reason.CRASHED and not ending.echo
         from_outside = "killed" in ending.message and not _OWN_SIGNAL.search(ending.message)
-        if named or from_outside or not (stalled or crashed) or not any(self._warming_up.values()):
+        if named or from_outside or not (stalled or crashed):
             return ending
-        if not (stalled or _OWN_SIGNAL.search(ending.message)):
-            # An exception has a traceback, which would show a fork's harm. Before the model is
-            # set up, most come from storage or data.
-            of_model = self._setup or kind_of(ending.message)
-            in_use = [name for name in in_use if of_model and name != Optimisation.WARM_FORK]
-        return ending.but(warming_up=True, suspects=in_use)
+        warming_up = any(self._warming_up.values())
+        wordless = stalled or bool(_OWN_SIGNAL.search(ending.message))
+        if wordless:
+            of_model = not _RUNNING_THE_MODEL.isdisjoint(self._activities.values())
+        else:  # Before the model is set up, and once it has run, most come from storage or data.
+            of_model = bool(kind_of(ending.message) or (self._setup and warming_up))
+        # An exception has a traceback, which would show a fork's harm.
+        of_fork = wordless and warming_up
+        suspects = [n for n in in_use if (of_fork if n == Optimisation.WARM_FORK else of_model)]
+        return ending.but(warming_up=warming_up, suspects=suspects)
 
     def _in_use(self) -> list[str]:
         used: set[str] = {Optimisation.WARM_FORK}
