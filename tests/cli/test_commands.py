@@ -151,6 +151,13 @@ def test_plan_reads_only_the_config_of_a_hub_model(tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+def test_plan_asks_the_hub_for_the_revision_that_the_uri_names(tmp_path):
+    model = {"preset": None, "uri": "hf://distilbert/distilgpt2@no-such-branch"}
+    spec = merged(LLAMA_8B, {"model": model, "data": {"sequenceLength": 512}})
+    result = mptj("plan", write_job(tmp_path / "job.yaml", spec), env={"HF_HOME": str(tmp_path)})
+    assert (result.returncode, model["uri"] in result.stderr) == (2, True), result.stderr
+
+
 def test_prepare_fills_the_cache_and_shows_what_is_trained(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"instruction": "Add 2 and 2.", "output": "Four."}\n{}\n')
     data = {"train": [{"uri": "rows.jsonl"}], "sequenceLength": 128}

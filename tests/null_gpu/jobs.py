@@ -11,8 +11,6 @@ from mptj_api.spec import JobSpec
 from scripts.generate import ROOT
 from tests.trainer.harness import merged
 
-CHAT_TOKENIZER = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 def write_chats(path):
     """Short ones, so that many share a row."""
@@ -52,6 +50,6 @@ def example(name, folder, **changes):
         here["data"] = {"train": train, "eval": held_out, "cacheUri": None}
     else:
         here["data"] = {"train": write_chats(folder / "chats.jsonl")}
-        here["model"] = {"uri": None, "preset": "8b", "tokenizer": CHAT_TOKENIZER}
+        here["model"] = {"uri": None, "preset": "8b"}
     (job,) = load_manifests(ROOT / f"examples/{name}.yaml")
     return JobSpec.model_validate(merged(merged(job.spec.to_dict(), here), changes))

@@ -136,10 +136,11 @@ def test_offloading_pins_what_the_plan_says(tmp_path):
     in_device_memory = spec.but(sharding=spec.sharding.but(cpu_offload=False))
     more = host.memory_bytes(spec, plan.shape) - host.memory_bytes(in_device_memory, plan.shape)
     pinned = spec.gpus_per_worker * measured.steady["pinned_bytes"]
-    assert pinned == pytest.approx(more / 2, rel=0.02), "weights and gradients, but not moments"
+    batches = spec.gpus_per_worker * 8 * 2**20
+    assert more / 2 <= pinned <= more / 2 + batches, "weights and gradients, but not moments"
 
 
 def test_fixed_segments_would_flush_the_allocator(tmp_path):
     spec = jobs.llama(tmp_path, "70b", 24)
     fixed = run_steps(spec, tmp_path, without=["expandableSegments"]).steady
-    assert fixed["flushes"] > 0 or fixed["reserved"] > fixed["allocated"] + 8 * GIB
+    assert fixed["flushes"] > 0

@@ -19,7 +19,7 @@ _SETTINGS = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
     # It also prints that collective's recorded stack, which takes Python's lock, which a launch
     # queued behind the collective may hold. With no recorder at all, nothing would be counted.
-    "TORCH_NCCL_TRACE_BUFFER_SIZE": "1",
+    "TORCH_FR_BUFFER_SIZE": "1",
     # A hung GPU has enqueued and completed as much as those that wait for it, but started less.
     "TORCH_NCCL_ENABLE_TIMING": "1",
 }

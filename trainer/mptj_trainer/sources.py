@@ -103,10 +103,11 @@ class Source:
         return Folder.at(self.uri)
 
     def _download(self, patterns: list[str], tick: Callable[[], None]) -> Path:
+        repo, named_revision = _hub_name(self.uri)
         with _explained(self.uri):
             folder = huggingface_hub.snapshot_download(
-                _hub_name(self.uri)[0],
-                revision=self.revision,
+                repo,
+                revision=self.revision or named_revision,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
                 tqdm_class=_ticking(tick),

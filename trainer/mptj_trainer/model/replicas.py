@@ -55,7 +55,8 @@ class _Bucket:
         """The sums. A parameter that no rank used has none, and so is not even decayed."""
         if self._sum:
             self._sum.wait()
-            self._sent = self._flat.copy_(self._sent)
+            # Both hold the 16-bit copy, which must be gone before the next step's peak.
+            self._sent, self._sum = self._flat.copy_(self._sent), None
         counts = self._counts.tolist() if self._unused else [1] * len(self._gradients)
         self._unused = set(self._gradients)
         named = zip(self._gradients.items(), counts, strict=True)
