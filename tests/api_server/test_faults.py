@@ -72,14 +72,18 @@ def test_out_of_memory_and_divergence_reach_the_roster_as_remedies(tenant):
     first = job.trains(2)
     job.kill(first.current.members[1].name, exitCode=137, reason="OOMKilled")
     second = job.trains(2, after=1)
-    assert second.current.setup.micro_batch_size == 4
+    assert second.recovery.remedies.unstaged_saves
+    assert second.current.setup.micro_batch_size == 8
     assert second.current.members[0] == first.current.members[0]
 
+    job.crash(second.current.members[0].name, Reason.OUT_OF_MEMORY)
+    assert job.trains(2, after=2).current.setup.micro_batch_size == 4
+
     job.crash(second.current.members[0].name, Reason.DIVERGED)
-    third = job.trains(2, after=2)
-    assert (first.precision, third.precision) == ("fp16", "bf16")
-    assert [ended.reason for ended in third.rounds] == ["OutOfMemory", "Diverged"]
-    assert third.recovery.failures == 0
+    last = job.trains(2, after=3)
+    assert (first.precision, last.precision) == ("fp16", "bf16")
+    assert [ended.reason for ended in last.rounds] == ["OutOfMemory", "OutOfMemory", "Diverged"]
+    assert last.recovery.failures == 0
     assert "diverged" in job.event("PrecisionFallback")["message"]
 
 
