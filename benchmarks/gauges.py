@@ -47,7 +47,7 @@ def tensor_peak(folder: Path) -> None:
             events.sort(key=lambda event: event.start_ns())
             record(folder, ["peak_bytes", max(accumulate(event.nbytes() for event in events))])
 
-    around("mptj_trainer.assembly:Assembly.build", build)
+    around("mptj_trainer.training.assembly:Assembly.build", build)
     around(STEP, step)
 
 
@@ -103,7 +103,7 @@ def pauses(folder: Path) -> None:
         original(*args)
         record(folder, ["pause_seconds", time.perf_counter() - began])
 
-    around("mptj_trainer.loop:Loop._save", save)
+    around("mptj_trainer.training.loop:Loop._save", save)
 
 
 @plant
@@ -114,7 +114,7 @@ def synchronous_saves(_folder: Path) -> None:
         original(checkpointer, *args)
         checkpointer.wait()
 
-    around("mptj_trainer.output.checkpointer:Checkpointer.save", save)
+    around("mptj_trainer.output.checkpoints.checkpointer:Checkpointer.save", save)
 
 
 @plant

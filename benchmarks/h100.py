@@ -19,7 +19,7 @@ from benchmarks.product import Measured, train
 from benchmarks.report import Result, Row, Target, machine, publish_within
 from benchmarks.timing import median_step
 from benchmarks.workload import Workload, llama
-from mptj_api.memory import Deployment
+from mptj_api.sizing.memory import Deployment
 from mptj_api.spec import Mode
 from mptj_cli.plan import model_shape
 

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from benchmarks.workload import Workload
-from mptj_cli.local import LOOPBACK
+from mptj_cli.run.local_job import LOOPBACK
 from mptj_trainer.agent import torchrun
 
 

@@ -28,7 +28,7 @@ from tokenizers import Tokenizer
 
 from mptj_api.spec import DataSource, DataSpec
 from mptj_trainer.data import load_tokenizer, open_corpus, pin_data, prepare
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 
 MEGABYTE = 10**6
 BARE_EVERY_TICKS = 10

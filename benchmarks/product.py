@@ -13,9 +13,9 @@ from unittest import mock
 from benchmarks.workload import Workload
 from mptj_api.protocol import Optimisation, Report, Skips
 from mptj_api.spec import JobSpec
-from mptj_cli.local import LocalJob
+from mptj_cli.run.local_job import LocalJob
 from mptj_trainer.agent import torchrun
-from mptj_trainer.channel import Event
+from mptj_trainer.ranks.channel import RankEvent
 from tests.trainer import plants
 
 Gauge = Callable[[Path], Callable[[], None]]
@@ -40,7 +40,7 @@ class _Watch:
         self.over = asyncio.Event()
         self._steps = steps
 
-    def hear(self, event: Event) -> None:
+    def hear(self, event: RankEvent) -> None:
         if event.progress and not self.over.is_set():
             self.step_ends.append(time.perf_counter())
             if event.progress.step == self._steps:

@@ -41,11 +41,11 @@ def plant_in_agent() -> None:
 
 
 def plant_in_launcher() -> None:
-    trainer: Any = sys.modules.get("mptj_trainer.round")
+    trainer: Any = sys.modules.get("mptj_trainer.training.round")
     if trainer is None or hasattr(trainer, "planted"):
         return
     trainer.planted = True
-    stepper, take_step = sys.modules["mptj_trainer.step"].Stepper, trainer.Loop._step
+    stepper, take_step = sys.modules["mptj_trainer.training.step"].Stepper, trainer.Loop._step
 
     def timed_step(loop: Any, step: int, share: object) -> None:
         began, world = time.time(), loop._world

@@ -18,8 +18,8 @@ from pathlib import Path
 
 from benchmarks.report import Result, Target, machine, measure_all, publish
 from mptj_api.protocol import Reason
-from mptj_operator import kube
 from mptj_operator.config import Json
+from mptj_operator.runtime import kube
 from tests.api_server.agents import Run
 from tests.api_server.harness import Harness
 from tests.api_server.jobs import H100, Job, manifest

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mptj_api.presets import preset_config
 from mptj_api.spec import JobSpec, Mode, Strategy
+from mptj_api.spec.presets import preset_config
 
 LEARNING_RATE = 3e-4
 BETAS = (0.9, 0.95)

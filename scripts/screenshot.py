@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 
 from mptj_api.errors import BadInputError
-from mptj_cli.watch_feed import follow
-from mptj_cli.watch_state import Watched
-from mptj_cli.watch_view import JobView
+from mptj_cli.watch.feed import follow
+from mptj_cli.watch.state import Watched
+from mptj_cli.watch.view import JobView
 
 COLUMNS, ROWS = 100, 28
 _PLOT_ROW = re.compile(r">[^<>\u2800-\u28ff]*[\u2800-\u28ff][^<>]*</text>")

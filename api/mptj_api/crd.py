@@ -13,7 +13,7 @@ from mptj_api.spec.job import MAX_NAME_LENGTH
 from mptj_api.status import JobStatus
 from mptj_api.wire import Record
 
-Schema = dict[str, Any]
+OpenApiSchema = dict[str, Any]
 
 _COLUMNS = (
     ("Phase", "string", ".status.phase"),
@@ -48,7 +48,9 @@ class _Generator(GenerateJsonSchema):
         return result
 
 
-def _structural(node: Schema, definitions: Schema, *, defaults: bool) -> Schema:
+def _structural(
+    node: OpenApiSchema, definitions: OpenApiSchema, *, defaults: bool
+) -> OpenApiSchema:
     """Rewrite JSON Schema in the subset that the API server takes: no references, no nulls."""
     node = dict(node)
     if options := node.pop("anyOf", None):
@@ -76,13 +78,13 @@ def _structural(node: Schema, definitions: Schema, *, defaults: bool) -> Schema:
     return node
 
 
-def schema_of(model: type[Record]) -> Schema:
+def schema_of(model: type[Record]) -> OpenApiSchema:
     """The structural schema of a model. Only the spec has defaults for the API server to fill."""
     full = model.model_json_schema(schema_generator=_Generator)
     return _structural(full, full.pop("$defs", {}), defaults=issubclass(model, Part))
 
 
-def _root_schema() -> Schema:
+def _root_schema() -> OpenApiSchema:
     spec, status = schema_of(JobSpec), schema_of(JobStatus)
     for name in map(to_camel, JobSpec.immutable):
         spec["properties"][name].setdefault("x-kubernetes-validations", []).append(
@@ -113,7 +115,7 @@ def _root_schema() -> Schema:
     }
 
 
-def custom_resource_definition() -> Schema:
+def custom_resource_definition() -> OpenApiSchema:
     version = {
         "name": names.VERSION,
         "served": True,

@@ -1,21 +1,27 @@
 """What the operator and an agent tell each other: assignment and roster down, report up.
 
 A worker's image is pinned for the run while the operator is upgraded under it, so both sides must
-read the other's older and newer records. Add fields with defaults; never change or remove one.
+read the other's older and newer records. docs/extending.md has the rules for adding to them.
 A report comes from a pod that runs a user's code, so every field of it is bounded.
 """
 
 from bisect import bisect_right
 from enum import StrEnum
 from itertools import accumulate
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from mptj_api import uris
-from mptj_api.hardware import Gpu
+from mptj_api.sizing.hardware import Gpu
 from mptj_api.spec import Checkpointing, JobSpec, Mode
-from mptj_api.wire import Record
+from mptj_api.wire import OpenRecord, Record
 
 PROTOCOL_VERSION = 1
 MAX_REPORT_BYTES = 4096
@@ -35,8 +41,8 @@ def tidy_message(text: str) -> str:
     return text[: bisect_right(sizes, MAX_MESSAGE_BYTES - 3)] + "..."
 
 
-Message = Annotated[str, AfterValidator(tidy_message)]
-Tally = Annotated[int, Field(ge=0, lt=2**63)]
+SafeText = Annotated[str, AfterValidator(tidy_message)]
+WholeNumber = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0, le=1e15)]
 Timestamp = Annotated[float, Field(ge=0, le=1e11)]
 """Seconds since the epoch."""
@@ -142,6 +148,8 @@ class Reason(StrEnum):
     CRASHED = "Crashed"
     STALLED = "Stalled"
     ABORTED = "Aborted"
+    UNKNOWN = "Unknown"
+    """What a later release's reason is read as."""
 
 
 class Activity(StrEnum):
@@ -157,6 +165,8 @@ class Activity(StrEnum):
     EVALUATING = "evaluating"
     SAVING = "saving"
     EXPORTING = "exporting"
+    UNKNOWN = "unknown"
+    """What a later release's activity is read as."""
 
 
 class Setup(Record):
@@ -165,9 +175,9 @@ class Setup(Record):
     precision: Mode
     micro_batch_size: int = Field(ge=1, le=2**31)
     activation_checkpointing: Checkpointing
-    resumed_from_step: Tally
-    total_steps: Tally
-    recomputed_blocks: Tally | None = None
+    resumed_from_step: WholeNumber
+    total_steps: WholeNumber
+    recomputed_blocks: WholeNumber | None = None
     """How many blocks `activation_checkpointing` applies to."""
     optimisations: list[OptimisationName] = Field(default_factory=list, max_length=16)
     """Those in use."""
@@ -178,18 +188,18 @@ class Setup(Record):
 class Skips(Record):
     """Steps that were skipped since the run began, by reason."""
 
-    overflow: Tally = 0
+    overflow: WholeNumber = 0
     """The scaled gradients left FP16's range."""
-    nonfinite_loss: Tally = 0
-    nonfinite_grad: Tally = 0
+    nonfinite_loss: WholeNumber = 0
+    nonfinite_grad: WholeNumber = 0
     """Gradients were not finite, though the loss was and no scale was in use."""
 
 
 class Progress(Record):
     """The last logged step, the same on every worker unless noted. None is also `not finite`."""
 
-    step: Tally
-    total_steps: Tally
+    step: WholeNumber
+    total_steps: WholeNumber
     loss: float | None = None
     eval_loss: float | None = None
     grad_norm: float | None = None
@@ -197,7 +207,7 @@ class Progress(Record):
     loss_scale: float = 1
     grad_underflow_ratio: float | None = None
     skips: Skips = Field(default_factory=Skips)
-    tokens: Tally = 0
+    tokens: WholeNumber = 0
     """Tokens in all steps so far."""
     tokens_per_second: Amount = 0
     step_seconds: Amount = 0
@@ -206,25 +216,25 @@ class Progress(Record):
     """Time that this job spent on the steps up to this one: the numerator of goodput."""
     compute_seconds: Amount | None = None
     """This worker's own time in the forward passes of a step, without waiting for its peers."""
-    gpu_memory_peak_bytes: Tally | None = None
+    gpu_memory_peak_bytes: WholeNumber | None = None
     """The highest on this worker."""
 
 
 class Saved(Record):
     """The last committed checkpoint that a worker knows of. The lead knows first."""
 
-    step: Tally
+    step: WholeNumber
     time: Timestamp
 
 
 class Position(Record):
     """How far a rank has come in the collectives that all ranks run in the same order."""
 
-    rank: Tally
-    started: Tally = 0
+    rank: WholeNumber
+    started: WholeNumber = 0
     """On its GPU. Where NCCL does not tell, those that are enqueued."""
-    completed: Tally = 0
-    on_host: Tally = 0
+    completed: WholeNumber = 0
+    on_host: WholeNumber = 0
     """Enqueued on gloo."""
 
     @property
@@ -232,12 +242,15 @@ class Position(Record):
         return self.started, self.completed, self.on_host
 
 
-class Ending(Record):
+class Ending(OpenRecord):
     """How a round ended for one worker."""
 
-    round: Tally
+    open_field = "reason"
+    stand_ins: ClassVar = {Reason.UNKNOWN: Reason.CRASHED}
+
+    round: WholeNumber
     reason: Reason
-    message: Message = ""
+    message: SafeText = ""
     time: Timestamp
     """When the trouble began."""
     echo: bool = False
@@ -254,21 +267,34 @@ class Ending(Record):
     """If work had stopped: that of this worker's hindmost rank."""
 
 
-class Report(Record):
+def _none_if_unknown(value: Any, read: ValidatorFunctionWrapHandler) -> Any:
+    """A later trainer may choose what has no name here, and the rest of its report still counts."""
+    try:
+        return read(value)
+    except ValidationError as error:
+        if any(each["type"] != "literal_error" for each in error.errors()):
+            raise
+        return None
+
+
+class Report(OpenRecord):
     """What an agent serves over HTTP, and leaves as its termination message."""
 
+    open_field = "activity"
+    stand_ins: ClassVar = {Activity.UNKNOWN: Activity.STARTING}
+
     version: int = PROTOCOL_VERSION
-    round: Tally = 0
+    round: WholeNumber = 0
     """The last round that the worker took up. `setup`, `step` and `progress` are of that round."""
     activity: Activity = Activity.IDLE
-    setup: Setup | None = None
-    step: Tally | None = None
+    setup: Annotated[Setup | None, WrapValidator(_none_if_unknown)] = None
+    step: WholeNumber | None = None
     """The last finished step, logged or not."""
     startup_seconds: Amount | None = None
     """From the roster to the end of the round's first step."""
     progress: Progress | None = None
     checkpoint: Saved | None = None
-    warning: Message | None = None
+    warning: SafeText | None = None
     """The round's latest warning, such as a damaged checkpoint that was skipped."""
     ending: Ending | None = None
     """Set once `round` is over here, and all its ranks are gone."""

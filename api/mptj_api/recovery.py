@@ -27,6 +27,13 @@ _PLANNED = (
     Reason.SCALED,
     Reason.STOPPED,
 )
+_COUNTED = (
+    Reason.CRASHED,
+    Reason.STALLED,
+    Reason.ABORTED,
+    Reason.EVICTED_FOR_USAGE,
+    Reason.UNKNOWN,
+)
 # One fault makes every peer fail. The first of these rows that any member matches is the cause.
 _ROWS: tuple[tuple[Reason, ...], ...] = (
     (Reason.COMPLETED,),
@@ -35,7 +42,7 @@ _ROWS: tuple[tuple[Reason, ...], ...] = (
     (Reason.NODE_LOST, Reason.GPU_FAULT),
     (Reason.OUT_OF_MEMORY,),
     (Reason.DIVERGED,),
-    (Reason.CRASHED, Reason.STALLED),
+    (Reason.CRASHED, Reason.STALLED, Reason.UNKNOWN),
     (Reason.ABORTED,),
 )
 
@@ -163,7 +170,7 @@ def decide(
             return _fall_back(spec, ledger, cause, setup)
         case Reason.CRASHED | Reason.STALLED if _calls_for_search(spec, ledger, cause.ending):
             return _search_for_culprit(spec, ledger, cause)
-        case Reason.CRASHED | Reason.STALLED | Reason.ABORTED | Reason.EVICTED_FOR_USAGE:
+        case reason if reason in _COUNTED:
             return _count_failure(spec, ledger, cause)
         case _:
             return _retry(ledger, cause, "Training goes on in the next round.")
@@ -334,7 +341,7 @@ def _count_failure(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
 
 
 def _suspect_node(ledger: Ledger, cause: Outcome, response: str) -> Decision:
-    blameless = cause.ending.echo or cause.ending.reason is Reason.ABORTED
+    blameless = cause.ending.echo or cause.ending.reason in (Reason.ABORTED, Reason.UNKNOWN)
     if not cause.node or blameless or cause.node in ledger.avoided_nodes:
         return _retry(ledger, cause, response)
     node = frozenset({cause.node})

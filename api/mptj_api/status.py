@@ -1,12 +1,12 @@
 """A job's status: what users read, and all that the operator remembers."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, WithJsonSchema
 
-from mptj_api.protocol import Ending, Progress, Setup, Skips
+from mptj_api.protocol import Ending, Progress, Saved, Setup, Skips
 from mptj_api.recovery import Ledger
 from mptj_api.spec import Mode
 from mptj_api.wire import Record
@@ -36,7 +36,7 @@ class Condition(Record):
     """One aspect of the job's state, in Kubernetes' standard form."""
 
     type: str
-    """`Running`, `Succeeded`, `Failed`, `FullSize`, `Reachable` or `Optimised`."""
+    """`Running`, `Succeeded`, `Failed`, `FullSize`, `Reachable`, `Optimised` or `Understood`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -275,6 +275,17 @@ class JobStatus(Record):
     not_before: datetime | None = None
     """No pod is made and no round begins until then."""
     clocks: Clocks = Field(default_factory=Clocks)
+
+    def with_progress(self, progress: Progress) -> Self:
+        return self.but(
+            progress=JobProgress.of(progress),
+            totals=self.totals.with_progress(progress),
+            clocks=self.clocks.but(kept_seconds=progress.kept_seconds),
+        )
+
+    def with_checkpoint(self, saved: Saved) -> Self:
+        time = datetime.fromtimestamp(int(saved.time), UTC)
+        return self.but(last_checkpoint=LastCheckpoint(step=saved.step, time=time))
 
     def goodput(self, now: datetime, kept_seconds: float | None = None) -> float | None:
         """Time on steps that were kept, over time since the first round, less time suspended."""

@@ -8,7 +8,9 @@ from mptj_api.names import CLAIMS_DIR
 _CLAIM = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
 _USER_INFO = re.compile(r"(://)[^/\s:@]{0,256}(:[^\s@]{0,512})?@")
 _QUERY = re.compile(r"(://[^\s?]{1,2048}\?)[^\s'\"=]{1,256}=[^\s'\"]*")
-_SHORTEST_SECRET = 8
+_SHORTEST_SECRET = 4
+_SHORTEST_WITHIN_A_WORD = 8
+"""A shorter value would often match by chance, so it is hidden only where it stands alone."""
 HIDDEN = "***"
 
 
@@ -40,6 +42,8 @@ def mount_path(claim: str) -> str:
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
     """Hide the user info and query strings of URIs, and the given values."""
     for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
+        if len(secret) >= _SHORTEST_WITHIN_A_WORD:
             text = text.replace(secret, HIDDEN)
+        elif len(secret) >= _SHORTEST_SECRET:
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     return _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub(rf"\1{HIDDEN}@", text))

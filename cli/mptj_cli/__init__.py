@@ -1,1 +1,3 @@
 """The `mptj` command."""
+
+import mptj_api.old_names  # noqa: F401

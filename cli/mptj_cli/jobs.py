@@ -6,8 +6,8 @@ from pathlib import Path
 
 from mptj_api import uris
 from mptj_api.errors import BadInputError
-from mptj_api.manifest import load_manifests
 from mptj_api.spec import JobSpec, Manifest
+from mptj_api.spec.loading import load_manifests
 
 
 def load_job(path: Path, name: str | None) -> Manifest:

@@ -56,7 +56,7 @@ def _mptj(
 @app.command()
 def validate(files: Annotated[list[Path], typer.Argument(metavar="JOB.yaml...")]) -> None:
     """Check manifests as the API server would, with no cluster."""
-    from mptj_api.manifest import load_manifests
+    from mptj_api.spec.loading import load_manifests
 
     problems = []
     for file in files:
@@ -97,7 +97,7 @@ def run(
     job = jobs.load_job(file, name)
     spec = jobs.localize(job, output, jobs.parse_claims(claim or []))
     _need_trainer("Training")
-    from mptj_cli.run import run
+    from mptj_cli.run.command import run
 
     raise typer.Exit(run(job, spec, device, ranks, metrics_port))
 
@@ -144,9 +144,9 @@ def prepare(
 
     spec = jobs.localize(jobs.load_job(file, name), output, jobs.parse_claims(claim or []))
     _need_trainer("Tokenizing")
-    from mptj_cli.fill_cache import fill_cache
+    from mptj_cli.prepare import prepare
 
-    fill_cache(spec, Console())
+    prepare(spec, Console())
 
 
 @app.command()
@@ -158,7 +158,7 @@ def watch(
     context: Annotated[str | None, typer.Option(help="A context of the kubeconfig.")] = None,
 ) -> None:
     """Follow a job on a cluster. Exits 0 when it succeeds, and 1 when it fails."""
-    from mptj_cli.watch import watch
+    from mptj_cli.watch.command import watch
 
     raise typer.Exit(watch(name, namespace, context))
 

@@ -12,30 +12,23 @@ from rich.table import Table
 
 from mptj_api import names
 from mptj_api.errors import BadInputError
-from mptj_api.hardware import CATALOGUE, GIB, Gpu
-from mptj_api.memory import USABLE_SHARE, Deployment, Shape
-from mptj_api.presets import BYTE_TOKENIZER, PRESETS, preset_config
+from mptj_api.sizing.hardware import CATALOGUE, GIB, Gpu
+from mptj_api.sizing.memory import USABLE_SHARE, Deployment, Shape
+from mptj_api.sizing.pools import NamedPool, matching
 from mptj_api.spec import JobSpec
+from mptj_api.spec.presets import BYTE_TOKENIZER, PRESETS, preset_config
 from mptj_api.wire import Record
-from mptj_cli.plan_checks import findings
-
-
-class Pool(Record):
-    """The part of a chart's pool that matters here."""
-
-    name: str
-    family: str | None = None
-    gpu: str | None = None
+from mptj_cli.plan_checks import checks
 
 
 class Values(Record):
     gpus: list[Gpu] = Field(default_factory=list)
-    pools: list[Pool] | None = None
-    extra_pools: list[Pool] = Field(default_factory=list)
+    pools: list[NamedPool] | None = None
+    extra_pools: list[NamedPool] = Field(default_factory=list)
 
 
-def _pools_named_after(gpus: Iterable[str]) -> list[Pool]:
-    return [Pool(name=name, family=name.partition("-")[0], gpu=name) for name in gpus]
+def _pools_named_after(gpus: Iterable[str]) -> list[NamedPool]:
+    return [NamedPool(name=name, family=name.partition("-")[0], gpu=name) for name in gpus]
 
 
 SHIPPED_POOLS = _pools_named_after(
@@ -44,10 +37,12 @@ SHIPPED_POOLS = _pools_named_after(
 """The chart's default GPU pools."""
 
 
-def _gpu_pools(values: Values) -> list[Pool]:
+def _gpu_pools(values: Values) -> list[NamedPool]:
     pools = {pool.name: pool for pool in (SHIPPED_POOLS if values.pools is None else values.pools)}
     for extra in values.extra_pools:
-        pools[extra.name] = pools.get(extra.name, extra).but(**extra.to_dict())
+        pools[extra.name] = NamedPool.model_validate(
+            pools.get(extra.name, extra).to_dict() | extra.to_dict()
+        )
     return [pool for pool in pools.values() if pool.gpu]
 
 
@@ -70,8 +65,7 @@ def gpus_by_pool(spec: JobSpec, values: Values, asked: list[str]) -> dict[str, G
     wanted = wanted or [pool.name for pool in own]
     chosen: dict[str, Gpu] = {}
     for name in wanted:
-        found = [pool for pool in own if name in (pool.name, pool.family)]
-        found = found or [p for p in _pools_named_after(gpus) if name in (p.name, p.family)]
+        found = matching(name, own) or matching(name, _pools_named_after(gpus))
         if not found:
             raise BadInputError(
                 f"No pool or GPU is called {name}. The catalogue has {', '.join(gpus)}; for your "
@@ -153,7 +147,7 @@ def show_plan(
     disk_bytes: int | None = None,
 ) -> bool:
     """Say whether the job fits: the GPUs of some pool, its workers' memory, and its disks."""
-    found = list(findings(spec, shape, disk_bytes))
+    found = list(checks(spec, shape, disk_bytes))
     console.print(
         f"{shape.parameters / 1e6:,.1f} M parameters in {shape.layers} blocks; {spec.workers} x "
         f"{spec.gpus_per_worker} GPUs, {spec.sharding.strategy} sharding; "
@@ -181,8 +175,8 @@ def show_plan(
             notes.append(f"{name}: {advice}")
     console.print("", table, "", sep="\n")
     console.print("The peak counts gathered weights and logits too. full:9 recomputes 9 blocks.")
-    fits = has_a_pool and all(finding.fits for finding in found)
+    fits = has_a_pool and all(check.fits for check in found)
     verdict = [] if fits else ["The job does not fit."]
-    for line in (*notes, "", *(finding.text for finding in found), *verdict):
+    for line in (*notes, "", *(check.text for check in found), *verdict):
         console.print(line, markup=False, highlight=False)
     return fits

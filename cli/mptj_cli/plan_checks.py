@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 from kubernetes.utils import parse_quantity
 
-from mptj_api import host
 from mptj_api.errors import BadInputError
-from mptj_api.hardware import GIB
-from mptj_api.memory import MAX_WORKERS
-from mptj_api.shape import Shape
+from mptj_api.sizing import host
+from mptj_api.sizing.hardware import GIB
+from mptj_api.sizing.memory import MAX_WORKERS
+from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec
 
 
 @dataclass(frozen=True)
-class Finding:
+class Check:
     text: str
     fits: bool = True
 
@@ -29,7 +29,7 @@ def parse_bytes(quantity: int | str, name: str) -> int:
         ) from error
 
 
-def findings(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Iterator[Finding]:
+def checks(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Iterator[Check]:
     """`disk_bytes` is the size of the output's volume, if that is known."""
     yield _host_memory(spec, shape)
     if scratch := host.scratch_bytes(spec, shape):
@@ -39,12 +39,12 @@ def findings(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Iterator[Fi
     ranks, rows = spec.workers * spec.gpus_per_worker, spec.training.global_batch_size
     share = math.ceil(rows / ranks)
     if rows < ranks:
-        yield Finding(
+        yield Check(
             f"{ranks - rows} of {ranks} GPUs get no row, and compute only padding. Raise "
             f"training.globalBatchSize to {ranks}, or use fewer GPUs."
         )
     elif rows % ranks:
-        yield Finding(
+        yield Check(
             f"{rows} rows don't divide among {ranks} GPUs, so {1 - rows / (share * ranks):.0%} of "
             f"the work is padding. A training.globalBatchSize of {share * ranks} takes as long."
         )
@@ -63,18 +63,18 @@ def _given(spec: JobSpec, resource: str) -> tuple[str, int] | None:
     return None
 
 
-def _against_resources(spec: JobSpec, resource: str, need: int, said: str, cure: str) -> Finding:
+def _against_resources(spec: JobSpec, resource: str, need: int, said: str, cure: str) -> Check:
     enough = f"{math.ceil(need / GIB)}Gi"
     if (given := _given(spec, resource)) is None:
-        return Finding(f"{said}. To be sure of it, set resources.requests.{resource} to {enough}.")
+        return Check(f"{said}. To be sure of it, set resources.requests.{resource} to {enough}.")
     field, size = given
     if need <= size:
-        return Finding(f"{said}, of {_gib(size)}.")
+        return Check(f"{said}, of {_gib(size)}.")
     text = f"{said}, and {field} is {_gib(size)}. Raise that to {enough}{cure and f', or {cure}'}."
-    return Finding(text, fits=False)
+    return Check(text, fits=False)
 
 
-def _host_memory(spec: JobSpec, shape: Shape) -> Finding:
+def _host_memory(spec: JobSpec, shape: Shape) -> Check:
     """On the fewest workers that the job may have, where each holds the most."""
 
     def need(workers: int) -> int:
@@ -90,14 +90,12 @@ def _host_memory(spec: JobSpec, shape: Shape) -> Finding:
     return _against_resources(spec, "memory", need(least), said, ", or ".join(cures))
 
 
-def _output(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Finding:
+def _output(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Check:
     need, kept = host.output_bytes(spec, shape), spec.output.keep_checkpoints
     said = f"Output folder: {_gib(need)} for {kept + 1} checkpoints and the model"
     if disk_bytes is None:
-        return Finding(f"{said}.")
+        return Check(f"{said}.")
     if need <= disk_bytes:
-        return Finding(f"{said}, of {_gib(disk_bytes)}.")
+        return Check(f"{said}, of {_gib(disk_bytes)}.")
     fewer = ", or lower output.keepCheckpoints" if kept > 1 else ""
-    return Finding(
-        f"{said}, and --disk is {_gib(disk_bytes)}. Use a larger one{fewer}.", fits=False
-    )
+    return Check(f"{said}, and --disk is {_gib(disk_bytes)}. Use a larger one{fewer}.", fits=False)

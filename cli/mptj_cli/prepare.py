@@ -1,19 +1,39 @@
-"""Showing what a job will train on."""
+"""`mptj prepare`: filling the token cache with no ranks and no model, and showing what is in it."""
 
+import tempfile
 from itertools import groupby
+from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
+from mptj_api import uris
+from mptj_api.spec import JobSpec
+from mptj_trainer import data
 from mptj_trainer.data import IGNORED, Corpus
+from mptj_trainer.model.definition import Origin
+from mptj_trainer.output.run import cache_folder
+from mptj_trainer.stores import refusals
 
 _SAMPLE_TOKENS = 200
 _OPEN, _CLOSE = "[[", "]]"
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
 }
+
+
+def prepare(spec: JobSpec, console: Console) -> None:
+    cache = cache_folder(spec)
+    with tempfile.TemporaryDirectory() as scratch:
+        with console.status("Tokenizing"), refusals.writing(cache):
+            tokenizer = Origin(spec, Path(scratch)).tokenizer()
+            inputs = spec.data, data.pin_data(spec.data), tokenizer, cache
+            data.prepare(*inputs, part=0, parts=1, tick=lambda: None)
+            corpus = data.open_corpus(*inputs)
+        show_corpus(corpus, tokenizer, console)
+    console.print(f"The cache is in {uris.redact(cache.uri)}", markup=False, highlight=False)
 
 
 def show_corpus(corpus: Corpus, tokenizer: PreTrainedTokenizerBase, console: Console) -> None:

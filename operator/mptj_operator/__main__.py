@@ -17,9 +17,11 @@ import kopf
 
 from mptj_api import names
 from mptj_api.errors import BadInputError
-from mptj_operator import config, kube, reports, server, telemetry
-from mptj_operator.controller import Controller
-from mptj_operator.kube import Kube
+from mptj_operator import config
+from mptj_operator.runtime import kube, polling, server, telemetry
+from mptj_operator.runtime.controller import Controller
+from mptj_operator.runtime.kube import Kube
+from mptj_operator.runtime.settings import load
 
 _JOBS = (names.GROUP, names.VERSION, names.PLURAL)
 _PODS = ("", "v1", "pods")
@@ -106,13 +108,13 @@ async def _operate(settings: config.Config, api: Kube, controller: Controller) -
 
 
 async def _main(arguments: argparse.Namespace) -> None:
-    settings = config.load(arguments.config)
+    settings = load(arguments.config)
     telemetry.configure_logging(settings.log_level)
     identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
     async with contextlib.AsyncExitStack() as stack:
         api = await Kube.connect()
         stack.push_async_callback(api.close)
-        session = await stack.enter_async_context(reports.open_session())
+        session = await stack.enter_async_context(polling.open_session())
         controller = Controller(settings, api, session, identity)
         runner = await server.serve(controller, arguments.host, arguments.port)
         stack.push_async_callback(runner.cleanup)

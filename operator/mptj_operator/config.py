@@ -2,14 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, Self
 
-import yaml
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from mptj_api.errors import BadInputError
-from mptj_api.hardware import CATALOGUE, Gpu
+from mptj_api.sizing.hardware import CATALOGUE, Gpu
+from mptj_api.sizing.pools import NamedPool
 from mptj_api.spec.job import EnvVar
 from mptj_api.wire import Record
 
@@ -53,13 +51,11 @@ class PoolResources(Settings):
     """Devices that each worker also takes, such as EFA or RDMA interfaces."""
 
 
-class Pool(Settings):
+class Pool(NamedPool, Settings):
     """Nodes that are alike enough to train together."""
 
-    name: str
-    family: str | None = None
-    gpu: str | None = None
-    """A catalogue entry. Without one, workers train on CPUs."""
+    model_config = Settings.model_config
+
     node_selector_terms: list[Term] = Field(default_factory=list)
     tolerations: list[Json] = Field(default_factory=list)
     resources: PoolResources = Field(default_factory=PoolResources)
@@ -138,12 +134,3 @@ def describe(error: ValidationError) -> str:
         ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"])))
         for problem in error.errors()
     )
-
-
-def load(path: Path) -> Config:
-    try:
-        return Config.model_validate(yaml.safe_load(path.read_text()))
-    except (OSError, yaml.YAMLError) as error:
-        raise BadInputError(f"Can't read the settings in {path}: {error}") from None
-    except ValidationError as error:
-        raise BadInputError(f"Mend the chart's values: {describe(error)}") from None

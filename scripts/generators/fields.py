@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pydantic.alias_generators import to_camel
 
 from mptj_api import names
-from mptj_api.crd import Schema, schema_of
+from mptj_api.crd import OpenApiSchema, schema_of
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus
 
@@ -21,7 +21,7 @@ manifest. These parts of `spec` can't change while the job exists:
 """
 
 
-def _kind(node: Schema) -> str:
+def _kind(node: OpenApiSchema) -> str:
     if "enum" in node:
         return ", ".join(f"`{value}`" for value in node["enum"])
     if node.get("type") == "array":
@@ -31,7 +31,7 @@ def _kind(node: Schema) -> str:
     return "time" if node.get("format") == "date-time" else str(node.get("type", "quantity"))
 
 
-def _rows(node: Schema, prefix: str, *, defaults: bool) -> Iterator[str]:
+def _rows(node: OpenApiSchema, prefix: str, *, defaults: bool) -> Iterator[str]:
     for name, child in node.get("properties", {}).items():
         cells = [f"`{prefix}{name}`", _kind(child), child.get("description", "")]
         if defaults:
@@ -43,14 +43,14 @@ def _rows(node: Schema, prefix: str, *, defaults: bool) -> Iterator[str]:
         yield from _rows(child.get("items", child), path, defaults=defaults)
 
 
-def _rules(node: Schema, path: str) -> Iterator[str]:
+def _rules(node: OpenApiSchema, path: str) -> Iterator[str]:
     for rule in node.get("x-kubernetes-validations", ()):
         yield f"- `{path}`: {rule['message']}."
     for name, child in node.get("properties", {}).items():
         yield from _rules(child.get("items", child), f"{path}.{name}")
 
 
-def _section(path: str, node: Schema, *, defaults: bool = True) -> Iterator[str]:
+def _section(path: str, node: OpenApiSchema, *, defaults: bool = True) -> Iterator[str]:
     headings = ["Field", "Type", *(["Default"] if defaults else []), "Meaning"]
     yield from (f"## {path}", "", node.get("description", ""), "")
     yield from (f"| {' | '.join(headings)} |", "|---" * len(headings) + "|")

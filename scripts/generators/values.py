@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from mptj_api.hardware import CATALOGUE
+from mptj_api.sizing.hardware import CATALOGUE
 from mptj_operator.config import Config
 
 VALUES = Path(__file__).parents[2] / "charts" / "mptj" / "values.yaml"

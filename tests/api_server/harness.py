@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from kubernetes.aio import client, config
 from prometheus_client.parser import text_string_to_metric_families
 
-from mptj_operator import kube
 from mptj_operator.config import Json
-from mptj_operator.kube import Kube
+from mptj_operator.runtime import kube
+from mptj_operator.runtime.kube import Kube
 from tests.api_server import kubelet
 from tests.cluster import loopback
 from tests.cluster.control_plane import ControlPlane

@@ -9,9 +9,9 @@ import yaml
 from mptj_api import names
 from mptj_api.protocol import Reason
 from mptj_api.status import Condition, JobStatus, Phase
-from mptj_operator import kube
 from mptj_operator.config import Json
-from mptj_operator.merge import merge
+from mptj_operator.resources.merge import merge
+from mptj_operator.runtime import kube
 from tests.api_server.agents import Run
 from tests.api_server.harness import Harness
 from tests.api_server.kubelet import Worker

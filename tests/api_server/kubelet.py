@@ -15,9 +15,9 @@ from aiohttp import web
 
 from mptj_api import names
 from mptj_api.protocol import Assignment, Roster
-from mptj_operator import kube
 from mptj_operator.config import Json
-from mptj_operator.kube import ApiError, Kube
+from mptj_operator.runtime import kube
+from mptj_operator.runtime.kube import ApiError, Kube
 from tests.api_server.agents import Agent, Run
 
 CONTROLLER_MANAGER_FLAGS = (

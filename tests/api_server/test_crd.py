@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from mptj_api.crd import custom_resource_definition
 from mptj_api.spec import JobSpec, Manifest
 from mptj_operator.config import describe
-from mptj_operator.kube import ApiError
+from mptj_operator.runtime.kube import ApiError
 from tests.api_server.harness import ROOT
 from tests.api_server.jobs import manifest
 

@@ -1,7 +1,8 @@
 """Our objects and their lifecycle. Kueue's and Volcano's controllers are played by the test."""
 
 from mptj_api.status import Phase
-from mptj_operator import gang, kube
+from mptj_operator.resources.schedulers import volcano
+from mptj_operator.runtime import kube
 
 KUEUE_API = "kueue.x-k8s.io/v1beta2"
 KUEUE_FINALIZER = "kueue.x-k8s.io/managed"
@@ -63,10 +64,10 @@ def test_volcano_gets_a_pod_group_that_follows_the_job(tenant, harness, reinstal
 
     types = {"minMember": "integer", "queue": "string", "priorityClassName": "string"}
     fields = {name: {"type": kind} for name, kind in types.items()}
-    harness.define(gang.VOLCANO_API, "PodGroup", {"type": "object", "properties": fields})
+    harness.define(volcano.API_VERSION, "PodGroup", {"type": "object", "properties": fields})
     pods = job.eventually("the pods", lambda: len(pods := job.pods()) == 2 and pods)
     (name,) = {pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] for pod in pods}
-    url = kube.path(gang.VOLCANO_API, "podgroups", tenant.namespace, name)
+    url = kube.path(volcano.API_VERSION, "podgroups", tenant.namespace, name)
     assert harness.get(url)["spec"] == {"minMember": 2, "queue": "shared"}
 
     job.edit(minWorkers=1)

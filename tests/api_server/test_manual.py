@@ -13,8 +13,8 @@ import yaml
 from pydantic.alias_generators import to_camel
 
 from mptj_api import names
-from mptj_api.documents import read_documents
 from mptj_api.spec import JobSpec, Manifest
+from mptj_api.spec.documents import read_documents
 from mptj_operator.config import Config
 from tests.api_server.harness import CHART, IMAGES, ROOT, SYSTEM
 from tests.api_server.jobs import manifest

@@ -6,7 +6,7 @@ import pytest
 
 from mptj_api import names
 from mptj_api.status import Phase
-from mptj_operator import kube
+from mptj_operator.runtime import kube
 from tests.api_server.harness import CHART, SYSTEM, Operator
 from tests.api_server.jobs import Tenant
 from tests.cluster import loopback

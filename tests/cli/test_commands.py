@@ -8,7 +8,8 @@ import pytest
 
 from mptj_api.errors import BadInputError
 from mptj_api.spec import JobSpec
-from mptj_cli import plan, run
+from mptj_cli import plan
+from mptj_cli.run import command as run_command
 from scripts.generate import ROOT
 from tests.cli.command import mptj, write_job
 from tests.trainer.harness import merged, spec_fields
@@ -184,15 +185,15 @@ def test_prepare_fills_the_cache_and_shows_what_is_trained(tmp_path):
 def test_a_job_that_asks_for_gpus_never_gets_the_cpu_unasked(
     monkeypatch, pools, device, gpus, chosen
 ):
-    monkeypatch.setattr(run, "_count_gpus", lambda: gpus)
+    monkeypatch.setattr(run_command, "_count_gpus", lambda: gpus)
     spec = JobSpec.model_validate(LLAMA_8B | {"pools": pools})
     if chosen is None:
         with pytest.raises(BadInputError, match="--device cpu"):
-            run.choose_devices(spec, device, None)
+            run_command.choose_devices(spec, device, None)
     elif chosen == "cpu":
-        assert run.choose_devices(spec, device, 3) == ("cpu", 3)
+        assert run_command.choose_devices(spec, device, 3) == ("cpu", 3)
     else:
-        assert run.choose_devices(spec, device, None) == chosen
+        assert run_command.choose_devices(spec, device, None) == chosen
 
 
 def test_plan_knows_the_charts_default_pools():

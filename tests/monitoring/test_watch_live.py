@@ -14,9 +14,9 @@ from kubernetes.watch import Watch
 
 from mptj_api import names
 from mptj_api.status import Phase
-from mptj_cli import watch_feed
-from mptj_cli.watch import watch
-from mptj_cli.watch_feed import follow
+from mptj_cli.watch import feed
+from mptj_cli.watch.command import watch
+from mptj_cli.watch.feed import follow
 from scripts import screenshot
 from scripts.generate import ROOT
 from tests.cluster.daemon import free_ports
@@ -166,7 +166,7 @@ def test_an_expired_watch_starts_afresh(job, monkeypatch):
 
 
 def test_a_job_replaced_between_two_watches_counts_as_deleted(job, monkeypatch):
-    monkeypatch.setattr(watch_feed, "WATCH_SECONDS", 1)
+    monkeypatch.setattr(feed, "WATCH_SECONDS", 1)
     updates = follow(job.name, None, None)
     assert not next(updates).deleted
     assert not next(updates).deleted, "a watch that times out is followed by another"

@@ -65,7 +65,7 @@ def launch_holding_the_lock():
         ctypes.PyDLL(None).cuLaunchKernel()
         return original(*args, **kwargs)
 
-    around("mptj_trainer.step:Stepper.train", wrapper)
+    around("mptj_trainer.training.step:Stepper.train", wrapper)
 
 
 @plant
@@ -103,4 +103,4 @@ def driver_started_before_fork():
 @plant
 def no_watching():
     """Only the rank's own checks are left, as when the watching thread gets no turn."""
-    around("mptj_trainer.nccl:watching", lambda *_: nullcontext())
+    around("mptj_trainer.ranks.nccl:watching", lambda *_: nullcontext())

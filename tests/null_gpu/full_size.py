@@ -40,17 +40,19 @@ def rank_zero_of(spec, without):
         remedies = roster.remedies.but(without=list(without))
         original(self, assignment, roster.but(size=spec.workers, remedies=remedies), *args)
 
-    around("mptj_trainer.distributed:World.__init__", world)
-    around("mptj_trainer.round:Round.__init__", round_)
+    around("mptj_trainer.ranks.world:World.__init__", world)
+    around("mptj_trainer.training.round:Round.__init__", round_)
     around(
         "torch.distributed:init_process_group",
         lambda original, _backend, **options: original("cpu:fake,cuda:nccl", **options),
     )
-    around("mptj_trainer.distributed:World.meet", lambda *_: None)
+    around("mptj_trainer.ranks.world:World.meet", lambda *_: None)
     around("mptj_trainer.data:prepare", lambda real, *a, **k: real(*a, **k | {"parts": 1}))
     # Weights would be made on the host, for minutes, and then vanish.
     around("mptj_trainer.model.weights:initialize", lambda *_: None)
-    around("mptj_trainer.feed:Share.passes", lambda original, *args: original(*args)[:PASSES])
+    around(
+        "mptj_trainer.training.feed:Share.passes", lambda original, *args: original(*args)[:PASSES]
+    )
 
 
 @plant
@@ -81,7 +83,7 @@ def measure(folder, steps):
             raise BadInputError(_ENOUGH)
         return original(*args, **kwargs)
 
-    around("mptj_trainer.step:Stepper.train", step)
+    around("mptj_trainer.training.step:Stepper.train", step)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from pydoc_data.topics import topics
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from mptj_api.manifest import load_manifests
 from mptj_api.spec import JobSpec
+from mptj_api.spec.loading import load_manifests
 from scripts.generate import ROOT
 from tests.trainer.harness import merged
 

@@ -4,8 +4,8 @@ import pytest
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig
 
-from mptj_api.memory import Deployment
-from mptj_api.presets import PRESETS
+from mptj_api.sizing.memory import Deployment
+from mptj_api.spec.presets import PRESETS
 from mptj_cli.plan import model_shape
 from mptj_trainer import data
 from tests.null_gpu import jobs

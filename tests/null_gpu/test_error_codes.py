@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from mptj_trainer.cuda_errors import CUDA_CODES, LIBRARY_RESULTS, Kind
+from mptj_trainer.ranks.cuda_errors import CUDA_CODES, LIBRARY_RESULTS, Kind
 
 NVIDIA = Path(torch.__file__).parents[1] / "nvidia"
 REASONS = {

@@ -4,7 +4,7 @@ import pytest
 
 from mptj_api import recovery
 from mptj_api.recovery import Ledger, Outcome
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 from tests.null_gpu import faults
 from tests.null_gpu.device import null_gpu
 from tests.trainer import plants
@@ -95,7 +95,12 @@ def test_a_peers_death_is_an_echo_long_before_torchs_minute(gpu_spec, gpu, tmp_p
             [],
             [2],
         ),
-        ({}, faults.before("mptj_trainer.round:export", 1, nccl=REMOTE_ERROR), [*range(1, 9)], [8]),
+        (
+            {},
+            faults.before("mptj_trainer.training.round:export", 1, nccl=REMOTE_ERROR),
+            [*range(1, 9)],
+            [8],
+        ),
     ],
     ids=["history", "checkpoint", "export"],
 )

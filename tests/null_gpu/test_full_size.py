@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from mptj_api import host
-from mptj_api.hardware import GIB
-from mptj_api.memory import USABLE_SHARE, Deployment
+from mptj_api.sizing import host
+from mptj_api.sizing.hardware import GIB
+from mptj_api.sizing.memory import USABLE_SHARE, Deployment
 from mptj_cli.plan import model_shape
 from tests.null_gpu import jobs
 from tests.null_gpu.full_size import PASSES, run_steps

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from mptj_api.protocol import Assignment
-from mptj_trainer import network, rdma
+from mptj_trainer.ranks import rdma
+from mptj_trainer.training import network
 from tests.null_gpu.device import counters, null_gpu
 from tests.trainer import harness
 from tests.trainer.plants import STEP, around, plant, rank, record, recorded
@@ -55,7 +56,7 @@ def record_traffic_and_memory(folder):
         }
         record(folder, found)
 
-    around("mptj_trainer.network:Network.check", check)
+    around("mptj_trainer.training.network:Network.check", check)
     around(STEP, step)
 
 
@@ -73,7 +74,7 @@ def rdma_devices(folder, locked_bytes_by_rank):
             held.append(Path(folder, "uverbs0").open())  # noqa: SIM115
         return original(*args)
 
-    around("mptj_trainer.assembly:Assembly.build", build)
+    around("mptj_trainer.training.assembly:Assembly.build", build)
 
 
 @pytest.mark.parametrize(

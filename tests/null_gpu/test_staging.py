@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file
 from torch.profiler import ProfilerActivity, profile
 
-from mptj_trainer.output import checkpoint
-from mptj_trainer.output.staging import Staging
-from mptj_trainer.storage import Folder
+from mptj_trainer.output.checkpoints import checkpoint
+from mptj_trainer.output.checkpoints.staging import Staging
+from mptj_trainer.stores.folders import Folder
 from tests.null_gpu.device import counters, null_gpu
 from tests.trainer import plants
 from tests.trainer.harness import checkpoint_steps, train
@@ -39,7 +39,9 @@ def record_pinned_bytes(folder):
         plants.record(folder, counters()["pinned_bytes"] - before)
 
     for method in ("__init__", "save"):
-        plants.around(f"mptj_trainer.output.checkpointer:Checkpointer.{method}", wrapper)
+        plants.around(
+            f"mptj_trainer.output.checkpoints.checkpointer:Checkpointer.{method}", wrapper
+        )
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +65,7 @@ def a_worker_a_rank_in_the_export():
         world.local_size = 1
         original(sharded, tokenizer, generation, world, fence)
 
-    plants.around("mptj_trainer.round:export", wrapper)
+    plants.around("mptj_trainer.training.round:export", wrapper)
 
 
 def test_three_ranks_resume_save_with_no_staging_and_share_the_export(first_round, tmp_path):

@@ -13,10 +13,10 @@ from unittest import mock
 from mptj_api.protocol import Assignment, Remedies, Report, Roster
 from mptj_api.recovery import Decision
 from mptj_api.spec import JobSpec
-from mptj_cli.local import LOOPBACK, LocalJob
+from mptj_cli.run.local_job import LOOPBACK, LocalJob
 from mptj_trainer.agent import torchrun
 from mptj_trainer.agent.worker import Worker
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 from tests.cluster.daemon import free_ports
 from tests.trainer import plants
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from mptj_trainer.agent import torchrun
 
-STEP = "mptj_trainer.loop:Loop._step"
+STEP = "mptj_trainer.training.loop:Loop._step"
 
 
 def launch(planted, launch_file):
@@ -134,7 +134,7 @@ def stop_after(step, on_rank=0):
         return agreed
 
     around(STEP, note_step)
-    around("mptj_trainer.loop:Loop._agree", agree)
+    around("mptj_trainer.training.loop:Loop._agree", agree)
 
 
 @plant
@@ -194,7 +194,7 @@ def disk_full_in(part_of_path):
 
         return full() if part_of_path in str(target) else original(target)
 
-    around("mptj_trainer.storage:_create_on_disk", wrapper)
+    around("mptj_trainer.stores.folders:_create_on_disk", wrapper)
 
 
 @plant
@@ -204,7 +204,7 @@ def private_disk(shared, private, on_rank):
     def wrapper(original, uri):
         return original(uri.replace(shared, private) if rank() == on_rank else uri)
 
-    around("mptj_trainer.storage:locate", wrapper)
+    around("mptj_trainer.stores.folders:locate", wrapper)
 
 
 @plant
@@ -234,7 +234,7 @@ def hold_saves_until_step(step):
         return original(*args)
 
     around(STEP, note_step)
-    around("mptj_trainer.output.checkpoint:write_shard", write)
+    around("mptj_trainer.output.checkpoints.checkpoint:write_shard", write)
 
 
 @plant
@@ -293,8 +293,8 @@ def record_reductions(folder):
     def propose(original, loop, share):
         return partial(noting("wait"), noting("begin")(original, loop, share))
 
-    around("mptj_trainer.loop:Loop._propose", propose)
-    around("mptj_trainer.step:Stepper.train", noting("step"))
+    around("mptj_trainer.training.loop:Loop._propose", propose)
+    around("mptj_trainer.training.step:Stepper.train", noting("step"))
 
 
 @plant

@@ -5,10 +5,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mptj_trainer.model.parallelize import local_tensor
+from mptj_trainer.model.sharding import local_tensor
 from tests.trainer.plants import around, plant, record
 
-TRAIN = "mptj_trainer.step:Stepper.train"
+TRAIN = "mptj_trainer.training.step:Stepper.train"
 
 
 def _name(dtype):
@@ -107,7 +107,7 @@ def record_memory(folder):
         return original(optimizer, *args)
 
     around("transformers.models.llama.modeling_llama:LlamaModel.forward", decoder)
-    around("mptj_trainer.optim:Optimizer.update", update)
+    around("mptj_trainer.model.optimizer:Optimizer.update", update)
 
 
 @plant
@@ -128,7 +128,7 @@ def record_largest_before_sharding(folder):
         record(folder, sum(p.nbytes for p in model.parameters() if not p.is_meta))
         return original(model, *args, **kwargs)
 
-    around("mptj_trainer.assembly:shard_model", wrapper)
+    around("mptj_trainer.training.assembly:shard_model", wrapper)
 
 
 @plant
@@ -157,4 +157,4 @@ def record_waits(folder):
         return original(result)
 
     around(TRAIN, step)
-    around("mptj_trainer.step:StepResult.read", read)
+    around("mptj_trainer.training.step:StepResult.read", read)

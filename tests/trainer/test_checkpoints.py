@@ -10,7 +10,7 @@ import pytest
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.output.fence import Fence
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 from tests.trainer import plants
 from tests.trainer.harness import (
     attempt,
@@ -185,14 +185,14 @@ def test_training_goes_on_while_a_checkpoint_is_written(new_spec, tmp_path):
 
 @plants.plant
 def unstaged():
-    target = "mptj_trainer.output.checkpointer:Checkpointer.__init__"
+    target = "mptj_trainer.output.checkpoints.checkpointer:Checkpointer.__init__"
     plants.around(target, lambda original, *args, **_: original(*args, staged=False))
 
 
 def test_with_no_staging_training_waits_and_the_shards_are_the_same(new_spec, stopped_run):
     spec = new_spec(**EVALUATED, output=EVERY_TWO | {"keepCheckpoints": 4})
-    chunks = plants.set_attribute("mptj_trainer.tensors:_CHUNK_BYTES", 1000)
-    held_up = plants.slow("mptj_trainer.output.checkpoint:write_shard", 0.5)
+    chunks = plants.set_attribute("mptj_trainer.stores.tensor_files:_CHUNK_BYTES", 1000)
+    held_up = plants.slow("mptj_trainer.output.checkpoints.checkpoint:write_shard", 0.5)
     train(spec, unstaged(), chunks, held_up, ranks=2)
     for step, name in itertools.product((2, 4), ("shard-00000*", "shard-00001*")):
         assert filecmp.cmp(file_in(spec, step, name), file_in(stopped_run, step, name), False)
@@ -200,7 +200,7 @@ def test_with_no_staging_training_waits_and_the_shards_are_the_same(new_spec, st
 
 def test_checkpoints_by_time(new_spec):
     spec = new_spec(output={"checkpointEverySeconds": 1, "keepCheckpoints": 9})
-    train(spec, plants.slow("mptj_trainer.step:Stepper.train", 1.1), ranks=2)
+    train(spec, plants.slow("mptj_trainer.training.step:Stepper.train", 1.1), ranks=2)
     assert checkpoint_steps(spec)[0] == 1
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 from tests.trainer import plants, s3_proxy
 from tests.trainer.harness import play_round, train
 
@@ -49,7 +49,7 @@ def record_order(folder):
         return wrapper
 
     plants.around("mptj_trainer.output.export:_gather", noting("gather"))
-    plants.around("mptj_trainer.distributed:World.meet", noting("meet"))
+    plants.around("mptj_trainer.ranks.world:World.meet", noting("meet"))
     plants.around("mptj_trainer.output.export:_write_weights", noting(None))
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mptj_api.memory import Deployment
+from mptj_api.sizing.memory import Deployment
 from mptj_cli.plan import model_shape
 from tests.trainer import plants, probes
 from tests.trainer.harness import attempt, train

@@ -9,13 +9,13 @@ from tests.trainer import plants
 from tests.trainer.harness import column, curve, play_round
 from tests.trainer.plants import around, plant, rank
 
-TIMED = "mptj_trainer.network:Network._time_all_reduce"
+TIMED = "mptj_trainer.training.network:Network._time_all_reduce"
 STEPS = {"steps": 2}
 
 
 @plant
 def device_with_peak(tokens_per_second):
-    around("mptj_trainer.assembly:Assembly._peak", lambda *_: tokens_per_second)
+    around("mptj_trainer.training.assembly:Assembly._peak", lambda *_: tokens_per_second)
 
 
 @plant
@@ -47,7 +47,7 @@ def lead_warns(text):
         assembly.world.warn(text)
         return original(assembly, tokenizer)
 
-    around("mptj_trainer.assembly:Assembly.build", build)
+    around("mptj_trainer.training.assembly:Assembly.build", build)
 
 
 def bandwidths(reports):
@@ -56,7 +56,7 @@ def bandwidths(reports):
 
 
 def test_workers_agree_on_a_bandwidth_though_one_comes_late(new_spec):
-    late = plants.slow("mptj_trainer.network:Network.check", 2, on_rank=1)
+    late = plants.slow("mptj_trainer.training.network:Network.check", 2, on_rank=1)
     reports = play_round(new_spec(training=STEPS), late, device_with_peak(1e-3), workers=2)
     (bandwidth,) = bandwidths(reports)
     assert bandwidth > 0

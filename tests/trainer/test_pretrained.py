@@ -9,7 +9,7 @@ import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 from tests.trainer import plants, reference, s3_proxy
 from tests.trainer.harness import attempt, column, from_folder, train
 

@@ -80,7 +80,7 @@ def test_a_compiler_that_fails_costs_no_run(new_spec, undisturbed, tmp_path, whe
 def test_a_reduction_runs_beside_the_step_before_unless_a_stop_cannot_wait(
     new_spec, tmp_path, long_step, order
 ):
-    limit = plants.set_attribute("mptj_trainer.loop:_LONG_STEP_SHARE_OF_GRACE", long_step)
+    limit = plants.set_attribute("mptj_trainer.training.loop:_LONG_STEP_SHARE_OF_GRACE", long_step)
     train(new_spec(training={"steps": 4}), limit, plants.record_reductions(tmp_path), ranks=2)
     assert " ".join(plants.recorded(tmp_path, 0)) == order
 
@@ -113,7 +113,7 @@ def test_slow_work_on_one_worker_trips_no_watchdog(new_spec):
     reports = play_round(
         spec,
         plants.slow("mptj_trainer.data:prepare", 5, on_rank=1),
-        plants.slow("mptj_trainer.output.checkpoint:write_shard", 5, on_rank=1),
+        plants.slow("mptj_trainer.output.checkpoints.checkpoint:write_shard", 5, on_rank=1),
         plants.slow_compile(5, on_rank=1),
         workers=2,
     )

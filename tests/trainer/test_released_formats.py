@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mptj_api.manifest import load_manifests
+from mptj_api.spec.loading import load_manifests
 from mptj_api.status import JobStatus
 from tests.trainer import plants
 from tests.trainer.harness import history, train
@@ -23,7 +23,9 @@ def test_a_stopped_run_goes_on_as_its_own_release_would_have(release, tmp_path, 
     before = history(job.spec)
 
     claims = plants.set_attribute("mptj_api.uris:CLAIMS_DIR", str(tmp_path))
-    no_tokenizing = plants.fault_in("mptj_trainer.data.cache:Cache.create", "raise")
+    no_tokenizing = plants.fault_in(
+        "mptj_trainer.data.cache.token_cache:TokenCache.create", "raise"
+    )
     run = train(job.spec, claims, no_tokenizing)
 
     assert (run.heard("setup")[0].resumed_from_step, run.heard("warning")) == (3, [])

@@ -12,12 +12,12 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from mptj_api.presets import preset_config
-from mptj_trainer import merged_reads, s3_upload
-from mptj_trainer.output import checkpoint
-from mptj_trainer.output.checkpoint import DamagedCheckpointError, Manifest
-from mptj_trainer.storage import Folder
-from mptj_trainer.tensors import Slice, encode_header, shard_rows
+from mptj_api.spec.presets import preset_config
+from mptj_trainer.output.checkpoints import checkpoint
+from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
+from mptj_trainer.stores import merged_reads, s3_upload
+from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.tensor_files import Slice, encode_header, shard_rows
 from tests.trainer import plants, s3_proxy
 from tests.trainer.harness import checkpoint_steps, column, play_round, train
 from tests.trainer.resident import fresh_process, growth_during
@@ -132,7 +132,7 @@ def save(model, folder, shards):
         )
         for index in range(shards)
     ]
-    return Manifest.model_construct(header_checksums=checksums)
+    return CheckpointManifest.model_construct(header_checksums=checksums)
 
 
 @pytest.fixture
@@ -236,7 +236,9 @@ def test_the_requests_of_a_resume_of_70b(llama_70b, tmp_path, shards, ranks, get
         with Path(tmp_path, f"shard-{index:05d}.safetensors").open("wb") as file:
             file.write(header)
             file.truncate(len(header) + sum(tensor.nbytes for tensor in shard.values()))
-    manifest = Manifest.model_construct(header_checksums=[zlib.crc32(header[8:])] * shards)
+    manifest = CheckpointManifest.model_construct(
+        header_checksums=[zlib.crc32(header[8:])] * shards
+    )
     alike, total = math.gcd(shards, ranks), 0
     for rank in range(ranks // alike):
         slices = empty_slices(llama_70b, rank, ranks)
@@ -252,9 +254,9 @@ def test_a_kill_between_parts_costs_only_that_save(new_spec, s3):
     whole = new_spec(**changes)
     spec = new_spec(**changes, output={"uri": "s3://runs/parts", "checkpointEverySteps": 2})
     train(whole, ranks=2)
-    small = plants.set_attribute("mptj_trainer.s3_upload:PART_BYTES", SMALLEST_PART)
+    small = plants.set_attribute("mptj_trainer.stores.s3_upload:PART_BYTES", SMALLEST_PART)
     # A shard is three parts, so this is the second checkpoint's second.
-    send = "mptj_trainer.s3_upload:S3Upload._send"
+    send = "mptj_trainer.stores.s3_upload:S3Upload._send"
     play_round(spec, s3, small, plants.fault_in(send, "SIGKILL", on_rank=1, after_calls=4), ranks=2)
     killed = Folder.at(spec.output.uri) / "checkpoints/step-00000004-fence-1"
     assert len(unfinished_uploads(killed, "shard-00001.safetensors")) == 1

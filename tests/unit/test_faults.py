@@ -15,7 +15,7 @@ from mptj_api.protocol import (
     Setup,
     Skips,
 )
-from mptj_trainer.faults import classify
+from mptj_trainer.ranks.faults import classify
 
 
 @pytest.mark.parametrize(

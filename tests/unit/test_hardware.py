@@ -1,6 +1,6 @@
 import pytest
 
-from mptj_api.hardware import CATALOGUE, Gpu, identify
+from mptj_api.sizing.hardware import CATALOGUE, Gpu, identify
 
 DRIVER_NAMES = {
     "NVIDIA A100-SXM4-40GB": "a100-40gb",

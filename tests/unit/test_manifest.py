@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from mptj_api.errors import BadInputError
-from mptj_api.manifest import load_manifests
 from mptj_api.spec import Manifest
+from mptj_api.spec.loading import load_manifests
 
 JOB = """\
 apiVersion: mptj.dev/v1alpha1

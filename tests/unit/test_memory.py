@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from mptj_api import host
-from mptj_api.hardware import CATALOGUE, GIB
-from mptj_api.memory import USABLE_SHARE, Deployment, Shape, state_shortfall
-from mptj_api.presets import PRESETS
 from mptj_api.protocol import Remedies
+from mptj_api.sizing import host
+from mptj_api.sizing.hardware import CATALOGUE, GIB
+from mptj_api.sizing.memory import USABLE_SHARE, Deployment, Shape, state_shortfall
 from mptj_api.spec import JobSpec
+from mptj_api.spec.presets import PRESETS
 
 
 def job(preset="8b", micro=None, rows=8 * 60, length=4096, **sharding):

@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry
 from mptj_api.metrics import METRICS, OPERATOR_METRICS, JobCollector, JobSample
 from mptj_api.protocol import Activity, Progress, Report, Setup, Skips
 from mptj_api.status import JobStatus, Totals
-from mptj_operator import telemetry
+from mptj_operator.runtime import telemetry
 from scripts.generate import ROOT
 from tests.monitoring.statuses import running
 

@@ -4,7 +4,7 @@ import resource
 
 import pytest
 
-from mptj_trainer import rdma
+from mptj_trainer.ranks import rdma
 
 
 @pytest.fixture

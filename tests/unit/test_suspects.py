@@ -4,8 +4,8 @@ import pytest
 
 from mptj_api.protocol import Assignment, Ending, Optimisation, Reason, Remedies, Roster, Setup
 from mptj_trainer.agent.suspects import Suspects
-from mptj_trainer.channel import Event
-from mptj_trainer.faults import RankDiedError, ending_for
+from mptj_trainer.ranks.channel import RankEvent
+from mptj_trainer.ranks.faults import RankDiedError, ending_for
 from tests.unit.operator.world import make_job
 
 ALL = ["cudnnAttention", "flexAttention", "fp8AllGather", "compile", "expandableSegments"]
@@ -35,8 +35,8 @@ def named(ending, in_use=ALL, warming_up=True, without=(), doing="training"):
         optimisations=in_use or [],
     )
     suspects = Suspects(assignment, roster)
-    suspects.hear(Event(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
-    suspects.hear(Event(rank=0, activity=doing))
+    suspects.hear(RankEvent(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
+    suspects.hear(RankEvent(rank=0, activity=doing))
     ending = suspects.name_in(ending)
     return ending.failed_optimisation or ending.suspects
 

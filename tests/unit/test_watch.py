@@ -5,11 +5,11 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from mptj_api.status import CurrentRound, JobStatus, Phase
-from mptj_cli import watch_words as words
-from mptj_cli.watch_lines import news
-from mptj_cli.watch_plot import Plot
-from mptj_cli.watch_state import MAX_HISTORY, Watched
-from mptj_cli.watch_view import JobView
+from mptj_cli.watch import words as words
+from mptj_cli.watch.lines import news
+from mptj_cli.watch.plot import Plot
+from mptj_cli.watch.state import MAX_HISTORY, Watched
+from mptj_cli.watch.view import JobView
 from tests.monitoring.statuses import START, condition, ended, finished, pending, running
 
 HOSTILE = "[bold red]loud[/] [/nothing] :smile: \x1b]0;title\x07\x1b[2J\nsecond"

@@ -3,17 +3,17 @@ import pytest
 from mptj_api.protocol import Activity
 from mptj_api.spec import RecoverySpec
 from mptj_trainer.agent.watchdog import Watchdog
-from mptj_trainer.channel import Event
+from mptj_trainer.ranks.channel import RankEvent
 
 
 def first_stall(activity, *, works_until=0, beats_until=1000, answers=False):
     """The second at which a rank's round is ended, and why."""
     watchdog = Watchdog(RecoverySpec(stall_timeout_seconds=10, startup_timeout_seconds=100))
-    watchdog.hear(Event(rank=0, activity=activity, worked=True))
+    watchdog.hear(RankEvent(rank=0, activity=activity, worked=True))
     for second in range(1, 1000):
         watchdog.pass_time(1)
         if second <= beats_until:
-            watchdog.hear(Event(rank=0, worked=second <= works_until))
+            watchdog.hear(RankEvent(rank=0, worked=second <= works_until))
         if answers and watchdog.uneasy:
             watchdog.hear_answer(0)
         if stall := watchdog.stall():

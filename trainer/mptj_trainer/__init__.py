@@ -1,1 +1,3 @@
 """What runs in a worker: the agent, the data pipeline and the FSDP2 trainer."""
+
+import mptj_api.old_names  # noqa: F401

@@ -1,10 +1,13 @@
 """What all parts of the spec share: strict fields, and rules that Python and CEL both enforce."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from mptj_api.wire import Record
@@ -55,6 +58,21 @@ class Part(Record):
     rules: ClassVar[tuple[Rule, ...]] = ()
     immutable: ClassVar[tuple[str, ...]] = ()
     """Fields that the API server keeps from changing. Each must be required or have a default."""
+
+    @classmethod
+    def without_unknown_fields(cls, fields: Any) -> tuple[Self, tuple[str, ...]]:
+        """For what the API server took: there, an unknown field is a later release's and no typo.
+
+        Returns the paths of those fields too.
+        """
+        try:
+            return cls.model_validate(fields), ()
+        except ValidationError as error:
+            unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
+        fields = deepcopy(fields)
+        for *parents, name in unknown:
+            del reduce(getitem, parents, fields)[name]
+        return cls.model_validate(fields), tuple(".".join(map(str, path)) for path in unknown)
 
     @model_validator(mode="after")
     def _obey_rules(self) -> Self:

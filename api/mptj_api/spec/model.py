@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from mptj_api import uris
-from mptj_api.presets import Preset
 from mptj_api.spec.base import MAX_URI_LENGTH, Part, exactly_one
+from mptj_api.spec.presets import Preset
 
 ModelUri = Annotated[
     str, Field(max_length=MAX_URI_LENGTH, pattern=uris.pattern("hf", "pvc", "s3", "gs"))

@@ -1,6 +1,6 @@
 import pytest
 
-from mptj_trainer.data import shards
+from mptj_trainer.data.cache import shards
 from tests.unit.data.support import Workspace
 
 

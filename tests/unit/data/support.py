@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 
 from mptj_api.spec import DataSource, DataSpec
 from mptj_trainer.data import IGNORED, load_tokenizer, open_corpus, pin_data, prepare
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 
 END = "<|end|>"
 PROSE = "The quick brown fox, it's said,\njumps over 12 lazy dogs.\n\n  Größe 大小 🦊 matters!\n"

@@ -11,16 +11,9 @@ import pytest
 import s3fs
 
 from mptj_api.errors import BadInputError
-from mptj_trainer.data import (
-    DamagedCacheError,
-    batches,
-    check_pinned,
-    open_corpus,
-    pin_data,
-    prepare,
-    shards,
-)
-from mptj_trainer.storage import Folder
+from mptj_trainer.data import DamagedCacheError, check_pinned, open_corpus, pin_data, prepare
+from mptj_trainer.data.cache import pipeline, shards
+from mptj_trainer.stores.folders import Folder
 from tests.cluster.minio import Minio
 from tests.unit.data.support import (
     PROSE,
@@ -47,7 +40,7 @@ def written(folder):
 
 
 def prepare_until_killed(spec, cache):
-    shards.LEAST_SHARD_BYTES, batches._BATCH_RECORDS = 2048, 3
+    shards.LEAST_SHARD_BYTES, pipeline._BATCH_RECORDS = 2048, 3
 
     def tick():
         if len(written(cache)) == 3 and list(cache.rglob("*.partial")):
@@ -86,7 +79,7 @@ def test_parts_share_one_file_and_an_unfinished_cache_does_not_open(work, small_
 
 
 def test_raising_from_tick_stops_inside_a_shard_and_leaves_nothing(work, monkeypatch):
-    monkeypatch.setattr(batches, "_BATCH_RECORDS", 10)
+    monkeypatch.setattr(pipeline, "_BATCH_RECORDS", 10)
     spec, ticks = spec_of(work.write("a.jsonl", MIXED)), iter(range(3))
     arguments = spec, pin_data(spec), byte_tokenizer(), Folder.at(str(work.cache))
     with pytest.raises(StopIteration):
@@ -152,7 +145,7 @@ def test_threads_read_the_same_rows(work):
 
 @pytest.mark.parametrize("name", ["a.txt.gz", "a.json", "a.csv"])
 def test_memory_does_not_grow_with_a_file_that_cannot_be_divided(work, monkeypatch, name):
-    monkeypatch.setattr(batches, "_BATCH_CHARACTERS", 2**16)
+    monkeypatch.setattr(pipeline, "_BATCH_CHARACTERS", 2**16)
     tokenizer, text = byte_tokenizer(), "some words " * 400
     tokenizer.add_tokens(["some words "])  # Few tokens, so that the test is quick.
     peaks = []

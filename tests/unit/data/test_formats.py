@@ -13,7 +13,7 @@ import pytest
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.data import IGNORED
-from mptj_trainer.data.readers import delimited, json_values, source
+from mptj_trainer.data.readers import delimited, json_values, open_piece
 from tests.unit.data.support import (
     END,
     chat,
@@ -92,10 +92,10 @@ SAME = {
 }
 
 
-@pytest.mark.parametrize("chunk", [7, source.CHUNK_BYTES])
+@pytest.mark.parametrize("chunk", [7, open_piece.CHUNK_BYTES])
 @pytest.mark.parametrize("name", SAME)
 def test_the_same_documents_however_saved(work, monkeypatch, name, chunk):
-    monkeypatch.setattr(source, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(open_piece, "CHUNK_BYTES", chunk)
     corpus = work.corpus(name, SAME[name])
     assert text_of(corpus) == "".join(text + END for text in TEXTS)
     assert (corpus.counts.records, corpus.counts.dropped) == (len(TEXTS), 0)
@@ -210,7 +210,7 @@ def test_an_empty_file_is_nothing_to_train_on(work, name):
     ids=["json", "csv"],
 )
 def test_a_record_over_the_limit_is_refused(work, monkeypatch, name, content):
-    monkeypatch.setattr(source, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(open_piece, "CHUNK_BYTES", 100)
     for reader in (json_values, delimited):
         monkeypatch.setattr(reader, "MAX_RECORD_CHARACTERS", 1000)
     with pytest.raises(BadInputError, match=f"{name}:2: a record is longer than"):

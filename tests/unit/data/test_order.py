@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mptj_trainer.data import step_rows, steps_for
-from mptj_trainer.data.order import Holdout
+from mptj_trainer.data.sampling.order import Holdout
 
 quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 

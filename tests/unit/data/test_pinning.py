@@ -5,7 +5,8 @@ import pytest
 
 from mptj_api import uris
 from mptj_api.errors import BadInputError
-from mptj_trainer.data import PinnedData, check_pinned, pin_data, pinning
+from mptj_trainer.data import PinnedData, check_pinned, pin_data
+from mptj_trainer.data.files import pinning
 from tests.unit.data.support import END, build, spec_of, text_of
 
 

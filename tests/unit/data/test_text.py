@@ -5,9 +5,10 @@ import pytest
 from transformers import AutoTokenizer
 
 from mptj_api.errors import BadInputError
-from mptj_api.presets import BYTE_VOCABULARY
 from mptj_api.spec import DataSource
-from mptj_trainer.data import IGNORED, cutting, load_tokenizer
+from mptj_api.spec.presets import BYTE_VOCABULARY
+from mptj_trainer.data import IGNORED, load_tokenizer
+from mptj_trainer.data.records import cutting
 from tests.unit.data.support import (
     END,
     PROSE,

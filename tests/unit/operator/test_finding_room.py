@@ -7,9 +7,10 @@ import pytest
 
 from mptj_api.protocol import Reason
 from mptj_api.status import Phase
-from mptj_operator.draft import DeleteGroup, PatchPod
-from mptj_operator.resize import PAYBACK
-from mptj_operator.snapshot import Exit, Rival
+from mptj_operator.planning.resize import PAYBACK
+from mptj_operator.state.actions import DeleteGroup, PatchPod
+from mptj_operator.state.observation import Rival
+from mptj_operator.state.pod import Exit
 from tests.unit.operator.world import START, World, make_config, make_job, training
 
 

@@ -7,9 +7,9 @@ from datetime import timedelta
 from mptj_api.protocol import Reason
 from mptj_api.recovery import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS
 from mptj_api.status import Phase
-from mptj_operator import planner
-from mptj_operator.draft import CreatePod
-from mptj_operator.snapshot import Note
+from mptj_operator.planning import planner
+from mptj_operator.state.actions import CreatePod
+from mptj_operator.state.pod import Explanation
 from tests.unit.operator.world import World, make_job
 
 SEQUENCES = 2000
@@ -61,7 +61,7 @@ class Storm:
         self.planted += 1
         worker, kind = dice.choice(alive), dice.randrange(6)
         if not worker.agent:
-            refusal = Note(dice.choice(["UnexpectedAdmissionError", "OutOfcpu"]))
+            refusal = Explanation(dice.choice(["UnexpectedAdmissionError", "OutOfcpu"]))
             worker.set(phase="Failed", failure=refusal)
         elif kind < 3:
             world.crash(worker, dice.choice(FAULTS))

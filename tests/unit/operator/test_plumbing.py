@@ -2,12 +2,12 @@
 
 import asyncio
 
-from mptj_operator.cache import Cache
-from mptj_operator.draft import DeletePod
-from mptj_operator.effects import Effects
-from mptj_operator.merge import merge
-from mptj_operator.snapshot import Key, UnreadableJob
-from mptj_operator.workqueue import WorkQueue
+from mptj_operator.resources.merge import merge
+from mptj_operator.runtime.cache import ClusterCache
+from mptj_operator.runtime.effects import Effects
+from mptj_operator.runtime.queue import WorkQueue
+from mptj_operator.state.actions import DeletePod
+from mptj_operator.state.job import Key, UnreadableJob
 from tests.unit.operator.world import KEY, SPEC, World, make_config, make_job
 
 BORN = {"creationTimestamp": "2030-01-01T00:00:00Z"}
@@ -25,7 +25,7 @@ def job(version, uid="job", spec=SPEC):
 
 
 def test_a_late_event_neither_undoes_a_write_nor_revives_a_pod():
-    cache = Cache(make_config(), lambda key: None)
+    cache = ClusterCache(make_config(), lambda key: None)
     cache.put_pod(pod(10, "Running"))
     cache.put_pod(pod(9))
     assert [each.phase for each in cache.pods[KEY].values()] == ["Running"]
@@ -37,7 +37,7 @@ def test_a_late_event_neither_undoes_a_write_nor_revives_a_pod():
 
 
 def test_the_deletion_of_an_old_job_spares_its_namesake():
-    cache = Cache(make_config(), lambda key: None)
+    cache = ClusterCache(make_config(), lambda key: None)
     cache.put_job(job(5, "new", spec={}))
     cache.put_job(job(4, "old"), deleted=True)
     assert isinstance(cache.jobs[KEY], UnreadableJob)
@@ -46,7 +46,7 @@ def test_the_deletion_of_an_old_job_spares_its_namesake():
 
 def test_a_listing_finds_the_deletions_that_a_watch_missed():
     changed = []
-    cache = Cache(make_config(), changed.append)
+    cache = ClusterCache(make_config(), changed.append)
     cache.put_job(job(1))
     cache.put_pod(pod(2))
     cache.put_node({"metadata": {"name": "old", "uid": "old", "resourceVersion": "3"}})
@@ -85,7 +85,7 @@ def test_a_busy_job_holds_up_no_other_and_gets_one_more_pass():
 
 
 def test_a_pod_that_somebody_else_deleted_first_is_gone():
-    cache = Cache(make_config(), lambda key: None)
+    cache = ClusterCache(make_config(), lambda key: None)
     known = cache.put_pod(pod(2))
 
     class LosesTheRace:

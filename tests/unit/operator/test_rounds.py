@@ -6,9 +6,11 @@ import pytest
 
 from mptj_api.protocol import Ending, Progress, Reason, Report, Saved
 from mptj_api.status import STATUS_VERSION, Phase
-from mptj_operator import observe, planner
-from mptj_operator.draft import DeleteJob, Plan
-from mptj_operator.snapshot import Contact, Exit, Note, UnreadableJob
+from mptj_operator.planning import members, planner
+from mptj_operator.state.actions import DeleteJob, Plan
+from mptj_operator.state.job import UnreadableJob
+from mptj_operator.state.observation import Contact
+from mptj_operator.state.pod import Exit, Explanation
 from tests.unit.operator.world import World, make_job, training
 
 USAGE = 'Usage of EmptyDir volume "tmp" exceeds the limit "1Gi".'
@@ -19,12 +21,12 @@ PRESSURE = "The node was low on resource: memory."
     ("changes", "reason"),
     [
         ({"deleting": True}, Reason.POD_DELETED),
-        ({"deleting": True, "disruption": Note("EvictionByEvictionAPI")}, Reason.EVICTED),
-        ({"deleting": True, "disruption": Note("PreemptionByKueue")}, Reason.PREEMPTED),
-        ({"disruption": Note("EvictionByEvictionAPI")}, None),
-        ({"phase": "Failed", "failure": Note("Evicted", PRESSURE)}, Reason.EVICTED),
-        ({"phase": "Failed", "failure": Note("Evicted", USAGE)}, Reason.EVICTED_FOR_USAGE),
-        ({"phase": "Failed", "failure": Note("UnexpectedAdmissionError")}, Reason.GPU_FAULT),
+        ({"deleting": True, "disruption": Explanation("EvictionByEvictionAPI")}, Reason.EVICTED),
+        ({"deleting": True, "disruption": Explanation("PreemptionByKueue")}, Reason.PREEMPTED),
+        ({"disruption": Explanation("EvictionByEvictionAPI")}, None),
+        ({"phase": "Failed", "failure": Explanation("Evicted", PRESSURE)}, Reason.EVICTED),
+        ({"phase": "Failed", "failure": Explanation("Evicted", USAGE)}, Reason.EVICTED_FOR_USAGE),
+        ({"phase": "Failed", "failure": Explanation("UnexpectedAdmissionError")}, Reason.GPU_FAULT),
         ({"exit": Exit(137, "OOMKilled")}, Reason.OUT_OF_MEMORY),
         ({"exit": Exit(137, "Error"), "deleting": True}, Reason.POD_DELETED),
         ({"exit": Exit(0, "Completed")}, Reason.CRASHED),
@@ -34,7 +36,7 @@ PRESSURE = "The node was low on resource: memory."
 def test_a_members_fate_is_read_from_its_pod(changes, reason):
     world = training(1)
     world.members()[0].set(**changes)
-    fate = observe.sight(world.snapshot(), world.status.current.members[0]).fate
+    fate = members.state_of(world.snapshot(), world.status.current.members[0]).fate
     assert (fate and fate.reason) is reason
 
 

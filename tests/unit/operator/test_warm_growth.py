@@ -3,7 +3,7 @@
 import pytest
 
 from mptj_api import names
-from mptj_operator.snapshot import parse_pod
+from mptj_operator.resources.parsing import parse_pod
 from tests.unit.operator.world import training
 
 

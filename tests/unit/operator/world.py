@@ -6,11 +6,14 @@ from datetime import UTC, datetime, timedelta
 from mptj_api.protocol import Reason
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus
-from mptj_operator import planner
 from mptj_operator.config import Config, Json
-from mptj_operator.draft import Action, CreatePod, DeletePod, Event, Plan, WriteRoster
-from mptj_operator.merge import merge
-from mptj_operator.snapshot import Contact, Exit, Job, Key, Node, Note, Pod, Snapshot, parse_pod
+from mptj_operator.planning import planner
+from mptj_operator.resources.merge import merge
+from mptj_operator.resources.parsing import parse_pod
+from mptj_operator.state.actions import Action, CreatePod, DeletePod, JobEvent, Plan, WriteRoster
+from mptj_operator.state.job import Job, Key
+from mptj_operator.state.observation import Contact, Node, Observation
+from mptj_operator.state.pod import Exit, Explanation, Pod
 from tests.api_server.agents import Agent, Run
 
 START = datetime(2030, 1, 1, tzinfo=UTC)
@@ -71,7 +74,7 @@ class World:
     pulling: bool = False
     """No container starts."""
     actions: list[Action] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
+    events: list[JobEvent] = field(default_factory=list)
     wake_at: datetime | None = None
 
     def __post_init__(self) -> None:
@@ -118,10 +121,10 @@ class World:
 
     # The operator.
 
-    def snapshot(self, job: Job | None = None, pods: dict[str, Pod] | None = None) -> Snapshot:
+    def snapshot(self, job: Job | None = None, pods: dict[str, Pod] | None = None) -> Observation:
         if pods is None:
             pods = {name: worker.pod for name, worker in self.workers.items()}
-        return Snapshot(
+        return Observation(
             self.now, self.config, job or self.job, pods, self.contacts, self.nodes, self.rivals
         )
 
@@ -160,7 +163,7 @@ class World:
 
     def delete(self, worker: Worker, disruption: str | None = None) -> None:
         if not (worker.pod.gone or worker.pod.deleting):
-            note = Note(disruption) if disruption else None
+            note = Explanation(disruption) if disruption else None
             at_once = not worker.pod.node or worker.pod.finished
             worker.set(deleting=True, disruption=note, gone=at_once)
             grace = worker.body["spec"]["terminationGracePeriodSeconds"]

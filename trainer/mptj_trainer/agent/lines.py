@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from mptj_api.protocol import Activity, Progress, Setup
 from mptj_api.status import JobProgress
-from mptj_trainer.channel import Event
+from mptj_trainer.ranks.channel import RankEvent
 
 _ANNOUNCED = (Activity.TOKENIZING, Activity.LOADING, Activity.COMPILING, Activity.EXPORTING)
 
@@ -49,7 +49,7 @@ class Narrator:
         self._last_progress: Progress | None = None
         self._last_checkpoint = 0
 
-    def milestones(self, event: Event) -> Iterator[str]:
+    def milestones(self, event: RankEvent) -> Iterator[str]:
         if event.setup:
             yield describe_setup(event.setup)
         if event.note:
@@ -57,7 +57,7 @@ class Narrator:
         if event.warning:
             yield f"Warning: {event.warning}"
 
-    def everything(self, event: Event) -> Iterator[str]:
+    def everything(self, event: RankEvent) -> Iterator[str]:
         yield from self.milestones(event)
         if event.activity in _ANNOUNCED:
             yield f"{event.activity.capitalize()}"

@@ -16,7 +16,7 @@ from mptj_api.protocol import Assignment, Reason, Report, Roster
 from mptj_trainer.agent import torchrun
 from mptj_trainer.agent.lines import Narrator
 from mptj_trainer.agent.worker import Worker
-from mptj_trainer.channel import Event
+from mptj_trainer.ranks.channel import RankEvent
 
 IDLE_SECONDS = 600
 _POLL_SECONDS = 0.05
@@ -118,7 +118,7 @@ class PodAgent:
         self._terminating = True
         self._worker.stop()
 
-    def _tell(self, event: Event) -> None:
+    def _tell(self, event: RankEvent) -> None:
         for line in self._narrator.everything(event):
             log.info("%s", line)
 

@@ -18,8 +18,9 @@ from mptj_trainer.agent import positions, torchrun
 from mptj_trainer.agent.last_words import LastWords
 from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.agent.watchdog import Stall, Watchdog
-from mptj_trainer.channel import LAUNCHER, STOP, Event, Launch
-from mptj_trainer.faults import RankDiedError, ending_for
+from mptj_trainer.ranks import cgroups
+from mptj_trainer.ranks.channel import LAUNCHER, STOP, Launch, RankEvent, without_secrets
+from mptj_trainer.ranks.faults import RankDiedError, ending_for
 
 REAP_SECONDS = 60
 _POLL_SECONDS = 0.02
@@ -30,19 +31,11 @@ _ECHO_SECONDS = 0.2
 _EXIT_SECONDS = 5.0
 """After a rank has gone without a word: how long torchrun may take to say how."""
 _CLEAN = (Reason.COMPLETED, Reason.STOPPED)
-_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
-
-
-def _oom_kills() -> int:
-    """How many of this container's processes the kernel has killed for their memory."""
-    paths = filter(Path.exists, map(Path, _OOM_COUNTERS))
-    lines = [line for path in paths for line in path.read_text().splitlines()]
-    return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
 
 
 class Supervisor:
     def __init__(
-        self, assignment: Assignment, roster: Roster, on_event: Callable[[Event], None]
+        self, assignment: Assignment, roster: Roster, on_event: Callable[[RankEvent], None]
     ) -> None:
         self.roster = roster
         self.left_ranks_behind = False
@@ -55,7 +48,7 @@ class Supervisor:
         self._connected: dict[int, asyncio.StreamWriter] = {}
         self._endings: dict[int, Ending] = {}
         self._vanished_at: float | None = None
-        self._oom_kills = _oom_kills()
+        self._oom_kills = cgroups.oom_kills()
         self._training = self._stopping = self._aborting = False
 
     def stop(self) -> None:
@@ -101,7 +94,7 @@ class Supervisor:
         rank = None
         with suppress(ConnectionError):
             while (line := await reader.readline()).endswith(b"\n"):
-                event = Event.model_validate_json(line)
+                event = RankEvent.model_validate_json(line)
                 if rank is None:
                     rank = event.rank
                     self._connected[rank] = writer
@@ -115,7 +108,7 @@ class Supervisor:
             if rank != LAUNCHER and rank not in self._endings:
                 self._vanished_at = self._vanished_at or time.time()
 
-    def _hear(self, event: Event) -> None:
+    def _hear(self, event: RankEvent) -> None:
         self._watchdog.hear(event)
         self._suspects.hear(event)
         self._training |= event.setup is not None
@@ -134,7 +127,7 @@ class Supervisor:
         return ending
 
     async def _survey(self, plan: Launch) -> None:
-        """Learn where the ranks stand early on: a peer that gives up first spoils the evidence."""
+        """Read the ranks' counts of collectives early in a stall, before an abort changes them."""
         while not self._endings:
             ranks = sorted(self._connected.keys() - {LAUNCHER}) if self._watchdog.uneasy else []
             asked = (positions.ask(rank, plan.recorder_path(rank)) for rank in ranks)
@@ -189,7 +182,7 @@ class Supervisor:
         return self._death(self._ending(Reason.CRASHED, message))
 
     def _death(self, ending: Ending) -> Ending:
-        if _oom_kills() > self._oom_kills:
+        if cgroups.oom_kills() > self._oom_kills:
             message = f"{ending.message} The host ran out of memory."
             ending = self._ending(Reason.OUT_OF_MEMORY, message).but(host_memory=True)
         return ending.but(time=self._vanished_at or ending.time)
@@ -201,7 +194,7 @@ class Supervisor:
     def _ending(
         self, reason: Reason, message: str = "", *, since: float | None = None, echo: bool = False
     ) -> Ending:
-        began = since or time.time()
+        began, message = since or time.time(), without_secrets(message)
         return Ending(
             round=self.roster.round, reason=reason, message=message, time=began, echo=echo
         )

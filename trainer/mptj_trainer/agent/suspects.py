@@ -3,8 +3,8 @@
 import re
 
 from mptj_api.protocol import Activity, Assignment, Ending, Optimisation, Reason, Roster, Setup
-from mptj_trainer.channel import LAUNCHER, Event
-from mptj_trainer.cuda_errors import kind_of
+from mptj_trainer.ranks.channel import LAUNCHER, RankEvent
+from mptj_trainer.ranks.cuda_errors import kind_of
 
 # FlexAttention is before compiling, without which it is not used either.
 _ORDER_OF_TRIAL = (
@@ -26,7 +26,7 @@ class Suspects:
         self._warming_up: dict[int, bool] = {}
         self._activities: dict[int, Activity] = {}
 
-    def hear(self, event: Event) -> None:
+    def hear(self, event: RankEvent) -> None:
         self._setup = event.setup or self._setup
         if event.activity:
             self._activities[event.rank] = event.activity

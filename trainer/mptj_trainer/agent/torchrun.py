@@ -16,12 +16,12 @@ from typing import Any
 
 from mptj_api.protocol import Optimisation, Roster
 from mptj_trainer.agent.last_words import send_stderr_to
-from mptj_trainer.channel import LAUNCHER, Channel, Launch
-from mptj_trainer.faults import RankDiedError, ending_for
+from mptj_trainer.ranks.channel import LAUNCHER, Channel, Launch
+from mptj_trainer.ranks.faults import RankDiedError, ending_for
 
-_RANK_SCRIPT = Path(__file__).parents[1] / "rank.py"
+_RANK_SCRIPT = Path(__file__).parents[1] / "training" / "rank.py"
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["mptj_trainer.preload"])
+_context.set_forkserver_preload(["mptj_trainer.training.preload"])
 
 
 def warm_up() -> None:

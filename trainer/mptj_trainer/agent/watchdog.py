@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mptj_api.protocol import Activity
 from mptj_api.spec import RecoverySpec
-from mptj_trainer.channel import HEARTBEAT_SECONDS, LAUNCHER, Event
+from mptj_trainer.ranks.channel import HEARTBEAT_SECONDS, LAUNCHER, RankEvent
 
 _PASSES = (Activity.TRAINING, Activity.EVALUATING)
 _SILENT_SECONDS = 6 * HEARTBEAT_SECONDS
@@ -32,7 +32,7 @@ class Watchdog:
         self._ranks: dict[int, _Rank] = {}
         self._idle_seconds = 0.0
 
-    def hear(self, event: Event) -> None:
+    def hear(self, event: RankEvent) -> None:
         if event.rank == LAUNCHER:
             return
         rank = self._ranks.setdefault(event.rank, _Rank())

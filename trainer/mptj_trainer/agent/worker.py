@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from mptj_api.protocol import Activity, Assignment, Ending, Progress, Reason, Report, Roster
 from mptj_trainer.agent.supervisor import Supervisor
-from mptj_trainer.channel import Event
+from mptj_trainer.ranks.channel import RankEvent
 
-Listener = Callable[[Event], None]
+Listener = Callable[[RankEvent], None]
 
 
 class Worker:
@@ -79,25 +79,31 @@ class Worker:
     def _end(self, ending: Ending) -> None:
         self.report = self.report.but(ending=ending, activity=Activity.IDLE)
 
-    def _hear(self, event: Event) -> None:
+    def _hear(self, event: RankEvent) -> None:
         if event.progress:
             self._progress[event.rank] = event.progress
         if event.rank < 0 or event.rank % self._ranks:
             return
-        names = ("activity", "setup", "step", "checkpoint", "warning")
-        news = {name: value for name in names if (value := getattr(event, name)) is not None}
-        if event.progress:
-            news["progress"] = self._with_slowest_and_fullest(event.progress)
-        if event.step and self.report.step is None:
-            news["startup_seconds"] = time.monotonic() - self._began
-        if news:
-            self.report = self.report.but(**news)
+        report, progress = self.report, event.progress
+        if event.step and report.step is None:
+            report = report.but(startup_seconds=time.monotonic() - self._began)
+        report = report.but(
+            activity=event.activity or report.activity,
+            setup=event.setup or report.setup,
+            step=report.step if event.step is None else event.step,
+            progress=self._with_slowest_and_fullest(progress) if progress else report.progress,
+            checkpoint=event.checkpoint or report.checkpoint,
+            warning=event.warning or report.warning,
+        )
+        if report != self.report:  # A new object tells the pod's agent that there is news to serve.
+            self.report = report
         self._listener(event)
 
     def _with_slowest_and_fullest(self, progress: Progress) -> Progress:
-        def highest(name: str) -> float | None:
-            values = (getattr(rank, name) for rank in self._progress.values())
-            return max((value for value in values if value is not None), default=None)
-
-        names = ("compute_seconds", "gpu_memory_peak_bytes")
-        return progress.but(**{name: highest(name) for name in names})
+        ranks = self._progress.values()
+        seconds = (rank.compute_seconds for rank in ranks if rank.compute_seconds is not None)
+        peaks = (r.gpu_memory_peak_bytes for r in ranks if r.gpu_memory_peak_bytes is not None)
+        return progress.but(
+            compute_seconds=max(seconds, default=None),
+            gpu_memory_peak_bytes=max(peaks, default=None),
+        )

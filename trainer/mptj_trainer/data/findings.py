@@ -38,7 +38,7 @@ class Entry(BaseModel):
     places: list[Place] = []
 
 
-class Tally:
+class ShardFindings:
     """The entries of the shard being written."""
 
     def __init__(self) -> None:

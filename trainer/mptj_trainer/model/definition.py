@@ -23,11 +23,11 @@ from transformers import (
 )
 
 from mptj_api.errors import BadInputError
-from mptj_api.presets import BYTE_TOKENIZER, preset_config
-from mptj_api.shape import Shape
+from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec
+from mptj_api.spec.presets import BYTE_TOKENIZER, preset_config
 from mptj_trainer.data import load_tokenizer
-from mptj_trainer.sources import Source
+from mptj_trainer.stores.model_sources import ModelSource
 
 PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 """Those whose masks are known to be no more than causal, packed and windowed."""
@@ -55,9 +55,11 @@ class Origin:
     tokenizer_revision: str | None = None
 
     @property
-    def source(self) -> Source | None:
+    def source(self) -> ModelSource | None:
         """None for a preset."""
-        return Source(self.spec.model.uri, self.model_revision) if self.spec.model.uri else None
+        return (
+            ModelSource(self.spec.model.uri, self.model_revision) if self.spec.model.uri else None
+        )
 
     @cached_property
     def _folder(self) -> Path | None:
@@ -68,7 +70,7 @@ class Origin:
         if named is None:
             folder = self._folder
         elif named != BYTE_TOKENIZER:
-            folder = Source(named, self.tokenizer_revision).small_files(self.scratch)
+            folder = ModelSource(named, self.tokenizer_revision).small_files(self.scratch)
         return load_tokenizer(
             folder,
             trust_remote_code=self.spec.model.trust_remote_code,

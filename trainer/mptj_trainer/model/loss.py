@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from mptj_api.errors import BadInputError
-from mptj_api.memory import rows_per_chunk
+from mptj_api.sizing.memory import rows_per_chunk
 
 _PROBE_LENGTH = 16
 

@@ -10,10 +10,16 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from mptj_api.errors import BadInputError
-from mptj_trainer.merged_reads import Piece, read_pieces
-from mptj_trainer.model.parallelize import ShardedModel
-from mptj_trainer.storage import Folder
-from mptj_trainer.tensors import READERS, Slice, TensorFile, UnreadableFileError, overlap
+from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.merged_reads import TensorRange, read_pieces
+from mptj_trainer.stores.tensor_files import (
+    READERS,
+    Slice,
+    TensorFile,
+    UnreadableFileError,
+    overlap,
+)
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -73,14 +79,14 @@ class Pretrained:
         return keys
 
     def read(self, sharded: ShardedModel, keys: dict[str, str], tick: Callable[[], None]) -> None:
-        def piece_for(name: str, weight: Slice) -> Piece:
+        def piece_for(name: str, weight: Slice) -> TensorRange:
             file = self._stored[keys[name]]
             if (shape := file.shape(keys[name])) != weight.shape:
                 raise BadInputError(
                     f"{name} has the shape {shape} in {self._uri}, and {weight.shape} by its "
                     "config. model.config can't change the sizes of pretrained weights."
                 )
-            return Piece(file, keys[name], weight.values_in(weight.rows), weight)
+            return TensorRange(file, keys[name], weight.values_in(weight.rows), weight)
 
         weights = sharded.weights()
         try:

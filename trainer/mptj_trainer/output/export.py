@@ -17,14 +17,14 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from mptj_api.spec import compute_dtype
 from mptj_trainer.data import stop_token_ids
-from mptj_trainer.distributed import World
-from mptj_trainer.model.parallelize import ShardedModel, local_tensor
 from mptj_trainer.model.precision import DTYPES
+from mptj_trainer.model.sharding import ShardedModel, local_tensor
 from mptj_trainer.model.weights import INDEX_FILE, WEIGHTS_FILE
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.run import MODEL
-from mptj_trainer.storage import Folder
-from mptj_trainer.tensors import write_tensors
+from mptj_trainer.ranks.world import World
+from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.tensor_files import write_tensors
 
 MAX_FILE_BYTES = 2 * 2**30
 """A worker holds one file's tensors at a time. A block that is larger gets a file of its own."""

@@ -7,7 +7,7 @@ from typing import Self
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.output.stored import Stored, read_record, write_record
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 
 FOLDER = "fences"
 _LOOK_AGAIN_SECONDS = 0.25

@@ -1,8 +1,5 @@
 """Which run an output folder holds, and whether it is finished."""
 
-import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from mptj_api import uris
@@ -10,10 +7,10 @@ from mptj_api.errors import BadInputError
 from mptj_api.protocol import Progress, Saved, Setup
 from mptj_api.spec import JobSpec
 from mptj_trainer.data import PinnedData, check_pinned, pin_data
-from mptj_trainer.output import history
+from mptj_trainer.output.sinks import history
 from mptj_trainer.output.stored import Stored, read_record
-from mptj_trainer.sources import pin_revision
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.model_sources import pin_revision
 
 RUN_FILE = "run.json"
 DONE_FILE = "done.json"
@@ -88,22 +85,6 @@ def identify(output: Folder, spec: JobSpec, job: str) -> Run:
         )
     check_pinned(run.data)
     return run
-
-
-@contextmanager
-def explaining_refusals(output: Folder) -> Iterator[None]:
-    """Around the first use of the folder: a wrong place or key is not worth a retry."""
-    try:
-        yield
-    except Exception as error:
-        refused = isinstance(error, PermissionError | FileNotFoundError)
-        refused |= getattr(error, "errno", None) in (errno.EROFS, errno.ENOTDIR, errno.EEXIST)
-        if not refused and type(error).__name__ != "NoCredentialsError":
-            raise
-        raise BadInputError(
-            f"Can't write to {output.uri}: {error}. Check that the bucket or volume exists, and "
-            "that the workers' credentials or user may write there."
-        ) from error
 
 
 def read_done(output: Folder) -> Done | None:

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from mptj_api.errors import BadInputError
 from mptj_api.wire import Record
-from mptj_trainer.storage import Folder
+from mptj_trainer.stores.folders import Folder
 
 
 class Stored(Record):

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from mptj_trainer.data.files import Layout
+from mptj_trainer.data.files.opening import Layout
 from mptj_trainer.data.readers.arrays import read_array
 from mptj_trainer.data.readers.delimited import read_delimited
 from mptj_trainer.data.readers.json_values import read_json
+from mptj_trainer.data.readers.open_piece import OpenPiece, Records, Remark, lines_before
 from mptj_trainer.data.readers.parquet import read_parquet
-from mptj_trainer.data.readers.source import Note, Records, Source, lines_before
 from mptj_trainer.data.readers.text import read_text
 
-__all__ = ["Note", "Source", "lines_before", "read_piece"]
+__all__ = ["OpenPiece", "Remark", "lines_before", "read_piece"]
 
-_READERS: dict[Layout, Callable[[Source], Records]] = {
+_READERS: dict[Layout, Callable[[OpenPiece], Records]] = {
     "text": read_text,
     "jsonl": read_json,
     "json": read_json,
@@ -23,5 +23,5 @@ _READERS: dict[Layout, Callable[[Source], Records]] = {
 }
 
 
-def read_piece(source: Source) -> Records:
+def read_piece(source: OpenPiece) -> Records:
     return _READERS[source.piece.file.form.layout](source)

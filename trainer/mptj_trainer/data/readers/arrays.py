@@ -7,15 +7,15 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from mptj_trainer.data.files import decompressed
+from mptj_trainer.data.files.opening import decompressed
 from mptj_trainer.data.findings import RecordError
-from mptj_trainer.data.readers.source import CHUNK_BYTES, Records, Source
-from mptj_trainer.data.records import MAX_RECORD_CHARACTERS, Tokens, token_ids
+from mptj_trainer.data.readers.open_piece import CHUNK_BYTES, OpenPiece, Records
+from mptj_trainer.data.records.contents import MAX_RECORD_CHARACTERS, Tokens, token_ids
 
 _CUT_SHORT = "the file ends in the middle of its tokens. Copy it again, or check data.tokenDtype."
 
 
-def read_array(source: Source) -> Records:
+def read_array(source: OpenPiece) -> Records:
     if source.spec.format not in ("auto", "tokens"):
         problem = f"these are tokens, but data.format is {source.spec.format}. Remove data.format."
         raise RecordError(problem)
@@ -52,7 +52,7 @@ def _npy_header(content: IO[bytes]) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return shape, dtype
 
 
-def _bare(source: Source) -> tuple[tuple[int, ...], np.dtype[Any]]:
+def _bare(source: OpenPiece) -> tuple[tuple[int, ...], np.dtype[Any]]:
     file = source.piece.file
     if file.form.compression:
         raise RecordError("a .bin file can't be read compressed. Decompress it.")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from mptj_trainer.data.findings import RecordError
-from mptj_trainer.data.messages import field_name
-from mptj_trainer.data.readers.source import Note, Records, Source, too_long
-from mptj_trainer.data.records import MAX_RECORD_CHARACTERS, Schema
+from mptj_trainer.data.readers.open_piece import OpenPiece, Records, Remark, too_long
+from mptj_trainer.data.records.contents import MAX_RECORD_CHARACTERS, RecordKinds
+from mptj_trainer.data.records.messages import field_name
 
 _HEADER_WITHIN = 20
 _DELIMITERS = ",;\t|"
@@ -27,7 +27,7 @@ class _Header:
     """Whether a space follows each delimiter."""
 
 
-def read_delimited(source: Source) -> Records:
+def read_delimited(source: OpenPiece) -> Records:
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
     lines = _lines(source.text())
     top = list(islice(lines, _HEADER_WITHIN))
@@ -36,13 +36,13 @@ def read_delimited(source: Source) -> Records:
     header = _find_header(top, source.schema)
     for line, text in enumerate(top[: header.line - 1], 1):
         if text.strip(f'{_DELIMITERS}" \n') and not _EXCEL_HINT.fullmatch(text):
-            yield line, Note("a line above the header was skipped")
+            yield line, Remark("a line above the header was skipped")
     used = [(at, name) for at, name in enumerate(header.names) if source.schema.uses(name)]
     if len({field_name(name) for _, name in used}) < len(used):
         raise RecordError("two columns have the same name. Rename one.", header.line)
     for line, cells in _rows(chain(top[header.line :], lines), header):
         if [field_name(cell) for cell in cells if len(cell) < 256] == header.names:
-            yield line, Note("a repeat of the header was skipped")
+            yield line, Remark("a repeat of the header was skipped")
         elif any(map(str.strip, cells[len(header.names) :])):
             raise RecordError(
                 f"the row has {len(cells)} cells, and the header {len(header.names)}. Put double "
@@ -67,7 +67,7 @@ def _lines(chunks: Iterator[str]) -> Iterator[str]:
         yield rest
 
 
-def _find_header(top: list[str], schema: Schema) -> _Header:
+def _find_header(top: list[str], schema: RecordKinds) -> _Header:
     """The first line that names the columns of a known kind of record."""
     widest = _Header(1, [], ",", spaced=False)
     for line, text in enumerate(top, 1):

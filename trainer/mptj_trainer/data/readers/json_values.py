@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from mptj_trainer.data.findings import RecordError
-from mptj_trainer.data.readers.source import Records, Source, too_long
-from mptj_trainer.data.records import MAX_RECORD_CHARACTERS
+from mptj_trainer.data.readers.open_piece import OpenPiece, Records, too_long
+from mptj_trainer.data.records.contents import MAX_RECORD_CHARACTERS
 
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
 """Joined files leave a byte-order mark between records, and hand edits a spare comma."""
 _LONGEST_LITERAL = 16
 
 
-def read_json(source: Source) -> Records:
+def read_json(source: OpenPiece) -> Records:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         record = dict(pairs)
         if len(record) < len(pairs):

@@ -4,12 +4,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from mptj_trainer.data.findings import RecordError
-from mptj_trainer.data.readers.source import CHUNK_BYTES, Records, Source
+from mptj_trainer.data.readers.open_piece import CHUNK_BYTES, OpenPiece, Records
 
 _BATCH_ROWS = 64
 
 
-def read_parquet(source: Source) -> Records:
+def read_parquet(source: OpenPiece) -> Records:
     try:
         yield from _rows(source)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
@@ -20,7 +20,7 @@ def read_parquet(source: Source) -> Records:
         raise RecordError(f"not valid Parquet ({error}). Write or copy it again.") from None
 
 
-def _rows(source: Source) -> Records:
+def _rows(source: OpenPiece) -> Records:
     piece = source.piece
     file = pq.ParquetFile(
         source.stored, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True

@@ -1,11 +1,11 @@
 """Plain text: the whole file is one document."""
 
-from mptj_trainer.data.cutting import cut
 from mptj_trainer.data.findings import RecordError
-from mptj_trainer.data.readers.source import Records, Source
+from mptj_trainer.data.readers.open_piece import OpenPiece, Records
+from mptj_trainer.data.records.cutting import cut
 
 
-def read_text(source: Source) -> Records:
+def read_text(source: OpenPiece) -> Records:
     if source.spec.format not in ("auto", "text"):
         raise RecordError(
             f"this is plain text, but data.format is {source.spec.format}. Remove data.format, or "

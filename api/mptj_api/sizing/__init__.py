@@ -1,0 +1,1 @@
+"""What a job needs and what it can have: GPUs, pools, device memory, host memory and disk."""

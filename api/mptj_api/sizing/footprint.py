@@ -1,0 +1,158 @@
+"""The bytes on one device at each stage of a step, and so at its peak.
+
+Weights, gradients and optimizer state are exact. The rest is counted for a Llama-style block, as
+FSDP and the compiler really hold it; for other blocks it is an estimate.
+"""
+
+from dataclasses import dataclass
+
+from mptj_api.sizing.shape import Attention, Shape
+from mptj_api.spec import Checkpointing
+
+FP32 = 4
+
+
+def lighter(level: Checkpointing) -> Checkpointing:
+    """Where only the first few blocks recompute at a level, the others do at this one."""
+    return "selective" if level == "full" else "none"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes on one device."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    """Saved for the backward pass."""
+    working: int
+    """Gathered weights, gradients before their reduction, logits, and a recomputed block."""
+    absent: int = 0
+    """Gradients that are not yet there at the peak, or activations that are gone by then."""
+    stranded: int = 0
+    """Where collectives receive. It is a stream's own, so no other can use it while it is free."""
+
+    @property
+    def state(self) -> int:
+        return self.weights + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return self.state + self.activations + self.working - self.absent
+
+    @property
+    def reserved(self) -> int:
+        return self.total + self.stranded
+
+
+@dataclass(frozen=True)
+class Rank:
+    """How one rank holds and runs a model."""
+
+    shape: Shape
+    length: int
+    value_bytes: int
+    """Of one value in the compute dtype."""
+    reduce_bytes: int
+    master_bytes: int
+    """Of the FP32 weights that are on the device."""
+    ranks: int
+    shards: int
+    reshards: bool
+    compiled: bool
+    attention: Attention
+    fp8: bool
+    gathers_fp8: bool
+    loss_rows: int
+    """The most that the loss takes at once."""
+
+    def footprint(self, rows: int, level: Checkpointing, blocks: int, *, passes: int) -> Footprint:
+        """With so many blocks recomputed at that level, and so many passes in a step."""
+        shape, size, tokens = self.shape, self.value_bytes, rows * self.length
+        rest = shape.layers - blocks
+        kept = blocks * self._kept(level) + rest * self._kept(lighter(level))
+        activations = tokens * (kept + (FP32 + 2 * size) * shape.width)  # And the final norm.
+        first, last = level, lighter(level) if rest else level
+        unborn = self.master_bytes if passes == 1 and not self._adds_in_place else 0
+        casts = self._adds_in_place and self.ranks > 1 and self.reduce_bytes < FP32
+        cast = self.reduce_bytes * shape.parameters if casts else 0  # Kept until all is summed.
+        # Each stage has its working memory, and lacks some gradients or activations.
+        working, absent = max(
+            (self._loss(tokens), unborn),
+            (self._backward(tokens, last), unborn),
+            (self._backward(tokens, first) + cast, activations - tokens * self._kept(first)),
+            (self._reducing(shape.outside_blocks) + cast, activations),
+            key=lambda stage: stage[0] - stage[1],
+        )
+        master = self.master_bytes
+        working += self._gathered()
+        stranded = size * (shape.outside_blocks + shape.block) if self.shards > 1 else 0
+        return Footprint(master, master, 2 * master, activations, working, absent, stranded)
+
+    @property
+    def _adds_in_place(self) -> bool:
+        """A rank with the whole model on its device has lasting gradients, and no copy to send."""
+        return self.shards == 1 and self.master_bytes > 0
+
+    def _kept(self, level: Checkpointing) -> int:
+        """What one block keeps for the backward pass, for each token."""
+        shape, size = self.shape, self.value_bytes
+        if level == "full":
+            return size * shape.width
+        # The compiler keeps no FP32 copies in norms, no activation function's output, and no
+        # product that the backward pass has no use for. Nor, in FP8, the inputs of products.
+        lean = level == "selective" or (self.compiled and self.fp8)
+        if self.compiled:
+            widths = shape.norms + (0 if lean else 2)
+            outside = size * (widths * shape.width + (2 if lean else 3) * shape.feed_forward)
+        elif lean:
+            outside = size * (3 * shape.width + 2 * shape.feed_forward)
+        else:
+            outside = shape.norms * (FP32 + 2 * size) * shape.width + 4 * size * shape.feed_forward
+        inside = 2 * size * (shape.query_width + shape.key_width)
+        return outside + inside + (0 if level == "selective" else self._attention_extras())
+
+    def _attention_extras(self) -> int:
+        """What attention keeps for each token, besides queries, keys, values and its output."""
+        shape, size = self.shape, self.value_bytes
+        repeated = 2 * size * (shape.query_width - shape.key_width)
+        match self.attention:
+            case "eager":
+                per_score = 2 * size + (0 if self.compiled else FP32)
+                return repeated + per_score * shape.heads * self.length
+            case "masked":
+                return repeated + size * self.length
+            case "causal" if size == FP32:
+                return repeated
+        return 0
+
+    def _gathered(self) -> int:
+        shape, size = self.shape, self.value_bytes
+        block = shape.block * (1 if self.gathers_fp8 else size)
+        whole = 1 if self.reshards else shape.layers
+        arriving = 1 if self.shards > 1 else 0
+        return size * shape.outside_blocks + (whole + arriving) * block
+
+    def _loss(self, tokens: int) -> int:
+        shape, size = self.shape, self.value_bytes
+        per_logit = 2 * size if self.compiled else 2 * FP32 + size
+        logits = per_logit * min(tokens, self.loss_rows) * shape.vocabulary
+        summed = FP32 if tokens > self.loss_rows else 0
+        return (size + summed) * shape.embedding + max(logits, size * shape.embedding)
+
+    def _backward(self, tokens: int, level: Checkpointing) -> int:
+        """One block's, while the output layer's gradient waits for the end of the pass."""
+        shape, size = self.shape, self.value_bytes
+        recomputed = self._kept("none") - self._kept(level)
+        scratch = size * (shape.width + 2 * shape.feed_forward)
+        if self.attention == "eager":
+            scratch += (size if self.compiled else 2 * FP32) * shape.heads * self.length
+        return (
+            size * shape.embedding + tokens * (recomputed + scratch) + self._reducing(shape.block)
+        )
+
+    def _reducing(self, parameters: int) -> int:
+        """Their gradients, a flat copy to send, and this rank's part of the sum."""
+        sent = 0 if self._adds_in_place else self.reduce_bytes * parameters
+        return self.value_bytes * parameters + sent + sent // self.shards

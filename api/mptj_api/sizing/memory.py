@@ -1,0 +1,207 @@
+"""What fits on a rank's device: the micro-batch, the recomputation, and the fewest workers."""
+
+import math
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+
+from mptj_api.protocol import Optimisation, Remedies
+from mptj_api.sizing.footprint import FP32, Rank
+from mptj_api.sizing.footprint import Footprint as Footprint
+from mptj_api.sizing.hardware import GIB, Gpu
+from mptj_api.sizing.shape import Attention
+from mptj_api.sizing.shape import Shape as Shape
+from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
+from mptj_api.spec.presets import BYTE_TOKENIZER, BYTE_VOCABULARY, preset_config
+
+USABLE_SHARE = 0.9
+"""The rest goes to the CUDA context, NCCL's buffers and fragmentation."""
+LOGITS_PER_CHUNK = {"cuda": 2**29, "cpu": 2**24}
+"""The most logits that the loss holds at once."""
+MAX_WORKERS = 1024
+MAX_PADDING = 0.03
+"""The share of a step's rows that the default micro-batch may add as padding."""
+
+BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
+
+_ENOUGH_TOKENS = 4096
+"""A shorter pass mostly waits for its weights, which costs more than recomputing does."""
+
+
+def rows_per_chunk(logits: int, vocabulary: int) -> int:
+    """A power of two: it suits matrix kernels, and seldom leaves a second shape to compile."""
+    return 1 << max((logits // vocabulary).bit_length() - 1, 0)
+
+
+def shard_count(strategy: Strategy, ranks: int, per_worker: int) -> int:
+    """How many ranks share one copy of the model."""
+    return {"none": 1, "hybrid": per_worker}.get(strategy, ranks)
+
+
+@dataclass(frozen=True)
+class Choice:
+    micro_batch_size: int
+    checkpointing: Checkpointing
+    footprint: Footprint
+    fits: bool
+    recomputed_blocks: int = 0
+    """How many blocks `checkpointing` applies to. The others take the level below."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A job's model in one mode, on some number of workers whose devices have `memory` bytes."""
+
+    spec: JobSpec
+    shape: Shape
+    mode: Mode
+    workers: int
+    memory: int
+    device: str = "cuda"
+    packed: bool = False
+    """Whether a row may hold several chats, which must not see each other."""
+    without: frozenset[str] = frozenset()
+    """Optimisations that are left out."""
+
+    @property
+    def ranks(self) -> int:
+        return self.workers * self.spec.gpus_per_worker
+
+    @property
+    def shards(self) -> int:
+        return shard_count(self.spec.sharding.strategy, self.ranks, self.spec.gpus_per_worker)
+
+    @property
+    def compiled(self) -> bool:
+        asked = self.spec.training.compile
+        wanted = self.device != "cpu" if asked is None else asked
+        return wanted and Optimisation.COMPILE not in self.without
+
+    @property
+    def attention(self) -> Attention:
+        can_flex = self.device != "cpu" and self.compiled
+        flex = can_flex and Optimisation.FLEX_ATTENTION not in self.without
+        return self.shape.attention(self.spec.data.sequence_length, packed=self.packed, flex=flex)
+
+    @property
+    def rows_per_rank(self) -> int:
+        return math.ceil(self.spec.training.global_batch_size / self.ranks)
+
+    def footprint(
+        self, rows: int, checkpointing: Checkpointing, blocks: int | None = None
+    ) -> Footprint:
+        """With the first so many blocks, or all, recomputed at that level."""
+        blocks = self.shape.layers if blocks is None else blocks
+        passes = math.ceil(self.rows_per_rank / rows)
+        return self._rank.footprint(rows, checkpointing, blocks, passes=passes)
+
+    def choose(self, remedies: Remedies | None = None) -> Choice:
+        """The least recomputation that fits and, with it, the largest micro-batch.
+
+        What the spec or a remedy fixes is kept even if it does not seem to fit: trying is the
+        better judge, and running out of memory is recovered from.
+        """
+        remedies = remedies or Remedies()
+        sizes = self._micro_batches(remedies.micro_batch_size)
+        level, blocks = self._recomputation(sizes, remedies)
+        fitting = (rows for rows in reversed(sizes) if self._fits(rows, level, blocks))
+        rows = next(fitting, sizes[0])
+        footprint, fits = self.footprint(rows, level, blocks), self._fits(rows, level, blocks)
+        return Choice(rows, level, footprint, fits, blocks)
+
+    def fewest_workers(self) -> int | None:
+        """The fewest workers on which the whole job fits, if any number does."""
+        plans = (replace(self, workers=n) for n in range(1, MAX_WORKERS + 1))
+        hopeful = (plan for plan in plans if 4 * plan._master_bytes() <= self.memory)
+        return next((plan.workers for plan in hopeful if plan.choose().fits), None)
+
+    def shortfall(self) -> str | None:
+        """Why and what to do, if weights, gradients and optimizer state alone can't fit."""
+        state = 4 * self._master_bytes()
+        if state <= self.memory:
+            return None
+        if fewest := self.fewest_workers():
+            cure = f"It needs at least {fewest} workers"
+        elif self.spec.sharding.strategy != "full":
+            cure = "No number of workers helps with this sharding.strategy: set it to full"
+        else:
+            cure = "No number of workers is enough: use larger GPUs"
+        return (
+            f"Weights, gradients and optimizer state take {state / GIB:.1f} GiB a rank on "
+            f"{self.workers} x {self.spec.gpus_per_worker} ranks, and each has "
+            f"{self.memory / GIB:.1f} GiB. {cure}, or set sharding.cpuOffload."
+        )
+
+    @cached_property
+    def _rank(self) -> Rank:
+        shape, sharding, fp8 = self.shape, self.spec.sharding, self.mode == "fp8"
+        heights = (shape.width, shape.query_width, shape.key_width, shape.feed_forward)
+        gathers_fp8 = fp8 and Optimisation.FP8_ALL_GATHER not in self.without
+        gathers_fp8 &= self.shards > 1 and not any(rows % self.shards for rows in heights)
+        return Rank(
+            shape=shape,
+            length=self.spec.data.sequence_length,
+            value_bytes=BYTES[compute_dtype(self.mode)],
+            reduce_bytes=BYTES[self.spec.precision.reduce_dtype],
+            master_bytes=self._master_bytes(),
+            ranks=self.ranks,
+            shards=self.shards,
+            reshards=sharding.strategy in ("full", "hybrid"),
+            compiled=self.compiled,
+            attention=self.attention,
+            fp8=fp8,
+            gathers_fp8=gathers_fp8 and not sharding.cpu_offload,
+            loss_rows=rows_per_chunk(LOGITS_PER_CHUNK[self.device], shape.vocabulary),
+        )
+
+    def _micro_batches(self, cap: int | None) -> list[int]:
+        """The sizes to choose from, rising. A rank's last pass is filled up with padding rows."""
+        share, asked = self.rows_per_rank, self.spec.training.micro_batch_size
+        most = min(limit for limit in (share, asked, cap) if limit)
+        if asked:  # As few passes as that allows, with as little padding as can be.
+            return [math.ceil(share / math.ceil(share / most))]
+        even = self.spec.training.global_batch_size % self.ranks == 0
+        allowed = share / (1 - MAX_PADDING) if even else share
+        few = range(1, math.isqrt(share) + 2)
+        sizes = {*few, *(math.ceil(share / passes) for passes in few)}
+        balanced = {math.ceil(share / math.ceil(share / rows)) for rows in sizes if rows <= most}
+        return sorted(rows for rows in balanced if math.ceil(share / rows) * rows <= allowed)
+
+    def _recomputation(self, sizes: list[int], remedies: Remedies) -> tuple[Checkpointing, int]:
+        """The level, and how many blocks take it."""
+        asked, layers = self.spec.sharding.activation_checkpointing, self.shape.layers
+        if remedies.full_checkpointing:
+            return "full", layers
+        if asked != "auto":
+            return asked, 0 if asked == "none" else layers
+        # Never the last block: its backward pass comes first, so that would save nothing.
+        most = layers - 1
+        if most < 1 or self._fits(sizes[0], "none", 0):
+            return "none", 0
+        enough = max(_ENOUGH_TOKENS / self.spec.data.sequence_length, sizes[0])
+        rows = max(size for size in sizes if size <= enough)
+        level: Checkpointing = "selective" if self._fits(rows, "selective", most) else "full"
+        too_few = bisect_left(range(1, most), True, key=partial(self._fits, rows, level))
+        return level, too_few + 1
+
+    def _fits(self, rows: int, checkpointing: Checkpointing, blocks: int) -> bool:
+        return self.footprint(rows, checkpointing, blocks).reserved <= USABLE_SHARE * self.memory
+
+    def _master_bytes(self) -> int:
+        if self.spec.sharding.cpu_offload and self.device != "cpu":
+            return 0
+        return FP32 * math.ceil(self.shape.parameters / self.shards)
+
+
+def state_shortfall(spec: JobSpec, gpu: Gpu, workers: int) -> str | None:
+    """`Deployment.shortfall` from the spec alone. None also where only the trainer can tell."""
+    if spec.model.preset is None:
+        return None
+    overrides = spec.model.config
+    if spec.model.tokenizer not in (None, BYTE_TOKENIZER):
+        overrides = {"vocab_size": BYTE_VOCABULARY} | overrides  # A lower bound.
+    try:
+        shape = Shape.of(preset_config(spec.model.preset, overrides))
+        return Deployment(spec, shape, spec.precision.mode, workers, gpu.memory_bytes).shortfall()
+    except (ArithmeticError, TypeError, ValueError):
+        return None  # The trainer names the bad override.

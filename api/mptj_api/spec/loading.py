@@ -1,0 +1,226 @@
+"""Reading jobs from a file, accepting and refusing what `kubectl apply` does."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from mptj_api import names, uris
+from mptj_api.errors import BadInputError
+from mptj_api.spec import Manifest
+from mptj_api.spec.base import Part
+from mptj_api.spec.documents import MAX_BYTES, DocumentError, LocatedValue, read_documents
+from mptj_api.spec.job import Metadata
+
+_Path = tuple[str | int, ...]
+_Problem = tuple[int | None, str]
+
+_MOST_PROBLEMS = 50
+_TYPES = {
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "a string",
+    "bool_type": "true or false",
+    "list_type": "a list",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+}
+_SET_BY_KUBERNETES = (
+    *("creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "finalizers"),
+    *("generateName", "generation", "managedFields", "ownerReferences", "resourceVersion"),
+    *("selfLink", "uid"),
+)
+
+_WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_Key = Annotated[str, Field(pattern=rf"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_WORD}$")]
+_Label = Annotated[str, Field(pattern=rf"^({_WORD})?$")]
+
+
+class _Metadata(Metadata, Part):
+    """What the API server checks of any object's metadata."""
+
+    namespace: str = Field(
+        default="default", max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
+    )
+    labels: dict[_Key, _Label] = Field(default_factory=dict)
+    annotations: dict[_Key, str] = Field(default_factory=dict)
+
+
+class _Applied(Manifest):
+    metadata: _Metadata
+
+
+def load_manifests(path: Path) -> list[Manifest]:
+    """Every job in a YAML or JSON file, of which there must be one. Other kinds are skipped."""
+    try:
+        with path.open("rb") as file:
+            documents = read_documents(file.read(MAX_BYTES + 1))
+    except OSError as error:
+        raise BadInputError(f"{path}: {error.strerror}. Give the path of a manifest.") from None
+    except DocumentError as error:
+        raise _refusal(path, [(error.line, str(error))]) from None
+    problems: list[_Problem] = [(repeat.line, str(repeat)) for repeat in documents.repeats]
+    jobs = []
+    for node in _objects(documents.roots):
+        if not isinstance(node.value, dict) or not (node.value.get("kind") or _is_job(node.value)):
+            problems.append((node.line, "not a Kubernetes object. Give it apiVersion and kind."))
+        elif _is_job(node.value):
+            jobs += _validate(node, problems)
+    if not jobs and not problems:
+        problems.append((None, f"holds no {names.KIND}. Is it the right file?"))
+    if problems:
+        raise _refusal(path, problems)
+    return jobs
+
+
+def _refusal(path: Path, problems: list[_Problem]) -> BadInputError:
+    ordered = sorted(dict.fromkeys(problems), key=lambda problem: problem[0] or 0)
+    lines = [f"{path}:{line}: {text}" if line else f"{path}: {text}" for line, text in ordered]
+    if rest := lines[_MOST_PROBLEMS:]:
+        lines[_MOST_PROBLEMS:] = [f"and {len(rest)} more"]
+    return BadInputError(uris.redact("\n".join(lines)))
+
+
+def _objects(nodes: list[LocatedValue]) -> Iterator[LocatedValue]:
+    """The objects, with lists such as `kubectl get -o yaml` prints opened up."""
+    for node in nodes:
+        listed = isinstance(node.value, dict) and str(node.value.get("kind")).endswith("List")
+        if listed and isinstance(node.value.get("items"), list):
+            yield from _objects(list(node.children["items"].children.values()))
+        else:
+            yield node
+
+
+def _is_job(document: dict[str, Any]) -> bool:
+    """Whether it is meant to be ours, so that a misspelt kind is reported rather than skipped."""
+    group = str(document.get("apiVersion")).partition("/")[0]
+    return group == names.GROUP or str(document.get("kind")).lower() == names.KIND.lower()
+
+
+def _validate(node: LocatedValue, problems: list[_Problem]) -> list[Manifest]:
+    document = _without_nulls(node.value)
+    document.pop("status", None)
+    if isinstance(metadata := document.get("metadata"), dict):
+        unread = [*_SET_BY_KUBERNETES, *["namespace"] * (metadata.get("namespace") == "")]
+        document["metadata"] = {key: metadata[key] for key in metadata if key not in unread}
+    try:
+        job = _Applied.model_validate(document, strict=True, by_alias=True, by_name=False)
+    except ValidationError as failure:
+        problems += _explain(node, failure.errors())
+        return []
+    metadata = Metadata(name=job.metadata.name, namespace=job.metadata.namespace)
+    return [Manifest(**{**dict(job), "metadata": metadata})]
+
+
+def _without_nulls(value: Any) -> Any:
+    """`kubectl apply` removes null fields everywhere, even from free-form ones like `config`."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _explain(root: LocatedValue, errors: list[ErrorDetails]) -> Iterator[_Problem]:
+    guesses = {e["loc"]: _meant(e["loc"]) for e in errors if e["type"] == "extra_forbidden"}
+    told = set(guesses.values())  # A field that is missing because it is misspelt is one problem.
+    for error in errors:
+        node, path = root, error["loc"]
+        depth = 0
+        while depth < len(path) and path[depth] in node.children:
+            node, depth = node.children[path[depth]], depth + 1
+        if error["type"] == "extra_forbidden":
+            yield node.line, f"{_dotted(path)}: {_unknown(path, guesses[path])}"
+        elif error["type"] == "missing":
+            if path not in told:
+                yield node.line, f"{_dotted(path)}: is required. Add it."
+        elif (path := path[:depth]) not in told:  # The rest names the branch of a union.
+            told.add(path)
+            yield node.line, f"{_dotted(path)}: {_cause(error)}"
+
+
+def _dotted(path: _Path) -> str:
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
+
+
+def _unknown(path: _Path, meant: _Path | None) -> str:
+    if meant is None:
+        return f"unknown field. The fields here are {', '.join(_fields_beside(path))}."
+    return (
+        f"unknown field. Did you mean {meant[-1] if meant[:-1] == path[:-1] else _dotted(meant)}?"
+    )
+
+
+def _cause(error: ErrorDetails) -> str:
+    kind, value, path = error["type"], error["input"], error["loc"]
+    shown = _shown(value)
+    if kind in _TYPES:
+        return f"must be {_TYPES[kind]}, not {shown}.{_type_cure(kind, value, path)}"
+    if kind == "value_error":
+        return f"{error['ctx']['error']}."
+    if kind == "string_pattern_mismatch" and path[1] in ("labels", "annotations"):
+        return (
+            f"{shown} is not valid. Use up to 63 letters and digits, with `-`, `_` or `.` between."
+        )
+    if kind == "string_pattern_mismatch" and path[0] == "metadata":
+        return f"{shown} is not a valid name. Use lower-case letters and digits, with `-` between."
+    if kind == "string_pattern_mismatch":
+        pattern = error["ctx"]["pattern"]
+        schemes = [f"{name}://" for name in ("s3", "gs", "hf", "sample") if f"{name}://" in pattern]
+        return f"{shown} is not a path or a URI of: pvc://claim/path, {', '.join(schemes)}."
+    message = error["msg"].replace(" after validation", "").partition(" should ")[2] or error["msg"]
+    return f"must {message}." if ", not " in message else f"must {message}, not {shown}."
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    return uris.redact(json.dumps(value, ensure_ascii=False))[:80]
+
+
+def _type_cure(kind: str, value: object, path: _Path) -> str:
+    if isinstance(value, bool | int | float) and (kind == "string_type" or "resources" in path):
+        return " Put quotes around it."
+    if kind in ("int_type", "float_type", "bool_type") and isinstance(value, str):
+        return " Write it without quotes, commas or units."
+    if path[:3] in (("spec", "data", "train"), ("spec", "data", "eval")):
+        return " Write each source as `- uri: ...`."
+    return " Begin each item with `- `." if kind == "list_type" else ""
+
+
+@cache
+def _known_paths() -> list[_Path]:
+    """Every field of a manifest, with 0 for any index."""
+    schema = _Applied.model_json_schema()
+
+    def walk(node: dict[str, Any], path: _Path) -> Iterator[_Path]:
+        node = schema["$defs"].get(node.get("$ref", "").rpartition("/")[2], node)
+        if "items" in node:
+            yield from walk(node["items"], (*path, 0))
+        for name, child in node.get("properties", {}).items():
+            yield (*path, name)
+            yield from walk(child, (*path, name))
+
+    return list(walk(schema, ()))
+
+
+def _fields_beside(path: _Path) -> list[str]:
+    parent = tuple(0 if isinstance(key, int) else key for key in path[:-1])
+    return [str(known[-1]) for known in _known_paths() if known[:-1] == parent]
+
+
+def _meant(path: _Path) -> _Path | None:
+    """The field that an unknown one was likely meant to be: misspelt, or wrongly indented."""
+
+    def plain(name: object) -> str:
+        return str(name).lower().replace("_", "").replace("-", "").strip()
+
+    beside = {plain(name): name for name in _fields_beside(path)}
+    elsewhere = [known for known in _known_paths() if plain(known[-1]) == plain(path[-1])]
+    if len(elsewhere) == 1 and plain(path[-1]) not in beside:
+        return elsewhere[0]
+    close = difflib.get_close_matches(plain(path[-1]), beside, 1)
+    return (*path[:-1], beside[close[0]]) if close else None

@@ -1,0 +1,1 @@
+"""`mptj run`: training on this machine."""

@@ -1,0 +1,113 @@
+"""`mptj run`: devices, environment, signals and metrics around a local job."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, start_http_server
+from rich.console import Console
+
+from mptj_api import names, uris
+from mptj_api.errors import BadInputError
+from mptj_api.metrics import JobCollector
+from mptj_api.recovery import Decision
+from mptj_api.spec import JobSpec, Manifest
+from mptj_cli.run.display import audience_for
+from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
+from mptj_trainer.agent.lines import figures
+
+_DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+
+
+def _count_gpus() -> int:
+    """In another process, and only where there is a driver: importing torch takes seconds."""
+    if not any(map(Path.exists, map(Path, _DRIVER_FILES))):
+        return 0
+    script = "import torch; print(torch.cuda.device_count())"
+    answer = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    return int(answer.stdout.split()[-1])
+
+
+def choose_devices(spec: JobSpec, device: Device | None, ranks: int | None) -> tuple[Device, int]:
+    """GPUs, if there are any and the job may use them. A job that names GPU pools needs one."""
+    wanted = spec.workers * spec.gpus_per_worker
+    gpus = (
+        0 if device == "cpu" or (not device and spec.pools == [names.CPU_POOL]) else _count_gpus()
+    )
+    if gpus:
+        if ranks and ranks > gpus:
+            raise BadInputError(f"--ranks {ranks} needs {ranks} GPUs, and torch finds {gpus}.")
+        return "cuda", ranks or min(wanted, gpus)
+    if device == "cuda" or (not device and spec.pools and names.CPU_POOL not in spec.pools):
+        raise BadInputError(
+            "The job asks for GPUs, and torch finds none here. To train on the CPU all the same, "
+            "pass --device cpu."
+        )
+    return "cpu", ranks or min(wanted, max(os.cpu_count() or 1, 2))
+
+
+def _set_environment(spec: JobSpec) -> None:
+    """Values from Secrets and ConfigMaps can't be had here: the shell's stand in for them."""
+    os.environ.update({each.name: each.value for each in spec.env if each.value is not None})
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+
+
+def _serve_metrics(job: LocalJob, port: int) -> None:
+    registry = CollectorRegistry()
+    registry.register(JobCollector(lambda: [job.sample()]))
+    try:
+        start_http_server(port, LOOPBACK, registry)
+    except OSError as error:
+        raise BadInputError(f"--metrics-port {port}: {error.strerror}. Choose another.") from error
+
+
+async def _run_until_signal(
+    job: LocalJob, signals: list[int], say: Callable[[str], None]
+) -> Decision:
+    def on_signal(number: int) -> None:
+        say("Stopping now." if signals else "Saving a checkpoint; signal again to stop at once.")
+        signals.append(number)
+        job.stop()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    return await job.run()
+
+
+def run(
+    manifest: Manifest,
+    spec: JobSpec,
+    device: Device | None,
+    ranks: int | None,
+    metrics_port: int | None,
+) -> int:
+    """Train, and return the exit code."""
+    device, ranks = choose_devices(spec, device, ranks)
+    spec, name = spec.but(gpus_per_worker=ranks), manifest.metadata.name
+    output = uris.redact(spec.output.uri.rstrip("/"))
+    _set_environment(spec)
+    signals: list[int] = []
+    with audience_for(Console()) as audience:
+        job = LocalJob(name, manifest.metadata.namespace, spec, device, audience)
+        if metrics_port:
+            _serve_metrics(job, metrics_port)
+        kind = "GPU" if device == "cuda" else "CPU rank"
+        audience.say(f"Training {name} on {ranks} {kind}{'s' * (ranks > 1)}, into {output}")
+        decision = asyncio.run(_run_until_signal(job, signals, audience.say))
+    report, ending = job.report, decision.cause.ending
+    if decision.verdict == "retry":
+        saved = f"at step {report.checkpoint.step}" if report.checkpoint else "with nothing saved"
+        print(f"Stopped {saved}. Run the same command to go on.")
+        return 128 + signals[0]
+    if decision.verdict == "fail":
+        print(f"{ending.reason}: {ending.message}\n{decision.response}", file=sys.stderr)
+    elif report.progress:
+        print(f"Finished {report.progress.step} steps: {figures(report.progress)}")
+        if omitted := job.status.recovery.omissions.describe():
+            print(omitted)
+        print(f"The model is in {output}/model")
+    return exit_code(decision)

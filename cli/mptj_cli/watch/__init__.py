@@ -1,0 +1,1 @@
+"""`mptj watch`: following a job on a cluster."""

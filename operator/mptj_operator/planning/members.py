@@ -1,0 +1,105 @@
+"""What has become of a round's member, from its pod, its node and its report."""
+
+import re
+from dataclasses import dataclass
+
+from mptj_api.protocol import Ending, Reason, Report
+from mptj_api.recovery import Outcome
+from mptj_api.status import Member
+from mptj_operator.state.observation import Contact, Observation
+from mptj_operator.state.pod import Exit, Pod
+
+_DISRUPTIONS = {
+    "PreemptionByScheduler": Reason.PREEMPTED,
+    "PreemptionByKueue": Reason.PREEMPTED,
+    "DeletionByPodGC": Reason.NODE_LOST,
+}
+# The kubelet tells whose usage was to blame only in the words of its message.
+_OWN_USAGE = re.compile(
+    "exceeds the (total )?limit|exceeded its local ephemeral|has larger consumption|exceeds its req"
+)
+
+
+@dataclass(frozen=True)
+class MemberState:
+    """What is known of one member of the current round."""
+
+    member: Member
+    pod: Pod | None
+    contact: Contact | None
+    report: Report | None
+    """Its latest, if that is of this round."""
+    fate: Ending | None
+    """What Kubernetes says became of it."""
+    over: bool
+    """Nothing more will be heard from it in this round."""
+
+    @property
+    def ending(self) -> Ending | None:
+        ending = self.report.ending if self.report else None
+        return ending if ending and self.report and ending.round == self.report.round else None
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        endings = filter(None, (self.fate, self.ending))
+        return [Outcome(ending, self.member.name, self.member.node) for ending in endings]
+
+
+def state_of(seen: Observation, member: Member) -> MemberState:
+    number = seen.job.status.round
+    pod = seen.pods.get(member.name)
+    if pod and pod.uid != member.uid:
+        pod = None
+    contact = seen.contacts.get(member.uid)
+    reports = (pod and pod.exit and pod.exit.report, contact and contact.report)
+    report = next((r for r in reports if r and r.round == number), None)
+    ended = bool(report and report.ending and report.ending.round == number)
+
+    node = seen.nodes.get(member.node)
+    dead = pod is None or pod.dead
+    # A node that is not ready may only have lost its kubelet, or the API server.
+    silent = dead or bool(contact and contact.failing_since)
+    lost = silent and not ended and not (node and node.ready)
+    why: tuple[Reason, str] | None
+    if lost:
+        why = Reason.NODE_LOST, f"Node {member.node} is {'not ready' if node else 'gone'}."
+    elif pod is None:
+        why = Reason.POD_DELETED, "The pod was deleted."
+    else:
+        why = disruption(pod) or (None if ended else death(pod))
+    fate = why and Ending(round=number, reason=why[0], message=why[1], time=seen.now.timestamp())
+    if fate and fate.reason is Reason.OUT_OF_MEMORY:
+        fate = fate.but(host_memory=True)  # Kubernetes knows of no other.
+    return MemberState(member, pod, contact, report, fate, over=ended or dead or lost)
+
+
+def disruption(pod: Pod) -> tuple[Reason, str] | None:
+    """Why the cluster is taking a pod away. A condition alone may be of an attempt that failed."""
+    if pod.failure and pod.failure.reason == "UnexpectedAdmissionError":
+        return Reason.GPU_FAULT, pod.failure.message
+    if pod.failure and pod.failure.reason == "Evicted" and _OWN_USAGE.search(pod.failure.message):
+        return Reason.EVICTED_FOR_USAGE, pod.failure.message
+    if pod.disruption and (pod.deleting or pod.dead):
+        return _DISRUPTIONS.get(pod.disruption.reason, Reason.EVICTED), pod.disruption.message
+    if pod.failure and pod.failure.reason != "DeadlineExceeded":
+        return Reason.EVICTED, pod.failure.message or pod.failure.reason
+    if pod.deleting or pod.gone:
+        return Reason.POD_DELETED, "The pod was deleted."
+    return None
+
+
+def death(pod: Pod) -> tuple[Reason, str] | None:
+    """Why a pod is dead that nobody took away, and whose agent left no ending for the round."""
+    if pod.exit:
+        return _exit_reason(pod.exit)
+    if pod.dead:
+        return Reason.CRASHED, "The pod failed before the trainer ran. Check its init containers."
+    return None
+
+
+def _exit_reason(end: Exit) -> tuple[Reason, str]:
+    if end.reason == "OOMKilled":
+        return Reason.OUT_OF_MEMORY, "The container went over its limit of host memory."
+    if end.report and (end.code == 0 or end.report.ending):
+        return Reason.STOPPED, "The agent exited before it could take up the round."
+    return Reason.CRASHED, f"The container exited with code {end.code}. {end.last_words}"

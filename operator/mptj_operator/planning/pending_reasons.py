@@ -1,0 +1,150 @@
+"""Why a job's pods are not all up, and what the user can do about it."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from http import HTTPStatus
+
+from mptj_operator.config import Pool
+from mptj_operator.planning import pools
+from mptj_operator.planning.draft import Draft
+from mptj_operator.resources import schedulers
+from mptj_operator.resources.schedulers.base import queue_of
+from mptj_operator.state.observation import Refusal
+from mptj_operator.state.pod import Explanation, Pod
+
+ROUTINE = ("Starting", "Queued", "Growing")
+"""Reasons that are no cause for a Warning."""
+
+_IMAGE = re.compile("Image|Registry|SignatureValidation")
+_CLAIM = re.compile(
+    r'persistentvolumeclaim "[^"]*" (not found|is being deleted)|unbound immediate Persistent'
+)
+_SCHEDULER_ASIDES = re.compile(" no new claims to deallocate| preemption:")
+_BUSY = ("ContainerCreating", "PodInitializing")
+
+
+@dataclass(frozen=True)
+class PlacementPods:
+    """The pods of a placement, by how far they have come."""
+
+    up: list[Pod]
+    coming: list[Pod]
+    """Neither up nor dead."""
+    missing: int
+    """Not created yet."""
+    refusal: Refusal | None
+
+    @classmethod
+    def of(cls, draft: Draft) -> "PlacementPods":
+        wanted = list(draft.wanted_pods().values())
+        alive = [pod for pod in wanted if pod and not pod.dead]
+        missing = sum(pod is None for pod in wanted)
+        refusal, placement = draft.seen.refusal, draft.status.placement
+        applies = missing and refusal and placement and refusal.group == placement.group
+        return cls(
+            up=[pod for pod in alive if pod.up],
+            coming=[pod for pod in alive if not pod.up],
+            missing=missing,
+            refusal=refusal if applies else None,
+        )
+
+    @property
+    def placed(self) -> int:
+        return len(self.up) + sum(bool(pod.node) for pod in self.coming)
+
+    @property
+    def settled(self) -> bool:
+        """No more pods are about to come up."""
+        stuck = all(is_stuck(pod) for pod in self.coming)
+        return stuck and (not self.missing or self.refusal is not None)
+
+
+def lacks_claim(pod: Pod) -> bool:
+    return bool(pod.unschedulable and _CLAIM.search(pod.unschedulable))
+
+
+def is_stuck(pod: Pod) -> bool:
+    return pod.unschedulable is not None or bool(pod.waiting and pod.waiting.reason not in _BUSY)
+
+
+def starting_since(pod: Pod) -> datetime | None:
+    """When the start-up timeout began to run. Waiting for room has no limit; for a claim it has."""
+    return pod.created if lacks_claim(pod) else pod.placed_at
+
+
+def is_invalid(refusal: Refusal) -> bool:
+    """Whether the pod itself is at fault, so that asking again is no use."""
+    malformed = refusal.code in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+    return malformed or "violates PodSecurity" in refusal.message
+
+
+def explain(draft: Draft, pool: Pool, wanted: PlacementPods) -> Explanation:
+    """The obstacle that most needs the user's attention."""
+    if note := next(filter(None, map(obstacle, wanted.coming)), None):
+        return note
+    if wanted.refusal:
+        return _refused(draft, wanted.refusal)
+    queue = queue_of(draft.spec, draft.config) or "default"
+    if any(pod.gated for pod in wanted.coming):
+        return schedulers.for_job(draft.spec, draft.config).why_gated(wanted.coming[0], queue)
+    if pod := next((pod for pod in wanted.coming if pod.unschedulable is not None), None):
+        return _unplaced(draft, pool, wanted, pod, queue)
+    return Explanation("Starting", f"Starting {draft.spec.workers} pods in pool {pool.name}.")
+
+
+def obstacle(pod: Pod) -> Explanation | None:
+    """What keeps one pod from starting, other than room."""
+    if lacks_claim(pod):
+        said = _CLAIM.search(pod.unschedulable or "")
+        what = said[0] if said and said[1] else "a claim is not bound"
+        return Explanation(
+            "ClaimUnavailable",
+            f"The pods can't be placed: {what}. Create the claim in the job's namespace, with a "
+            "ReadWriteMany class for several workers; `kubectl describe pvc` shows its state.",
+        )
+    if not pod.waiting or pod.waiting.reason in _BUSY:
+        return None
+    said_by_kubelet = f"{pod.name}: {pod.waiting.message or pod.waiting.reason}."
+    if _IMAGE.search(pod.waiting.reason):
+        cure = "Check spec.image or the chart's trainer.image, and the pull secrets."
+        return Explanation("ImageUnavailable", f"{said_by_kubelet} {cure}")
+    cure = "Create what is missing, or mend spec.env, spec.envFrom or spec.podTemplate."
+    return Explanation("ContainerConfig", f"{said_by_kubelet} {cure}")
+
+
+def _refused(draft: Draft, refusal: Refusal) -> Explanation:
+    if "quota" not in refusal.message:
+        cure = "Create what is missing, or change the spec; the operator keeps trying."
+        return Explanation("PodRefused", f"The API server says: {refusal.message}. {cure}")
+    # The figures in use change with every pod in the namespace, and would cost a write each time.
+    said = refusal.message.partition("forbidden: ")[2].partition(", used:")[0] or refusal.message
+    return Explanation(
+        "QuotaExceeded",
+        f"A ResourceQuota in {draft.job.key.namespace} refuses a pod: {said}. Wait for other jobs, "
+        "lower spec.workers or spec.minWorkers, set spec.resources, or have the quota raised.",
+    )
+
+
+def _unplaced(draft: Draft, pool: Pool, wanted: PlacementPods, pod: Pod, queue: str) -> Explanation:
+    if not pools.has_nodes(draft, pool):
+        cure = (
+            "The autoscaler should add some; if it does not, see its Events."
+            if pool.autoscaled
+            else "Add nodes, name another pool in spec.pools or, if an autoscaler can add them, "
+            "mark the pool `autoscaled` in the chart's values."
+        )
+        if refusal := pools.refusal_beside_nodes(draft):
+            cure += f" Another pool has nodes, but can't run the job. {refusal}"
+        return Explanation("NoNodes", f"No usable node has the labels of pool {pool.name}. {cure}")
+    queued = schedulers.named(pod.gang_scheduler).why_none_placed(pod, queue)
+    if queued and not wanted.placed:
+        return queued
+    said = _SCHEDULER_ASIDES.split(pod.unschedulable or "")[0][:600]
+    faulty = ", ".join(draft.status.recovery.faulty_nodes[-3:])
+    return Explanation(
+        "NoRoom",
+        f"Pool {pool.name} has room for {wanted.placed} of {draft.spec.workers} workers. Wait, "
+        f"lower spec.minWorkers, or add to spec.pools. The scheduler says: {said}"
+        + (f" Staying off nodes with GPU faults: {faulty}." if faulty else ""),
+    )

@@ -1,0 +1,198 @@
+"""Between rounds: find a pool with room, and begin a round there or give the pods back."""
+
+from mptj_api.protocol import Reason
+from mptj_api.status import Phase, Placement, Search
+from mptj_operator.planning import pending_reasons, pools, progress, replicas, rounds
+from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.pending_reasons import PlacementPods
+from mptj_operator.planning.pools import Option
+from mptj_operator.resources import pods, schedulers
+from mptj_operator.state.job import name_prefix
+from mptj_operator.state.pod import Explanation
+
+_LONGEST_TIMEOUT = 10
+"""The longest wait for room in one pool, in multiples of that pool's timeout."""
+_LONGEST_REST = 6
+"""The longest pause after giving pods back, in thirds of `timing.placement`."""
+
+
+def place(draft: Draft) -> None:
+    replicas.clear_away(draft)
+    if draft.status.phase.finished:
+        return
+    able = pools.options(draft.spec, draft.config)
+    if isinstance(able, Explanation):
+        draft.update(placement=None)
+        draft.wait(able, warning=True)
+        return
+    if pools.all_faulty(draft, able):
+        _fail_for_gpus(draft)
+        return
+    choices = pools.promising(draft, able)
+    option = _keep(draft, able, choices)
+    replicas.trim(draft)
+    if replicas.held_back(draft):
+        draft.wake_at(draft.status.not_before)
+        _explain_pause(draft)
+        return
+    option = option or _open(draft, choices)
+    replicas.want_enough(draft)
+    _gather(draft, option, choices)
+    if draft.status.placement:
+        replicas.create_missing(draft, option)
+
+
+def _fail_for_gpus(draft: Draft) -> None:
+    nodes = ", ".join(draft.status.recovery.faulty_nodes[-5:])
+    last = next((r for r in reversed(draft.status.rounds) if r.reason == Reason.GPU_FAULT), None)
+    message = (
+        f"Every node of the job's pools has a missing or faulty GPU: {nodes}. Check the driver and "
+        f"the device plugin, then run the job again. {last.message if last else ''}"
+    )
+    draft.finish(Phase.FAILED, Reason.GPU_FAULT.value, message)
+
+
+def _keep(draft: Draft, able: list[Option], choices: list[Option]) -> Option | None:
+    """The placement's pool, if the placement is still of use. If it is not, it is dropped."""
+    placement = draft.status.placement
+    if not placement:
+        return None
+    option = next((o for o in able if o.pool.name == placement.pool), None)
+    if (
+        option
+        and replicas.is_current(draft, placement, option)
+        and (option in choices or PlacementPods.of(draft).placed)
+        and not _broken_gang(draft, placement)
+    ):
+        return option
+    draft.update(placement=None)
+    return None
+
+
+def _broken_gang(draft: Draft, placement: Placement) -> bool:
+    """Whether this pass has retired a pod without which the scheduler won't keep the group."""
+    before = draft.job.status.placement
+    retired = {*before.serials} - {*placement.serials} if before else ()
+    scheduler = schedulers.named(placement.gang_scheduler)
+    return not all(scheduler.lets_go(draft.seen.pods.get(draft.job.pod_name(n))) for n in retired)
+
+
+def _open(draft: Draft, choices: list[Option]) -> Option:
+    search = draft.status.search
+    option = next((o for o in choices if o.pool.name not in search.tried), None)
+    if option is None:
+        option, search = choices[0], Search(passes=search.passes + 1)
+    placement = Placement(
+        pool=option.pool.name,
+        group=f"{name_prefix(draft.job.key.name, draft.job.uid)}-g{draft.status.next_serial}",
+        gang_scheduler=schedulers.for_job(draft.spec, draft.config).name,
+        shape=pods.shape(draft.spec, draft.status, draft.config, option.pool),
+    )
+    if draft.status.next_serial == 0:
+        _warn_of_ignored_settings(draft)
+    draft.update(placement=placement, search=search, pool=option.pool.name, not_before=None)
+    progress.set_precision(draft, draft.status.recovery.remedies.precision or option.mode)
+    return option
+
+
+def _warn_of_ignored_settings(draft: Draft) -> None:
+    if unknown := pools.unknown_names(draft.spec, draft.config):
+        text = f"There is no pool named {', '.join(unknown)}; using the rest of spec.pools."
+        draft.event("NoSuchPool", text, warning=True)
+    if draft.spec.scheduling.queue and draft.config.gang_scheduler == "none":
+        text = "spec.scheduling.queue has no effect until the chart's gangScheduler is set."
+        draft.event("QueueIgnored", text, warning=True)
+
+
+def _explain_pause(draft: Draft) -> None:
+    status = draft.status
+    assert status.not_before
+    if status.search.tried and not status.placement:
+        return  # It rests after giving its pods back, and the reason for that still stands.
+    when = f"{status.not_before:%H:%M:%S} UTC"
+    draft.wait(
+        Explanation("BackOff", f"Attempts keep ending without progress. The next is at {when}.")
+    )
+
+
+def _gather(draft: Draft, option: Option, choices: list[Option]) -> None:
+    wanted = PlacementPods.of(draft)
+    timeout = draft.spec.recovery.startup_timeout_seconds
+    deadlines = [
+        (pod, after(since, timeout))
+        for pod in wanted.coming
+        if (since := pending_reasons.starting_since(pod))
+    ]
+    for _, deadline in deadlines:
+        draft.wake_at(deadline)
+    overdue = [pod for pod, deadline in deadlines if draft.has_come(deadline)]
+    warm = sum(pod.roster is not None for pod in wanted.up)
+    if wanted.refusal and pending_reasons.is_invalid(wanted.refusal):
+        cure = "Mend spec.podTemplate, env or resources, and create the job again."
+        draft.finish(Phase.FAILED, "InvalidPod", f"{wanted.refusal.message[:1000]}. {cure}")
+    elif len(wanted.up) >= option.least and (wanted.settled or overdue or warm >= option.least):
+        rounds.begin(draft, option, wanted.up)
+    elif overdue:
+        look = f"`kubectl describe pod {overdue[0].name}` lists volumes that won't mount."
+        why = pending_reasons.obstacle(overdue[0]) or Explanation("StartupTimeout", look)
+        late = f"A worker did not start within recovery.startupTimeoutSeconds ({timeout})."
+        draft.finish(Phase.FAILED, why.reason, f"{late} {why.message}")
+    else:
+        why = pending_reasons.explain(draft, option.pool, wanted)
+        draft.wait(why, warning=why.reason not in pending_reasons.ROUTINE)
+        _time_the_wait(draft, option, choices, wanted)
+
+
+def _time_the_wait(
+    draft: Draft, option: Option, choices: list[Option], wanted: PlacementPods
+) -> None:
+    placement = draft.status.placement
+    assert placement
+    elsewhere = any(choice is not option for choice in choices)
+    exempt = any(pod.gated or pending_reasons.lacks_claim(pod) for pod in wanted.coming)
+    unplaceable = wanted.refusal or any(pod.unschedulable is not None for pod in wanted.coming)
+    # A job that holds nothing and has nowhere else to go keeps its place in the scheduler's queue.
+    if wanted.placed >= option.least or exempt or not (wanted.placed or elsewhere):
+        draft.update_placement(short_since=None)
+        return
+    if not (placement.short_since or unplaceable):
+        return
+    since = placement.short_since or draft.now
+    draft.update_placement(short_since=since)
+    older, younger = _rivals(draft, option)
+    # Each pass over the pools waits longer, and the oldest job's wait grows fastest. When several
+    # jobs each hold too few nodes, the younger ones therefore give theirs back first.
+    turns = min(1 + draft.status.search.passes / (1 + older), _LONGEST_TIMEOUT)
+    if younger and not older:
+        turns += 0.5  # Breaks the tie among jobs that began to wait together.
+    deadline = after(since, turns * draft.config.timeout_of(option.pool))
+    draft.wake_at(deadline)
+    if draft.has_come(deadline):
+        _give_back(
+            draft, option, wanted, rest=min(older + 1, _LONGEST_REST) if older + younger else 0
+        )
+
+
+def _rivals(draft: Draft, option: Option) -> tuple[int, int]:
+    """How many older jobs, and how many younger, are waiting for this pool."""
+    me = (draft.job.created, draft.job.uid)
+    others = [(r.created, r.uid) for r in draft.seen.rivals if r.pool == option.pool.name]
+    return sum(other < me for other in others), sum(other > me for other in others)
+
+
+def _give_back(draft: Draft, option: Option, wanted: PlacementPods, *, rest: int) -> None:
+    """Drop the placement. If others wait for the room, stay away for longer the younger we are."""
+    search = draft.status.search
+    pause = rest * draft.config.timing.placement / 3 if wanted.placed else 0
+    draft.update(
+        placement=None,
+        search=search.but(tried=[*search.tried, option.pool.name]),
+        not_before=after(draft.now, pause) if pause else None,
+    )
+    draft.wake_at(after(draft.now, max(pause, 0.01)))
+    if wanted.placed:
+        draft.event(
+            "GaveBack",
+            f"Pool {option.pool.name} had room for {wanted.placed} of the {option.least} workers "
+            "needed. Giving it back, to try again.",
+        )

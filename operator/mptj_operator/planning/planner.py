@@ -1,0 +1,148 @@
+"""The one pure function from what is seen of a job to what is to be done about it."""
+
+from datetime import datetime
+
+from pydantic.alias_generators import to_camel
+
+from mptj_api import names
+from mptj_api.protocol import Reason, tidy_message
+from mptj_api.spec import JobSpec
+from mptj_api.status import STATUS_VERSION, Condition, Phase, Search
+from mptj_operator.planning import cleanup, placement, replicas, resize, rounds
+from mptj_operator.planning.draft import Draft, after, with_condition
+from mptj_operator.state.actions import JobEvent, Plan
+from mptj_operator.state.job import UnreadableJob
+from mptj_operator.state.observation import Observation
+from mptj_operator.state.pod import Explanation
+
+
+def plan(seen: Observation) -> Plan:
+    job = seen.job
+    if job.deleting or job.status.version > STATUS_VERSION:
+        return Plan(job.status)
+    draft = Draft(seen)
+    if not draft.status.phase.finished:
+        _advance(draft)
+    if draft.status.phase.finished:
+        draft.actions += cleanup.after_finish(draft)
+    else:
+        # Old ranks are told to go before new ones are told to start.
+        draft.actions = [*cleanup.retired_pods(draft), *rounds.rosters(draft), *draft.actions]
+    draft.update(observed_generation=job.generation)
+    return draft.plan()
+
+
+def plan_unreadable(job: UnreadableJob, now: datetime) -> Plan | None:
+    """Say what is wrong, and leave the job's pods as they are."""
+    if job.status is None or job.status.phase.finished or job.status.version > STATUS_VERSION:
+        return None
+    message = tidy_message(f"The operator can't read the spec until this is mended: {job.problem}")
+    condition = Condition(
+        type="Running",
+        status="Unknown" if job.status.current else "False",
+        reason="InvalidSpec",
+        message=message,
+        last_transition_time=now,
+        observed_generation=job.generation,
+    )
+    status = with_condition(job.status, condition)
+    events = (JobEvent("InvalidSpec", message, warning=True),) if status != job.status else ()
+    return Plan(status, events=events)
+
+
+def _advance(draft: Draft) -> None:
+    _keep_time(draft)
+    _tell_of_unknown_fields(draft)
+    if draft.status.current:
+        rounds.follow(draft)
+    if draft.status.phase.finished:
+        return
+    draft.wake_at(_deadline(draft))
+    if not draft.status.current:
+        _between_rounds(draft)
+    if draft.status.current:
+        _during_round(draft)
+
+
+def _between_rounds(draft: Draft) -> None:
+    if draft.has_come(_deadline(draft)):
+        cure = "To go on from the last checkpoint, create the job again."
+        draft.finish(Phase.FAILED, "DeadlineExceeded", f"{_deadline_message(draft)} {cure}")
+    elif draft.spec.suspend:
+        _suspend(draft)
+    elif _would_train_another_run(draft):
+        message = "The spec has fields that the operator is too old to know. Upgrade it."
+        draft.wait(Explanation("UnknownFields", message))
+    else:
+        placement.place(draft)
+
+
+def _during_round(draft: Draft) -> None:
+    if draft.has_come(_deadline(draft)):
+        rounds.ask_to_stop(draft, Reason.STOPPED, _deadline_message(draft))
+    elif draft.spec.suspend:
+        rounds.ask_to_stop(draft, Reason.SUSPENDED, "spec.suspend is set.")
+        draft.retire(*replicas.spares(draft))
+    elif draft.status.current and not draft.status.current.cause:
+        resize.resize(draft)
+    rounds.describe(draft)
+
+
+def _keep_time(draft: Draft) -> None:
+    clocks = draft.status.clocks
+    if draft.status.start_time is None:
+        draft.update(
+            start_time=draft.now.replace(microsecond=0),
+            selector=f"{names.JOB_LABEL}={draft.job.key.name}",
+            clocks=clocks.but(active_since=draft.now),
+        )
+    elif clocks.suspended_since and not draft.spec.suspend:
+        pause = draft.now - clocks.suspended_since
+        draft.update(
+            clocks=clocks.but(
+                suspended_since=None,
+                active_since=clocks.active_since and clocks.active_since + pause,
+                training_since=clocks.training_since and clocks.training_since + pause,
+            )
+        )
+        draft.event("Resumed", "Looking for room again.")
+
+
+def _tell_of_unknown_fields(draft: Draft) -> None:
+    if not (unknown := draft.job.unknown_fields):
+        draft.drop_conditions("Understood")
+        return
+    message = f"The operator is older than the CRD, and ignores {', '.join(unknown)}. Upgrade it."
+    if draft.set_condition("Understood", False, "UnknownFields", message):
+        draft.event("UnknownFields", message, warning=True)
+
+
+def _would_train_another_run(draft: Draft) -> bool:
+    """In a job that has had pods, an unknown field of a part that can't change is a new default."""
+    parts = {path.partition(".")[0] for path in draft.job.unknown_fields}
+    return draft.status.next_serial == 0 and not parts.isdisjoint(map(to_camel, JobSpec.immutable))
+
+
+def _deadline(draft: Draft) -> datetime | None:
+    limit, clocks = draft.spec.active_deadline_seconds, draft.status.clocks
+    if not limit or not clocks.active_since or clocks.suspended_since:
+        return None
+    return after(clocks.active_since, limit)
+
+
+def _deadline_message(draft: Draft) -> str:
+    return f"The job reached activeDeadlineSeconds ({draft.spec.active_deadline_seconds})."
+
+
+def _suspend(draft: Draft) -> None:
+    clocks = draft.status.clocks
+    draft.update(
+        phase=Phase.SUSPENDED,
+        placement=None,
+        not_before=None,
+        search=Search(),
+        clocks=clocks.but(suspended_since=clocks.suspended_since or draft.now),
+    )
+    message = "The job holds no GPUs. Set spec.suspend to false to go on."
+    if draft.set_condition("Running", False, "Suspended", message):
+        draft.event("Suspended", message)

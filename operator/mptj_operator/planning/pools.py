@@ -1,0 +1,99 @@
+"""Which pools a job can run in, and on how few workers."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from mptj_api.sizing.memory import state_shortfall
+from mptj_api.sizing.pools import matching
+from mptj_api.spec import JobSpec, Mode
+from mptj_operator.config import Config, Pool
+from mptj_operator.planning.draft import Draft
+from mptj_operator.resources import schedulers
+from mptj_operator.state.observation import Node
+from mptj_operator.state.pod import Explanation
+
+
+@dataclass(frozen=True)
+class Option:
+    pool: Pool
+    mode: Mode
+    least: int
+    """The fewest workers that a round here may have."""
+
+
+def requested(spec: JobSpec, config: Config) -> list[Pool]:
+    """By the user's preference, then the chart's."""
+    if not spec.pools:
+        return [pool for pool in config.pools if pool.gpu]
+    found = {pool.name: pool for name in spec.pools for pool in matching(name, config.pools)}
+    return list(found.values())
+
+
+def unknown_names(spec: JobSpec, config: Config) -> list[str]:
+    return [name for name in spec.pools if not matching(name, config.pools)]
+
+
+def assess(spec: JobSpec, config: Config, pool: Pool) -> Option | Explanation:
+    """How the job would run in a pool, or why it can't."""
+    gpu = config.gpu_of(pool)
+    mode = spec.precision.mode_on(has_fp8=gpu is None or gpu.fp8)
+    if mode is None:
+        able = [p.name for p in config.pools if (card := config.gpu_of(p)) and card.fp8]
+        return Explanation(
+            "PrecisionUnsupported",
+            f"Pool {pool.name} has no FP8. Name a pool that has ({', '.join(able) or 'none'}) in "
+            "spec.pools, or create the job with precision.fallback: bf16.",
+        )
+    elastic = schedulers.for_job(spec, config).elastic
+    sizes = range(spec.least_workers if elastic else spec.workers, spec.workers + 1)
+    if gpu is None:
+        return Option(pool, mode, sizes[0])
+    if shortfall := state_shortfall(spec, gpu, spec.workers):
+        return Explanation("DoesNotFit", f"In pool {pool.name}: {shortfall}")
+    first = bisect_left(sizes, True, key=lambda size: not state_shortfall(spec, gpu, size))
+    return Option(pool, mode, sizes[first])
+
+
+def options(spec: JobSpec, config: Config) -> list[Option] | Explanation:
+    """Every pool that the job can run in or, if there is none, the reason."""
+    verdicts = [assess(spec, config, pool) for pool in requested(spec, config)]
+    if able := [verdict for verdict in verdicts if isinstance(verdict, Option)]:
+        return able
+    if notes := [verdict for verdict in verdicts if isinstance(verdict, Explanation)]:
+        return min(notes, key=lambda note: note.reason != "DoesNotFit")
+    return Explanation(
+        "NoSuchPool",
+        f"There is no pool named {', '.join(spec.pools) or 'for GPUs'}. Set spec.pools to some of "
+        f"{', '.join(pool.name for pool in config.pools)}, or add a pool to the chart's values.",
+    )
+
+
+def _usable(draft: Draft, name: str, node: Node) -> bool:
+    return node.ready and not node.cordoned and name not in draft.status.recovery.faulty_nodes
+
+
+def has_nodes(draft: Draft, pool: Pool) -> bool:
+    nodes = draft.seen.nodes.items()
+    return any(pool.name in node.pools and _usable(draft, name, node) for name, node in nodes)
+
+
+def promising(draft: Draft, able: list[Option]) -> list[Option]:
+    """Those that have nodes or can get them; failing that, all."""
+    return [o for o in able if o.pool.autoscaled or has_nodes(draft, o.pool)] or able
+
+
+def refusal_beside_nodes(draft: Draft) -> str:
+    """Why the job can't run in the first of its pools that has nodes; else empty."""
+    present = (pool for pool in requested(draft.spec, draft.config) if has_nodes(draft, pool))
+    verdicts = (assess(draft.spec, draft.config, pool) for pool in present)
+    return next((verdict.message for verdict in verdicts if isinstance(verdict, Explanation)), "")
+
+
+def all_faulty(draft: Draft, able: list[Option]) -> bool:
+    """Whether every node that the job could ever have has shown a GPU fault."""
+    faulty = draft.status.recovery.faulty_nodes
+    if not faulty or any(option.pool.autoscaled for option in able):
+        return False
+    wanted = {option.pool.name for option in able}
+    nodes = {name for name, node in draft.seen.nodes.items() if node.pools & wanted}
+    return bool(nodes) and nodes.issubset(faulty)

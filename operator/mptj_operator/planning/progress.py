@@ -1,0 +1,102 @@
+"""Carrying the members' reports into status."""
+
+from mptj_api.protocol import Report
+from mptj_api.spec import Mode
+from mptj_api.status import JobProgress, JobStatus, Totals
+from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.members import MemberState
+
+WARNINGS_A_ROUND = 10
+
+
+def record(draft: Draft, states: list[MemberState]) -> None:
+    reports = [state.report for state in states if state.report]
+    _record_start(draft, reports)
+    _record_steps(draft, reports)
+    _record_checkpoint(draft, reports)
+    _record_warnings(draft, reports)
+    _record_reach(draft, states)
+
+
+def without_progress(status: JobStatus) -> JobStatus:
+    """Status less what changes with every step. A difference only in that can wait."""
+    return status.but(
+        progress=status.progress and JobProgress(),
+        totals=Totals(rounds=status.totals.rounds),
+        clocks=status.clocks.but(kept_seconds=0),
+        current=status.current and status.current.but(step=None),
+    )
+
+
+def set_precision(draft: Draft, mode: Mode) -> None:
+    asked = draft.spec.precision.mode
+    if mode != draft.status.precision and mode != asked:
+        diverged = draft.status.recovery.remedies.precision
+        why = "it diverged" if diverged else f"the GPUs of pool {draft.status.pool} lack it"
+        draft.event("PrecisionFallback", f"Using {mode} in place of {asked}: {why}.", warning=True)
+    draft.update(precision=mode)
+
+
+def _record_start(draft: Draft, reports: list[Report]) -> None:
+    current = draft.status.current
+    assert current
+    if not current.setup and (setup := next((r.setup for r in reports if r.setup), None)):
+        draft.update_round(setup=setup)
+        set_precision(draft, setup.precision)
+    costs = [report.startup_seconds for report in reports if report.startup_seconds is not None]
+    if costs and current.startup_seconds is None:
+        # Bounded by our own clock, since a timer is set from it.
+        elapsed = max((draft.now - current.start_time).total_seconds(), 0)
+        draft.update_round(startup_seconds=round(min(max(costs), elapsed), 3))
+
+
+def _record_steps(draft: Draft, reports: list[Report]) -> None:
+    current = draft.status.current
+    assert current
+    logged = [report.progress for report in reports if report.progress]
+    if latest := max(logged, key=lambda progress: progress.step, default=None):
+        draft.status = draft.status.with_progress(latest)
+    steps = [step for step in (current.step, *(r.step for r in reports)) if step is not None]
+    draft.update_round(step=max(steps, default=None))
+
+
+def _record_checkpoint(draft: Draft, reports: list[Report]) -> None:
+    current = draft.status.current
+    assert current
+    saved = max((r.checkpoint for r in reports if r.checkpoint), key=lambda c: c.step, default=None)
+    if saved and (current.checkpoint_step is None or saved.step > current.checkpoint_step):
+        draft.status = draft.status.with_checkpoint(saved)
+        draft.update_round(checkpoint_step=saved.step)
+
+
+def _record_warnings(draft: Draft, reports: list[Report]) -> None:
+    assert draft.status.current
+    told = draft.status.current.warnings
+    heard = dict.fromkeys(draft.clean(report.warning) for report in reports if report.warning)
+    fresh = [warning for warning in heard if warning not in told][: WARNINGS_A_ROUND - len(told)]
+    for warning in fresh:
+        draft.event("TrainerWarning", warning, warning=True)
+    if fresh:
+        draft.update_round(warnings=[*told, *fresh])
+
+
+def _record_reach(draft: Draft, states: list[MemberState]) -> None:
+    live = [state for state in states if not state.over]
+    patience = draft.config.timing.unreachable
+    failing = [
+        (state.member.name, state.contact.error, after(state.contact.failing_since, patience))
+        for state in live
+        if state.contact and state.contact.failing_since
+    ]
+    for _, _, deadline in failing:
+        draft.wake_at(deadline)
+    if silent := [(name, error) for name, error, deadline in failing if draft.has_come(deadline)]:
+        message = (
+            f"{len(silent)} of {len(states)} workers don't answer the operator, such as "
+            f"{silent[0][0]} ({silent[0][1]}). Training may well go on, unseen. Let the operator "
+            "reach the workers' port mptj-agent; the chart's networkPolicy.enabled does."
+        )
+        if draft.set_condition("Reachable", False, "Unreachable", message):
+            draft.event("Unreachable", message, warning=True)
+    elif not failing and all(state.contact for state in live) and draft.condition("Reachable"):
+        draft.set_condition("Reachable", True, "Answering")

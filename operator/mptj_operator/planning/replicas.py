@@ -1,0 +1,143 @@
+"""Keeping as many pods as the spec asks for. Members of a live round are never touched here."""
+
+from datetime import datetime
+
+from mptj_api.protocol import Ending, Reason
+from mptj_api.recovery import Outcome
+from mptj_api.status import Placement
+from mptj_operator.planning import members, verdict
+from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.pending_reasons import PlacementPods
+from mptj_operator.planning.pools import Option
+from mptj_operator.resources import pods, schedulers
+from mptj_operator.state.actions import CreatePod
+from mptj_operator.state.pod import Pod
+
+REFUSAL_RETRY_SECONDS = 5
+
+
+def spares(draft: Draft) -> dict[int, Pod | None]:
+    """The wanted pods that are in no round."""
+    current = draft.status.current
+    members = {member.name for member in current.members} if current else set()
+    return {
+        n: pod for n, pod in draft.wanted_pods().items() if draft.job.pod_name(n) not in members
+    }
+
+
+def held_back(draft: Draft) -> bool:
+    """Whether a back-off, or a rest between tries for room, is still running."""
+    return bool(draft.status.not_before) and not draft.has_come(draft.status.not_before)
+
+
+def clear_away(draft: Draft) -> None:
+    """Retire spare pods that will never train, and judge those that died trying to start."""
+    faulty = draft.status.recovery.faulty_nodes
+    never_started = []
+    for pod in filter(None, spares(draft).values()):
+        replace_at = _replacement_time(draft, pod)
+        # A pod with a roster was in a round, and whatever ails it was judged with that round.
+        if pod.dead and not (pod.roster or pod.deleting or pod.gone):
+            never_started.append(pod)
+        elif pod.dead or pod.deleting or pod.node in faulty or draft.has_come(replace_at):
+            draft.retire(pod.serial)
+        else:
+            draft.wake_at(replace_at)
+    if never_started:
+        _judge_pods_that_never_started(draft, never_started)
+
+
+def _replacement_time(draft: Draft, pod: Pod) -> datetime | None:
+    """When to give up on a pod whose node is not ready.
+
+    When all nodes seem lost, as after an outage of the control plane, Kubernetes taints none and
+    goes on placing pods there. A new pod gets some time, or replacing it would never end.
+    """
+    node = draft.seen.nodes.get(pod.node)
+    if node is None or node.ready:
+        return None
+    if pod.roster:
+        return draft.now
+    return after(pod.placed_at or pod.created, draft.config.timing.placement)
+
+
+def _outcome(draft: Draft, pod: Pod) -> Outcome:
+    reason, message = members.disruption(pod) or members.death(pod) or (Reason.CRASHED, "")
+    if reason in (Reason.OUT_OF_MEMORY, Reason.STOPPED):
+        # It had loaded no batch that could be made smaller, and nobody had asked it to stop.
+        reason = Reason.CRASHED
+    ending = Ending(round=0, reason=reason, message=message, time=draft.now.timestamp())
+    return Outcome(ending, pod.name, pod.node)
+
+
+def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
+    status = draft.status
+    if status.current:
+        # A spare must not spend the failures of a round that is doing well. One that crashed
+        # keeps its place, and holds no GPU, until the round is over.
+        counted = (Reason.CRASHED, Reason.EVICTED_FOR_USAGE)
+        dead = [pod for pod in dead if _outcome(draft, pod).ending.reason not in counted]
+        if not dead:
+            return
+    decision = verdict.decide(draft, [_outcome(draft, pod) for pod in dead])
+    if all(pod.serial < status.counted_serial for pod in dead):
+        draft.update(recovery=status.recovery.but(faulty_nodes=decision.ledger.faulty_nodes))
+    elif status.current and decision.verdict == "fail":
+        return
+    else:
+        text = f"A worker did not start. {verdict.account(decision.cause)} {decision.response}"
+        draft.event("WorkerFailed", text, warning=True)
+        draft.update(counted_serial=status.next_serial)
+        verdict.carry_out(draft, decision)
+    draft.retire(*(pod.serial for pod in dead))
+
+
+def trim(draft: Draft) -> None:
+    """Retire the spares beyond `spec.workers`, the least advanced and the newest first."""
+    placement = draft.status.placement
+    excess = len(placement.serials) - draft.spec.workers if placement else 0
+    if excess > 0:
+        pods_by_serial = spares(draft)
+
+        def worth(serial: int) -> tuple[bool, bool, int]:
+            pod = pods_by_serial[serial]
+            return bool(pod and pod.up), bool(pod and pod.node and not pod.dead), -serial
+
+        draft.retire(*sorted(pods_by_serial, key=worth)[:excess])
+
+
+def want_enough(draft: Draft) -> None:
+    """Want pods under fresh names, up to `spec.workers`."""
+    placement = draft.status.placement
+    assert placement
+    first = draft.status.next_serial
+    fresh = range(first, first + draft.spec.workers - len(placement.serials))
+    if fresh:
+        draft.update_placement(serials=[*placement.serials, *fresh])
+        draft.update(next_serial=fresh.stop)
+
+
+def create_missing(draft: Draft, option: Option) -> None:
+    placement = draft.status.placement
+    assert placement
+    absent = [serial for serial, pod in spares(draft).items() if pod is None]
+    if refusal := PlacementPods.of(draft).refusal:
+        retry_at = after(refusal.time, REFUSAL_RETRY_SECONDS)
+        draft.wake_at(retry_at)
+        absent = absent if draft.has_come(retry_at) else []
+    scheduler = schedulers.named(placement.gang_scheduler)
+    group = scheduler.pod_group(draft.job, draft.config, placement, option.least)
+    if group and (absent or _spec_changed(draft)):
+        draft.actions.append(group)
+    if absent:
+        bodies = pods.build(draft.job, draft.status, draft.config, option.pool, absent)
+        draft.actions += map(CreatePod, bodies)
+
+
+def _spec_changed(draft: Draft) -> bool:
+    return draft.job.status.observed_generation != draft.job.generation
+
+
+def is_current(draft: Draft, placement: Placement, option: Option) -> bool:
+    """Whether a pod made now would be like the placement's others."""
+    return placement.shape == pods.shape(draft.spec, draft.status, draft.config, option.pool)

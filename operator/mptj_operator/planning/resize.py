@@ -1,0 +1,115 @@
+"""During a round: keep spare pods coming, and end the round when another size would be better."""
+
+from datetime import datetime
+
+from mptj_api.protocol import Reason
+from mptj_operator.planning import pending_reasons, pools, replicas, rounds
+from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.pending_reasons import PlacementPods
+from mptj_operator.planning.pools import Option
+from mptj_operator.state.pod import Explanation
+
+PAYBACK = 5
+"""A round lasts this many times its own start-up before it is ended for pods that found room."""
+
+
+def resize(draft: Draft) -> None:
+    current, placement = draft.status.current, draft.status.placement
+    assert current
+    assert placement
+    size, asked = len(current.members), draft.spec.workers
+    replicas.trim(draft)
+    if asked < size:
+        rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {asked} workers.")
+    if asked <= size:
+        draft.set_condition("FullSize", True, "AllWorkersTrain")
+        return
+    replicas.clear_away(draft)
+    option = _option(draft)
+    if option:
+        _grow(draft, option)
+        return
+    # No pod that is made now could join these. They are all replaced, but only if the user asks.
+    draft.retire(*replicas.spares(draft))
+    note = "The pods' settings have changed, so all are replaced when this round ends."
+    draft.set_condition("FullSize", False, "PodsOutdated", note)
+    if asked > current.asked_workers:
+        rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {asked} workers.")
+
+
+def _option(draft: Draft) -> Option | None:
+    placement, able = draft.status.placement, pools.options(draft.spec, draft.config)
+    if not placement or not isinstance(able, list):
+        return None
+    option = next((option for option in able if option.pool.name == placement.pool), None)
+    return option if option and replicas.is_current(draft, placement, option) else None
+
+
+def _grow(draft: Draft, option: Option) -> None:
+    current = draft.status.current
+    assert current
+    timeout = draft.spec.recovery.startup_timeout_seconds
+    for pod in filter(None, replicas.spares(draft).values()):
+        if pod.placed_at and not (pod.up or pod.dead):
+            deadline = after(pod.placed_at, timeout)
+            draft.wake_at(deadline)
+            if draft.has_come(deadline):
+                draft.retire(pod.serial)
+    _give_back_too_few(draft, option)
+    if replicas.held_back(draft):
+        draft.wake_at(draft.status.not_before)
+        return
+    replicas.want_enough(draft)
+    replicas.create_missing(draft, option)
+    pods, size = PlacementPods.of(draft), len(current.members)
+    why = _why_not_full(draft, option, pods, size)
+    if draft.set_condition("FullSize", False, *why) and why.reason not in pending_reasons.ROUTINE:
+        draft.event(*why, warning=True)
+    gathered = pods.settled and not any(pod.importing for pod in pods.up)
+    if len(pods.up) >= max(size + 1, option.least) and gathered:
+        grow_at = _time_to_grow(draft)
+        draft.wake_at(grow_at)
+        if draft.has_come(grow_at):
+            message = f"Growing from {size} to {len(pods.up)} workers."
+            rounds.ask_to_stop(draft, Reason.SCALED, message)
+
+
+def _why_not_full(draft: Draft, option: Option, pods: PlacementPods, size: int) -> Explanation:
+    if pods.coming or pods.missing:
+        return pending_reasons.explain(draft, option.pool, pods)
+    if len(pods.up) > size and any(pod.importing for pod in pods.up):
+        return Explanation("Growing", "More workers join once they have loaded torch.")
+    if len(pods.up) > size:
+        return Explanation(
+            "Growing", "More workers join once this round has paid for its start-up."
+        )
+    return Explanation(
+        "WorkerFailed", "A spare worker failed to start; see its log. It is tried later."
+    )
+
+
+def _give_back_too_few(draft: Draft, option: Option) -> None:
+    """After a scale-up, spares that can't make up `minWorkers` would hold GPUs for nothing."""
+    placement = draft.status.placement
+    assert placement
+    if not draft.status.workers < PlacementPods.of(draft).placed < option.least:
+        draft.update_placement(short_since=None)
+        return
+    since, timeout = placement.short_since or draft.now, draft.config.timeout_of(option.pool)
+    draft.update_placement(short_since=since)
+    deadline = after(since, timeout)
+    draft.wake_at(deadline)
+    if draft.has_come(deadline):
+        draft.retire(*replicas.spares(draft))
+        draft.update_placement(short_since=None)
+        draft.update(not_before=after(draft.now, timeout))
+
+
+def _time_to_grow(draft: Draft) -> datetime | None:
+    """At once if the user asked for more. Otherwise once the round has paid for its start-up."""
+    current = draft.status.current
+    assert current
+    if draft.spec.workers > current.asked_workers:
+        return draft.now
+    cost = current.startup_seconds
+    return None if cost is None else after(current.start_time, PAYBACK * cost)

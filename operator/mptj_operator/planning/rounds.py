@@ -1,0 +1,227 @@
+"""The life of a round: begun, followed, asked to end, and judged once."""
+
+import math
+from datetime import datetime
+
+from mptj_api.protocol import Activity, Ending, Reason, Roster, lead_port
+from mptj_api.recovery import Outcome, first_cause, reconsider
+from mptj_api.status import Cause, CurrentRound, Member, Phase, Search
+from mptj_operator.planning import members, progress, verdict
+from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.members import MemberState
+from mptj_operator.planning.pools import Option
+from mptj_operator.resources import pods
+from mptj_operator.state.actions import WriteRoster
+from mptj_operator.state.pod import Pod
+
+_ORDERLY = (Reason.COMPLETED, Reason.STOPPED)
+_VANISHED_SECONDS = 10
+"""Time for peers to finish, after a pod was deleted whose last report we never saw."""
+
+
+def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
+    status, pool = draft.status, option.pool
+    # Newcomers go last, so the others keep their order and the lead is a warm worker.
+    workers = sorted(workers, key=lambda pod: pod.roster.rank if pod.roster else math.inf)
+    current = CurrentRound(
+        members=[Member(name=pod.name, uid=pod.uid, node=pod.node) for pod in workers],
+        lead_address=workers[0].address,
+        start_time=draft.now,
+        asked_workers=draft.spec.workers,
+    )
+    draft.update(
+        phase=Phase.RUNNING,
+        round=status.round + 1,
+        current=current,
+        workers=len(workers),
+        image=pods.image_for(draft.spec, status, draft.config, pool),
+        pinned_images=pods.pin(status, draft.config, pool),
+        search=Search(),
+        not_before=None,
+        clocks=status.clocks.but(training_since=status.clocks.training_since or draft.now),
+    )
+    draft.update_placement(short_since=None)
+    progress.set_precision(draft, status.recovery.remedies.precision or option.mode)
+    _reconsider_remedies(draft, pool.name, [pod.node for pod in workers])
+    draft.event("RoundStarted", _headline(draft))
+
+
+def _reconsider_remedies(draft: Draft, pool: str, nodes: list[str]) -> None:
+    before = draft.status.recovery
+    ledger = reconsider(before, pool, nodes)
+    draft.update(recovery=ledger)
+    if ledger.remedies != before.remedies:
+        message = "Trying without some of the remedies for earlier faults: the workers differ now."
+        draft.event("RemediesLifted", message)
+    if ledger.omissions.left_out:
+        draft.set_condition("Optimised", False, "OptimisationFailed", ledger.omissions.describe())
+    else:
+        draft.drop_conditions("Optimised")
+
+
+def ask_to_stop(draft: Draft, reason: Reason, message: str) -> None:
+    """End the round at a checkpoint, unless it is ending already."""
+    assert draft.status.current
+    if not draft.status.current.cause:
+        cause = Cause(ending=_ending(draft, reason, message))
+        draft.update_round(cause=cause, ending_since=draft.now, stop=True)
+        draft.wake_at(after(draft.now, draft.spec.recovery.grace_period_seconds))
+
+
+def follow(draft: Draft) -> None:
+    """Take in the members' news. Once the round is over for all of them, judge it."""
+    current = draft.status.current
+    assert current
+    states = [members.state_of(draft.seen, member) for member in current.members]
+    progress.record(draft, states)
+    outcomes = [Outcome(c.ending, c.worker, c.node) for c in [current.cause] if c]
+    outcomes += [outcome for state in states for outcome in state.outcomes]
+    if not outcomes and (late := _yet_to_begin(current, states)):
+        outcomes = _time_the_start(draft, late)
+    if not outcomes:
+        return
+    waiting = [state for state in states if not state.over]
+    if waiting and not _out_of_time(draft, waiting):
+        _wind_down(draft, states, first_cause(outcomes))
+        draft.wake_at(_give_up_time(draft))
+        return
+    outcomes += [_unaccounted(draft, state, states) for state in waiting]
+    # Only a worker that said its ranks are gone can be trusted with another round.
+    unfit = {s.member.name for s in states if s.fate or not s.ending}
+    verdict.close_round(draft, outcomes)
+    if not draft.status.phase.finished:
+        draft.retire(*(n for n in draft.wanted_pods() if draft.job.pod_name(n) in unfit))
+
+
+def describe(draft: Draft) -> None:
+    current = draft.status.current
+    assert current
+    if current.cause:
+        cause = Outcome(current.cause.ending, current.cause.worker, current.cause.node)
+        message = f"Round {draft.status.round} is ending. {verdict.account(cause)}"
+        orderly = current.abort_time is None
+        draft.update(phase=Phase.RUNNING if orderly else Phase.RECOVERING)
+        draft.set_condition("Running", orderly, "Stopping" if orderly else "Aborting", message)
+    else:
+        reason = "Starting" if current.step is None else "Training"
+        draft.set_condition("Running", True, reason, _headline(draft))
+
+
+def rosters(draft: Draft) -> list[WriteRoster]:
+    """Writes that bring each member's roster in line with status."""
+    status, current = draft.status, draft.status.current
+    if not current:
+        return []
+    writes = []
+    for rank, member in enumerate(current.members):
+        pod = draft.seen.pods.get(member.name)
+        if not pod or pod.uid != member.uid or pod.dead or pod.deleting:
+            continue
+        roster = Roster(
+            round=status.round,
+            size=len(current.members),
+            rank=rank,
+            lead_address=current.lead_address,
+            lead_port=lead_port(status.round),
+            remedies=status.recovery.remedies,
+            stop=current.stop,
+            abort=current.abort_time is not None,
+        )
+        if roster != pod.roster:
+            writes.append(WriteRoster(pod, roster))
+    return writes
+
+
+def _headline(draft: Draft) -> str:
+    status = draft.status
+    workers = f"{status.workers} worker{'s' * (status.workers != 1)}"
+    return f"Round {status.round}: {workers} in pool {status.pool}, in {status.precision}."
+
+
+def _ending(draft: Draft, reason: Reason, message: str, *, echo: bool = False) -> Ending:
+    time = draft.now.timestamp()
+    return Ending(round=draft.status.round, reason=reason, message=message, time=time, echo=echo)
+
+
+def _yet_to_begin(current: CurrentRound, states: list[MemberState]) -> list[Member]:
+    """Workers that answer, but have not taken up their roster. No watchdog covers them."""
+    if current.setup:
+        return []
+    return [
+        s.member
+        for s in states
+        if s.contact and not (s.report or s.contact.failing_since) and s.pod and s.pod.roster
+    ]
+
+
+def _time_the_start(draft: Draft, late: list[Member]) -> list[Outcome]:
+    assert draft.status.current
+    timeout = draft.spec.recovery.startup_timeout_seconds
+    deadline = after(draft.status.current.start_time, timeout)
+    draft.wake_at(deadline)
+    if not draft.has_come(deadline):
+        return []
+    ending = _ending(draft, Reason.STALLED, f"The worker did not begin the round in {timeout} s.")
+    return [Outcome(ending, member.name, member.node) for member in late]
+
+
+def _wind_down(draft: Draft, states: list[MemberState], cause: Outcome) -> None:
+    current = draft.status.current
+    assert current
+    since = current.ending_since or draft.now
+    ending = cause.ending.but(message=draft.clean(cause.ending.message))
+    draft.update_round(
+        cause=Cause(ending=ending, worker=cause.worker, node=cause.node), ending_since=since
+    )
+    if current.abort_time:
+        return
+    completed = ending.reason is Reason.COMPLETED
+    timeouts = draft.spec.recovery
+    patience = timeouts.startup_timeout_seconds if completed else timeouts.grace_period_seconds
+    saving = any(s.report and s.report.activity is Activity.SAVING for s in states if not s.over)
+    if any(s.over and not s.ending for s in states) and not (saving or completed):
+        patience = min(patience, _VANISHED_SECONDS)
+    if any(map(_left_without_saving, states)) or ending.reason is Reason.STALLED:
+        patience = 0
+    abort_at = after(since, patience)
+    draft.wake_at(abort_at)
+    if draft.has_come(abort_at):
+        draft.update_round(abort_time=draft.now)
+    elif not completed:
+        draft.update_round(stop=True)
+
+
+def _left_without_saving(state: MemberState) -> bool:
+    """Whether this member left in a way after which its peers can't finish a checkpoint."""
+    if state.ending:
+        return state.ending.reason not in _ORDERLY
+    if not state.over or not state.fate:
+        return False
+    pod = state.pod
+    vanished = pod is None or (pod.gone and not pod.exit)
+    return state.fate.reason is Reason.NODE_LOST or not vanished
+
+
+def _give_up_time(draft: Draft) -> datetime | None:
+    """When an aborted round is judged, though some members have not given their endings."""
+    assert draft.status.current
+    aborted = draft.status.current.abort_time
+    return aborted and after(aborted, draft.config.timing.ending)
+
+
+def _out_of_time(draft: Draft, waiting: list[MemberState]) -> bool:
+    # An operator that has just started asks everyone once before it gives up on anyone.
+    return draft.has_come(_give_up_time(draft)) and all(state.contact for state in waiting)
+
+
+def _unaccounted(draft: Draft, state: MemberState, everyone: list[MemberState]) -> Outcome:
+    """The outcome of a member that never gave its ending."""
+
+    def answers(other: MemberState) -> bool:
+        return bool(other.contact and not other.contact.failing_since)
+
+    if not answers(state) and any(map(answers, everyone)):
+        ending = _ending(draft, Reason.NODE_LOST, "The worker fell silent, and its peers failed.")
+    else:
+        ending = _ending(draft, Reason.ABORTED, "The worker did not end its round.", echo=True)
+    return Outcome(ending, state.member.name, state.member.node)

@@ -1,0 +1,89 @@
+"""Acting on the recovery policy's decision, and telling the story of a round."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+from mptj_api import recovery
+from mptj_api.protocol import Reason
+from mptj_api.recovery import Decision, Outcome
+from mptj_api.status import EndedRound, Phase
+from mptj_operator.planning.draft import Draft
+
+ROUNDS_KEPT = 10
+_ROUTINE = (Reason.COMPLETED, Reason.SCALED, Reason.SUSPENDED, Reason.STOPPED)
+
+
+def decide(draft: Draft, outcomes: list[Outcome]) -> Decision:
+    status = draft.status
+    on_cpus = any(pool.name == status.pool and not pool.gpu for pool in draft.config.pools)
+    return recovery.decide(
+        draft.spec,
+        status.recovery,
+        # The ledger, which is in status, may quote a message.
+        [replace(o, ending=o.ending.but(message=draft.clean(o.ending.message))) for o in outcomes],
+        checkpoint_step=status.last_checkpoint.step if status.last_checkpoint else 0,
+        setup=status.current.setup if status.current else None,
+        workers=status.workers,
+        on_gpus=not on_cpus,
+    )
+
+
+def account(cause: Outcome) -> str:
+    """Who, where and what, in a sentence."""
+    where = f" on {cause.node}" if cause.node else ""
+    who = f" ({cause.worker}{where})" if cause.worker else ""
+    # Short enough that the response still fits after it.
+    message = cause.ending.message[:800].rstrip(". ")
+    return f"{cause.ending.reason}{who}{f': {message}' if message else ''}."
+
+
+def carry_out(draft: Draft, decision: Decision) -> None:
+    draft.update(recovery=decision.ledger)
+    cause = decision.cause
+    if decision.verdict == "succeed":
+        draft.finish(Phase.SUCCEEDED, cause.ending.reason.value, decision.response)
+    elif decision.verdict == "fail":
+        message = f"{account(cause)} {decision.response}"
+        draft.finish(Phase.FAILED, cause.ending.reason.value, message)
+    else:
+        delay = timedelta(seconds=decision.delay_seconds)
+        draft.update(not_before=draft.now + delay if delay else None)
+        pods = filter(None, draft.wanted_pods().values())
+        spared = {m.name for m in draft.status.current.members} if draft.status.current else ()
+        draft.retire(
+            *(p.serial for p in pods if p.node in decision.leave_nodes and p.name not in spared)
+        )
+
+
+def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
+    status, current = draft.status, draft.status.current
+    assert current
+    decision = decide(draft, outcomes)
+    cause, reason = decision.cause, decision.cause.ending.reason
+    saved = status.last_checkpoint.step if status.last_checkpoint else 0
+    lost = 0 if reason is Reason.COMPLETED else max((current.step or 0) - saved, 0)
+    blamed = reason is not Reason.COMPLETED
+    story = EndedRound(
+        round=status.round,
+        workers=len(current.members),
+        pool=status.pool or "",
+        start_time=current.start_time,
+        end_time=draft.now,
+        reason=reason.value,
+        message=cause.ending.message,
+        worker=cause.worker if blamed and cause.worker else None,
+        node=cause.node if blamed and cause.node else None,
+        steps_lost=lost,
+        response=decision.response,
+    )
+    draft.update(
+        current=None,
+        workers=0,
+        rounds=[*status.rounds, story][-ROUNDS_KEPT:],
+        totals=status.totals.with_round(reason.value),
+    )
+    draft.drop_conditions("FullSize", "Reachable")
+    if blamed:
+        text = f"Round {status.round} ended. {account(cause)} Steps lost: {lost}. {story.response}"
+        draft.event("RoundEnded", text, warning=reason not in _ROUTINE)
+    carry_out(draft, decision)

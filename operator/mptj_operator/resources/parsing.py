@@ -1,0 +1,125 @@
+"""Reading jobs and pods from what the API server sends."""
+
+from datetime import datetime
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from mptj_api import names
+from mptj_api.protocol import Report, Roster
+from mptj_api.spec import JobSpec
+from mptj_api.status import JobStatus
+from mptj_api.wire import Record
+from mptj_operator.config import Json, describe
+from mptj_operator.resources import schedulers
+from mptj_operator.state.job import Job, Key, UnreadableJob, name_prefix
+from mptj_operator.state.pod import GROUP_LABEL, Exit, Explanation, Pod
+
+_Record = TypeVar("_Record", bound=Record)
+
+
+def parse_job(body: Json) -> Job | UnreadableJob:
+    meta = body["metadata"]
+    ref = (
+        Key(meta["namespace"], meta["name"]),
+        meta["uid"],
+        int(meta["resourceVersion"]),
+        meta["generation"],
+        datetime.fromisoformat(meta["creationTimestamp"]),
+        "deletionTimestamp" in meta,
+    )
+    status = None
+    try:
+        status = JobStatus.model_validate(body.get("status") or {})
+        spec, unknown = JobSpec.without_unknown_fields(body.get("spec"))
+        return Job(*ref, spec, status, unknown)
+    except ValidationError as error:
+        return UnreadableJob(*ref, describe(error), status)
+
+
+def parse_pod(body: Json) -> Pod | None:
+    """None for a pod that is no job's worker, whatever its labels claim."""
+    meta, spec, status = body["metadata"], body["spec"], body.get("status", {})
+    labels, annotations = meta.get("labels", {}), meta.get("annotations", {})
+    owner = next((o for o in meta.get("ownerReferences", ()) if o["kind"] == names.KIND), None)
+    prefix, _, serial = meta["name"].rpartition("-")
+    if not owner or names.JOB_LABEL not in labels or not serial.isdigit():
+        return None
+    if prefix != name_prefix(owner["name"], owner["uid"]):
+        return None
+    conditions = {condition["type"]: condition for condition in status.get("conditions", ())}
+    scheduled = conditions.get("PodScheduled", {})
+    containers = status.get("containerStatuses", ())
+    trainer: Json = next((c for c in containers if c["name"] == names.CONTAINER), {})
+    state = trainer.get("state", {})
+    group = labels.get(GROUP_LABEL, "")
+    marked = (each for each in schedulers.GANG_SCHEDULERS if each.group_of(meta) == group)
+    scheduler = next(marked, None) if group.startswith(prefix) else None
+    placed_at = scheduled.get("lastTransitionTime") or meta["creationTimestamp"]
+    return Pod(
+        name=meta["name"],
+        uid=meta["uid"],
+        version=int(meta["resourceVersion"]),
+        job=Key(meta["namespace"], owner["name"]),
+        job_uid=owner["uid"],
+        serial=int(serial),
+        created=datetime.fromisoformat(meta["creationTimestamp"]),
+        group=group,
+        gang_scheduler=scheduler.name if scheduler else None,
+        retriable=scheduler is None or scheduler.awaits_replacement(meta),
+        roster=_read(Roster, annotations.get(names.ROSTER_ANNOTATION)),
+        node=spec.get("nodeName", ""),
+        placed_at=datetime.fromisoformat(placed_at) if spec.get("nodeName") else None,
+        gated=bool(spec.get("schedulingGates")),
+        unschedulable=(
+            scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else None
+        ),
+        address=status.get("podIP", ""),
+        phase=status.get("phase", "Pending"),
+        waiting=_waiting([*status.get("initContainerStatuses", ()), trainer]),
+        running="running" in state,
+        importing="running" in state and trainer.get("started") is False,
+        ready=trainer.get("ready", False),
+        exit=_exit(state["terminated"]) if "terminated" in state else None,
+        failure=_explanation(status) if status.get("phase") == "Failed" else None,
+        disruption=_disruption(conditions),
+        lingering=spec.get("activeDeadlineSeconds") != 1
+        and any(c is not trainer and "running" in c.get("state", {}) for c in containers),
+        deleting="deletionTimestamp" in meta,
+    )
+
+
+def _read(model: type[_Record], text: str | None) -> _Record | None:
+    try:
+        return model.model_validate_json(text) if text else None
+    except ValidationError:
+        return None
+
+
+def _explanation(source: Json) -> Explanation | None:
+    return (
+        Explanation(source["reason"], source.get("message", "")) if source.get("reason") else None
+    )
+
+
+def _waiting(containers: list[Json]) -> Explanation | None:
+    explanations = (
+        _explanation(container.get("state", {}).get("waiting", {})) for container in containers
+    )
+    return next(filter(None, explanations), None)
+
+
+def _exit(terminated: Json) -> Exit:
+    message = terminated.get("message", "")
+    report = _read(Report, message)
+    last_words = "" if report else "\n".join(message.strip().splitlines()[-3:])
+    return Exit(terminated["exitCode"], terminated.get("reason", ""), report, last_words)
+
+
+def _disruption(conditions: Json) -> Explanation | None:
+    # Of any scheduler, since one may take a pod that was not made for it.
+    preemptions = (each.preemption(conditions) for each in schedulers.GANG_SCHEDULERS)
+    if preemption := next(filter(None, preemptions), None):
+        return preemption
+    target = conditions.get("DisruptionTarget", {})
+    return _explanation(target) if target.get("status") == "True" else None

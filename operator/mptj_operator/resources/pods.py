@@ -1,0 +1,244 @@
+"""Building a worker's pod."""
+
+import hashlib
+import json
+
+from mptj_api import names, uris
+from mptj_api.protocol import Assignment
+from mptj_api.recovery import Ledger
+from mptj_api.spec import JobSpec
+from mptj_api.status import JobStatus, Placement
+from mptj_operator.config import Config, Json, Pool
+from mptj_operator.resources import schedulers
+from mptj_operator.resources.merge import merge
+from mptj_operator.resources.secret_copies import with_secret_copies
+from mptj_operator.state.job import Job, owner_reference
+from mptj_operator.state.pod import GROUP_LABEL, POOL_LABEL
+
+USER_ID = 65532
+_DO_NOT_DISRUPT = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+_GPU_ENV = {"NCCL_DEBUG": "WARN"}
+_SHAPING_FIELDS: Json = {
+    **dict.fromkeys(
+        ("service_account_name", "env", "env_from", "resources", "pod_template", "scheduling"), True
+    ),
+    "recovery": {"stall_timeout_seconds", "startup_timeout_seconds", "grace_period_seconds"},
+}
+
+
+def pin(status: JobStatus, config: Config, pool: Pool) -> dict[str, str]:
+    """The run's pinned images, with this pool's added."""
+    own = {pool.name: pool.image} if pool.image else {}
+    return {"*": config.image} | own | status.pinned_images
+
+
+def image_for(spec: JobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
+    pinned = pin(status, config, pool)
+    return spec.image or pinned.get(pool.name, pinned["*"])
+
+
+def shape(spec: JobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
+    """A digest of the settings in which the workers of one round must not differ."""
+    scheduler = schedulers.for_job(spec, config)
+    parts: list[object] = [
+        spec.model_dump(mode="json", include=_SHAPING_FIELDS, exclude_defaults=True),
+        image_for(spec, status, config, pool),
+        scheduler.name,
+        *scheduler.fixed_settings(spec, status, config, pool),
+    ]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def build(
+    job: Job, status: JobStatus, config: Config, pool: Pool, serials: list[int]
+) -> list[Json]:
+    """The pods with these serials. They differ in name alone, and share their other parts."""
+    placement = status.placement
+    assert placement
+    pod = {
+        "metadata": {"labels": {}, "annotations": _DO_NOT_DISRUPT},
+        "spec": _pod_spec(job, status, config, pool, placement),
+    }
+    for layer in (
+        pool.pod_template,
+        {"spec": {"containers": [_users_container(job.spec)]}},
+        job.spec.pod_template,
+        schedulers.pod_marks(job.spec, config, placement),
+        _essentials(job, config, pool, placement),
+    ):
+        pod = merge(pod, layer)
+    pod = with_secret_copies(pod)
+    return [pod | {"metadata": pod["metadata"] | {"name": job.pod_name(n)}} for n in serials]
+
+
+def _essentials(job: Job, config: Config, pool: Pool, placement: Placement) -> Json:
+    """What no template may change."""
+    gpu = config.gpu_of(pool)
+    assignment = Assignment(
+        name=job.key.name,
+        namespace=job.key.namespace,
+        uid=job.uid,
+        device="cuda" if gpu else "cpu",
+        gpu=gpu,
+        spec=Assignment.spec_for_workers(job.spec),
+    )
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "namespace": job.key.namespace,
+            "labels": {
+                names.JOB_LABEL: job.key.name,
+                GROUP_LABEL: placement.group,
+                POOL_LABEL: pool.name,
+            },
+            "annotations": {
+                names.ASSIGNMENT_ANNOTATION: assignment.to_json(),
+                names.ROSTER_ANNOTATION: "",
+                "kubectl.kubernetes.io/default-container": names.CONTAINER,
+            },
+            "ownerReferences": [owner_reference(job)],
+        },
+        "spec": {"restartPolicy": "Never"},
+    }
+
+
+def _pod_spec(
+    job: Job, status: JobStatus, config: Config, pool: Pool, placement: Placement
+) -> Json:
+    spec = job.spec
+    volumes = _volumes(spec)
+    container = _container(spec, pool) | {
+        "image": image_for(spec, status, config, pool),
+        "imagePullPolicy": config.image_pull_policy,
+        "volumeMounts": [{"name": v["name"], "mountPath": path} for path, v in volumes.items()],
+    }
+    return {
+        "containers": [container],
+        "volumes": list(volumes.values()),
+        "affinity": _node_affinity(pool, status.recovery) | _pod_affinity(pool, placement),
+        "tolerations": pool.tolerations,
+        "imagePullSecrets": config.image_pull_secrets,
+        "serviceAccountName": spec.service_account_name,
+        "priorityClassName": spec.scheduling.priority_class_name,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": spec.recovery.grace_period_seconds,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER_ID,
+            "runAsGroup": USER_ID,
+            "fsGroup": USER_ID,
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+
+
+def _container(spec: JobSpec, pool: Pool) -> Json:
+    gpus = {pool.resources.gpu: spec.gpus_per_worker} if pool.gpu else {}
+    fixed = {"HOME": "/tmp"} | (_GPU_ENV if pool.gpu else {})
+    # Imports that hang are the watchdog's to report, so the kubelet waits longer.
+    patience = min(2 * spec.recovery.startup_timeout_seconds, 2**31 - 1)
+    env = [
+        {"name": names.WORKER_ENV, "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+        *({"name": name, "value": value} for name, value in fixed.items()),
+    ]
+    return {
+        "name": names.CONTAINER,
+        "command": ["python", "-m", "mptj_trainer.agent"],
+        "env": merge(env, [variable.to_dict() for variable in pool.env], "env"),
+        "ports": [{"name": "mptj-agent", "containerPort": names.AGENT_PORT}],
+        "resources": {"limits": gpus | pool.resources.per_worker},
+        # A round grows only onto workers that have done their imports.
+        "startupProbe": _probe(names.WARM_PATH, period=1, failures=patience),
+        # Turning unready is how the end of a round reaches the operator between polls.
+        "readinessProbe": _probe(names.READY_PATH, period=1, failures=1),
+        # The agent watches the ranks; this watches the agent.
+        "livenessProbe": _probe(names.REPORT_PATH, period=30, failures=10),
+        "terminationMessagePath": names.TERMINATION_MESSAGE_PATH,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _users_container(spec: JobSpec) -> Json:
+    return {
+        "name": names.CONTAINER,
+        "env": [variable.to_dict() for variable in spec.env],
+        "envFrom": spec.env_from,
+        "resources": spec.resources.to_dict(),
+    }
+
+
+def _probe(path: str, *, period: int, failures: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": names.AGENT_PORT},
+        "periodSeconds": period,
+        "timeoutSeconds": 10,
+        "failureThreshold": failures,
+    }
+
+
+def _volumes(spec: JobSpec) -> dict[str, Json]:
+    """By mount path."""
+    files = [
+        {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
+        for file, annotation in (
+            (names.ASSIGNMENT_FILE, names.ASSIGNMENT_ANNOTATION),
+            (names.ROSTER_FILE, names.ROSTER_ANNOTATION),
+        )
+    ]
+    volumes: dict[str, Json] = {
+        "/tmp": {"name": "tmp", "emptyDir": {}},
+        "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        names.POD_INFO_DIR: {"name": "mptj", "downwardAPI": {"items": files}},
+    }
+    for index, claim in enumerate(spec.claims()):
+        source = {"persistentVolumeClaim": {"claimName": claim}}
+        volumes[uris.mount_path(claim)] = {"name": f"claim-{index}", **source}
+    return volumes
+
+
+def _not_on(nodes: list[str]) -> Json:
+    # A field requirement takes exactly one value.
+    fields = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in nodes]
+    return {"matchFields": fields} if fields else {}
+
+
+def _node_affinity(pool: Pool, ledger: Ledger) -> Json:
+    terms = [term.to_dict() for term in pool.node_selector_terms]
+    if faulty := _not_on(ledger.faulty_nodes):
+        terms = [term | faulty for term in terms or [{}]]
+    affinity: Json = {}
+    if terms:
+        affinity["requiredDuringSchedulingIgnoredDuringExecution"] = {"nodeSelectorTerms": terms}
+    if avoided := _not_on(ledger.avoided_nodes):
+        affinity["preferredDuringSchedulingIgnoredDuringExecution"] = [
+            {"weight": 100, "preference": avoided}
+        ]
+    return {"nodeAffinity": affinity} if affinity else {}
+
+
+def _pod_affinity(pool: Pool, placement: Placement) -> Json:
+    def peers(key: str) -> Json:
+        return {
+            "labelSelector": {"matchLabels": {GROUP_LABEL: placement.group}},
+            "topologyKey": key,
+        }
+
+    affinity: Json = {}
+    if pool.topology_key:
+        together = [peers(pool.topology_key)]
+        affinity["podAffinity"] = {"requiredDuringSchedulingIgnoredDuringExecution": together}
+    if not pool.gpu:
+        apart = [{"weight": 100, "podAffinityTerm": peers("kubernetes.io/hostname")}]
+        affinity["podAntiAffinity"] = {"preferredDuringSchedulingIgnoredDuringExecution": apart}
+    return affinity

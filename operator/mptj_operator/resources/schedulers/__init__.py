@@ -1,0 +1,45 @@
+"""The schedulers that can place a job's pods. All that is particular to one is in its own file."""
+
+from collections.abc import Iterable
+
+from mptj_api.spec import JobSpec
+from mptj_api.status import Placement
+from mptj_operator.config import Config, Json
+from mptj_operator.resources.schedulers.base import Scheduler
+from mptj_operator.resources.schedulers.kueue import KUEUE
+from mptj_operator.resources.schedulers.volcano import VOLCANO
+from mptj_operator.state.actions import DeleteGroup, PatchPod
+from mptj_operator.state.pod import Pod
+
+GANG_SCHEDULERS = (KUEUE, VOLCANO)
+_DEFAULT = Scheduler()
+
+
+def named(name: str | None) -> Scheduler:
+    """The one that a placement or a pod was made for."""
+    return next((each for each in GANG_SCHEDULERS if each.name == name), _DEFAULT)
+
+
+def for_job(spec: JobSpec, config: Config) -> Scheduler:
+    """The one that a pod made now would be for."""
+    scheduler = named(config.gang_scheduler)
+    return scheduler if scheduler.takes(spec, config) else _DEFAULT
+
+
+def pod_marks(spec: JobSpec, config: Config, placement: Placement) -> Json:
+    return named(placement.gang_scheduler).pod_marks(spec, config, placement)
+
+
+def abandoned_groups(leaving: Iterable[Pod], live: Placement | None) -> list[DeleteGroup]:
+    """A gang scheduler keeps a group's quota, and may keep its pods, until it is deleted."""
+    groups = {
+        (pod.gang_scheduler, pod.group)
+        for pod in leaving
+        if pod.gang_scheduler and not (live and pod.group == live.group)
+    }
+    return [DeleteGroup(*group) for group in sorted(groups)]
+
+
+def close_group(kept: Iterable[Pod]) -> list[PatchPod]:
+    """Free the quota of a finished job's pods, and leave their logs."""
+    return [patch for pod in kept if (patch := named(pod.gang_scheduler).release(pod))]

@@ -1,0 +1,53 @@
+"""Volcano, which places the pods of a PodGroup that the operator makes."""
+
+from mptj_api import names
+from mptj_api.spec import JobSpec
+from mptj_api.status import Placement
+from mptj_operator.config import Config, Json
+from mptj_operator.resources.schedulers.base import GroupResource, Scheduler, queue_of
+from mptj_operator.state.actions import ApplyPodGroup
+from mptj_operator.state.job import Job, owner_reference
+from mptj_operator.state.pod import Explanation, Pod
+
+GROUP_NAME_ANNOTATION = "scheduling.k8s.io/group-name"
+_POD_GROUPS = GroupResource("scheduling.volcano.sh", "podgroups", "v1beta1")
+API_VERSION = f"{_POD_GROUPS.api_group}/{_POD_GROUPS.version}"
+
+
+class Volcano(Scheduler):
+    name = "volcano"
+    group_resource = _POD_GROUPS
+
+    def pod_marks(self, spec: JobSpec, config: Config, placement: Placement) -> Json:
+        return {
+            "metadata": {"annotations": {GROUP_NAME_ANNOTATION: placement.group}},
+            "spec": {"schedulerName": "volcano"},
+        }
+
+    def pod_group(
+        self, job: Job, config: Config, placement: Placement, least: int
+    ) -> ApplyPodGroup:
+        spec = {"minMember": least, "queue": queue_of(job.spec, config) or "default"}
+        if priority := job.spec.scheduling.priority_class_name:
+            spec["priorityClassName"] = priority
+        metadata = {
+            "name": placement.group,
+            "labels": {names.JOB_LABEL: job.key.name},
+            "ownerReferences": [owner_reference(job)],
+        }
+        body = {"apiVersion": API_VERSION, "kind": "PodGroup", "metadata": metadata, "spec": spec}
+        return ApplyPodGroup(body, if_missing="Volcano's PodGroup API is not installed")
+
+    def group_of(self, metadata: Json) -> str | None:
+        group: str | None = metadata.get("annotations", {}).get(GROUP_NAME_ANNOTATION)
+        return group
+
+    def why_none_placed(self, pod: Pod, queue: str) -> Explanation:
+        return Explanation(
+            "Queued",
+            f"Waiting for Volcano to place the job from queue {queue}. "
+            f"`kubectl describe podgroup {pod.group}` says what it lacks.",
+        )
+
+
+VOLCANO = Volcano()

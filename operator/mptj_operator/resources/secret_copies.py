@@ -1,0 +1,37 @@
+"""Telling a worker which of its variables came from Secrets, so that it can hide their values.
+
+The operator may not read Secrets, and so can't name the keys behind an `envFrom`. It has the
+kubelet set each such variable a second time, under a name that is plainly a secret's.
+"""
+
+from typing import Any
+
+from mptj_api import names
+from mptj_api.secrets import COPY_PREFIX
+from mptj_operator.config import Json
+from mptj_operator.resources.merge import merge
+
+
+def with_secret_copies(pod: Json) -> Json:
+    containers = _maps(pod["spec"].get("containers"))
+    trainer = next((each for each in containers if each.get("name") == names.CONTAINER), {})
+    env = [
+        variable | {"name": f"{COPY_PREFIX}{variable.get('name')}"}
+        for variable in _maps(trainer.get("env"))
+        if isinstance(source := variable.get("valueFrom"), dict) and source.get("secretKeyRef")
+    ]
+    env_from = [
+        source | {"prefix": f"{COPY_PREFIX}{index}_"}
+        for index, source in enumerate(_maps(trainer.get("envFrom")))
+        if source.get("secretRef")
+    ]
+    if not (env or env_from):
+        return pod
+    copies = {"name": names.CONTAINER, "env": env, "envFrom": env_from}
+    merged: Json = merge(pod, {"spec": {"containers": [copies]}})
+    return merged
+
+
+def _maps(items: Any) -> list[Json]:
+    """A `podTemplate` may have put anything here, which is for the API server to refuse."""
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

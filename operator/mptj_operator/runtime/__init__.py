@@ -1,0 +1,1 @@
+"""All of the operator's I/O: watching, polling, writing, and serving metrics."""

@@ -1,0 +1,195 @@
+"""Carrying out a plan's writes. Each answer goes into the cache, so the next pass knows of it."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from mptj_api import names
+from mptj_api.status import JobStatus
+from mptj_operator.config import Json
+from mptj_operator.resources import schedulers
+from mptj_operator.runtime import kube
+from mptj_operator.runtime.cache import ClusterCache
+from mptj_operator.runtime.kube import ApiError, Kube
+from mptj_operator.state.actions import (
+    Action,
+    ApplyPodGroup,
+    CreatePod,
+    DeleteGroup,
+    DeleteJob,
+    DeletePod,
+    JobEvent,
+    PatchPod,
+    WriteRoster,
+)
+from mptj_operator.state.job import JobRef
+from mptj_operator.state.pod import Pod
+
+log = logging.getLogger(__name__)
+_BATCH = 32
+
+
+class RefusedError(ApiError):
+    """The API server will not create a pod or its group, and asking again at once won't help."""
+
+
+class Effects:
+    def __init__(self, api: Kube, cache: ClusterCache) -> None:
+        self._api = api
+        self._cache = cache
+
+    async def write_status(self, job: JobRef, status: JobStatus) -> bool:
+        """False if the job has changed since it was read."""
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": str(job.version)},
+            {"op": "add", "path": "/status", "value": status.to_dict()},
+        ]
+        url = f"{kube.job_path(*job.key)}/status"
+        try:
+            body = await self._api.request("PATCH", url, patch, content_type=kube.JSON_PATCH)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            await self.is_current(job)
+            return False
+        self._cache.put_job(body, quietly=True)
+        return True
+
+    async def is_current(self, job: JobRef) -> bool:
+        body = await self._api.get(kube.job_path(*job.key))
+        if body is None:
+            self._cache.drop_job(job.key, job.uid)
+            return False
+        self._cache.put_job(body)
+        return int(body["metadata"]["resourceVersion"]) == job.version
+
+    async def read_pod(self, namespace: str, name: str) -> Pod | None:
+        body = await self._api.get(kube.pod_path(namespace, name))
+        return self._cache.put_pod(body) if body else None
+
+    async def act(self, job: JobRef, actions: Sequence[Action]) -> None:
+        """Kinds of action go in order; those of one kind go together."""
+        for kind, group in itertools.groupby(actions, type):
+            left = list(group)
+            # What refuses one pod usually refuses all, so the first goes alone.
+            size = 1 if kind is CreatePod else _BATCH
+            while left:
+                batch, left, size = left[:size], left[size:], _BATCH
+                tasks = (self._take(job, action) for action in batch)
+                for result in await asyncio.gather(*tasks, return_exceptions=True):
+                    if result is not None:
+                        raise result
+
+    async def announce(self, job: JobRef, event: JobEvent) -> None:
+        """Log an Event and post it. Status has the same news, so a lost one is not retried."""
+        level = logging.WARNING if event.warning else logging.INFO
+        log.log(level, "%s", event.message, extra={"job": job.key, "reason": event.reason})
+        now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+        about = {"apiVersion": names.API_VERSION, "kind": names.KIND, "uid": job.uid}
+        body = {
+            "metadata": {"name": f"{job.key.name}.{time.time_ns():x}"},
+            "involvedObject": about | job.key._asdict(),
+            "type": "Warning" if event.warning else "Normal",
+            "reason": event.reason,
+            "message": event.message,
+            "source": {"component": "mptj"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            await self._api.request("POST", kube.path("v1", "events", job.key.namespace), body)
+        except ApiError as error:
+            log.warning("An Event was lost: %s", error, extra={"job": job.key})
+
+    async def delete_group(self, namespace: str, group: DeleteGroup) -> None:
+        resource = schedulers.named(group.gang_scheduler).group_resource
+        if resource is None:
+            return  # A later release made it, for a scheduler that this one does not know.
+        api, plural = f"{resource.api_group}/{resource.version}", resource.plural
+        if resource.version is None:
+            if not (served := await self._api.get(f"/apis/{resource.api_group}")):
+                return
+            api = served["preferredVersion"]["groupVersion"]
+        try:
+            await self._api.delete(kube.path(api, plural, namespace, group.name))
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            # The chart's gangScheduler has changed since. The pods must go all the same.
+            log.warning("Delete %s/%s in %s by hand: %s", plural, group.name, namespace, error)
+
+    async def _take(self, job: JobRef, action: Action) -> None:
+        namespace = job.key.namespace
+        match action:
+            case CreatePod(body):
+                await self._create_pod(namespace, body)
+            case DeletePod(pod):
+                left = await self._api.delete(kube.pod_path(namespace, pod.name), uid=pod.uid)
+                # If somebody else's deletion wins the race, the answer is a pod with no version.
+                if left and left["kind"] == "Pod" and left["metadata"].get("resourceVersion"):
+                    self._cache.put_pod(left)
+                else:
+                    self._cache.drop_pod(pod)
+            case WriteRoster(pod, roster):
+                annotations = {names.ROSTER_ANNOTATION: roster.to_json()}
+                await self._patch_pod(pod, {"metadata": {"annotations": annotations}})
+            case PatchPod(pod, patch):
+                await self._patch_pod(pod, patch)
+            case ApplyPodGroup():
+                await self._apply_pod_group(namespace, action)
+            case DeleteGroup():
+                await self.delete_group(namespace, action)
+            case DeleteJob():
+                await self._api.delete(kube.job_path(*job.key), uid=job.uid)
+
+    async def _create_pod(self, namespace: str, body: Json) -> None:
+        strict = {"fieldValidation": "Strict"}
+        try:
+            made = await self._api.request("POST", kube.pod_path(namespace), body, query=strict)
+        except ApiError as error:
+            if error.code == 409:
+                if not await self.read_pod(namespace, body["metadata"]["name"]):
+                    raise
+                return
+            raise _as_refusal(error) from None
+        self._cache.put_pod(made)
+
+    async def _patch_pod(self, pod: Pod, patch: Json) -> None:
+        """Only if the pod is as we saw it, so that an old roster never replaces a newer one."""
+        metadata = patch.get("metadata", {}) | {"resourceVersion": str(pod.version)}
+        url = kube.pod_path(pod.job.namespace, pod.name)
+        try:
+            body = await self._api.request(
+                "PATCH", url, patch | {"metadata": metadata}, content_type=kube.MERGE_PATCH
+            )
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            if not await self.read_pod(pod.job.namespace, pod.name):
+                self._cache.drop_pod(pod)
+        else:
+            self._cache.put_pod(body)
+
+    async def _apply_pod_group(self, namespace: str, group: ApplyPodGroup) -> None:
+        body = group.body
+        url = kube.path(body["apiVersion"], "podgroups", namespace, body["metadata"]["name"])
+        query = {"fieldManager": "mptj", "force": "true"}
+        try:
+            await self._api.request("PATCH", url, body, content_type=kube.APPLY_PATCH, query=query)
+        except ApiError as error:
+            if error.code == 404:
+                raise RefusedError(404, group.if_missing) from None
+            # A webhook refuses a group whose queue is missing or closed, which can change.
+            raise _as_refusal(
+                ApiError(403, error.message) if error.code == 400 else error
+            ) from None
+
+
+def _as_refusal(error: ApiError) -> ApiError:
+    """Too many requests, or an expired token, is the operator's trouble. The rest is the job's."""
+    passing = error.code in (0, 401, 429) or (error.code >= 500 and "webhook" not in error.message)
+    return error if passing else RefusedError(error.code, error.message)

@@ -1,0 +1,171 @@
+"""Polling the members of live rounds for their reports, outside any pass over a job."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+import aiohttp
+from pydantic import ValidationError
+
+from mptj_api import names
+from mptj_api.protocol import MAX_REPORT_BYTES, Report
+from mptj_operator.runtime.telemetry import REPORT_POLLS
+from mptj_operator.state.job import Key
+from mptj_operator.state.observation import Contact
+
+TIMEOUT_SECONDS = 5
+MAX_BODY_BYTES = 4 * MAX_REPORT_BYTES
+_FIRST_INTERVAL = 0.05
+_ENDING_INTERVAL = 0.5
+_FOLLOWER_SLOWDOWN = 5
+"""Only the lead's report is needed often: a round's end shows in every pod's readiness."""
+_JOBS_AT_FULL_RATE = 250
+
+
+class Target(NamedTuple):
+    """A worker to poll. Any change to it is a reason to ask at once."""
+
+    address: str
+    """Empty once the pod is dead, when it may be another's. The last report is kept."""
+    round: int
+    lead: bool
+    ready: bool
+    ending: bool
+
+
+class InvalidReportError(Exception):
+    pass
+
+
+async def fetch(session: aiohttp.ClientSession, address: str) -> Report:
+    """The answer comes from a user's code, so it gets little time, little room and no redirect."""
+    host = f"[{address}]" if ":" in address else address
+    url = f"http://{host}:{names.AGENT_PORT}{names.REPORT_PATH}"
+    async with (
+        asyncio.timeout(TIMEOUT_SECONDS),
+        session.get(url, allow_redirects=False) as response,
+    ):
+        if response.status != 200:
+            raise InvalidReportError(f"it answers with HTTP {response.status}")
+        body = b""
+        async for chunk in response.content.iter_any():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                raise InvalidReportError("its report is too long")
+    try:
+        return Report.model_validate_json(body)
+    except ValidationError:
+        raise InvalidReportError("its answer is not a report") from None
+
+
+def open_session() -> aiohttp.ClientSession:
+    # Thousands of idle connections would cost more than making each anew.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    return aiohttp.ClientSession(
+        connector=connector, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
+    )
+
+
+def _news(contact: Contact) -> object:
+    """What the planner must hear of at once. The rest is progress."""
+    report = contact.report
+    told = report and (report.round, report.setup, report.checkpoint, report.warning, report.ending)
+    begun = report and (report.step is None, report.progress is None, report.startup_seconds)
+    return told, begun, contact.failing_since
+
+
+@dataclass
+class _Watch:
+    target: Target
+    nudge: asyncio.Event
+    task: asyncio.Task[None]
+
+
+class Poller:
+    def __init__(
+        self, session: aiohttp.ClientSession, interval: float, heard: Callable[[Key, bool], None]
+    ) -> None:
+        """`heard` is called when a job's reports change, with whether the change is urgent."""
+        self.contacts: dict[str, Contact] = {}
+        """By the pod's UID."""
+        self._session = session
+        self._interval = interval
+        self._heard = heard
+        self._watches: dict[Key, dict[str, _Watch]] = {}
+
+    @property
+    def jobs(self) -> int:
+        return len(self._watches)
+
+    @property
+    def _stretch(self) -> float:
+        """Routine polls slow down by this factor, to bound their total rate."""
+        return max(1, self.jobs / _JOBS_AT_FULL_RATE)
+
+    def track(self, key: Key, targets: Mapping[str, Target]) -> None:
+        """Poll these workers of a job, by UID, and no others."""
+        watches = self._watches.setdefault(key, {})
+        for uid in watches.keys() - targets.keys():
+            watches.pop(uid).task.cancel()
+            self.contacts.pop(uid, None)
+        for uid, target in targets.items():
+            if uid not in watches:
+                task = asyncio.create_task(self._follow(key, uid))
+                watches[uid] = _Watch(target, asyncio.Event(), task)
+            elif watches[uid].target != target:
+                watches[uid].target = target
+                watches[uid].nudge.set()
+        if not watches:
+            del self._watches[key]
+
+    def stop(self) -> None:
+        for key in list(self._watches):
+            self.track(key, {})
+
+    async def _follow(self, key: Key, uid: str) -> None:
+        watch = self._watches[key][uid]
+        haste = _FIRST_INTERVAL
+        while watch.target.address:
+            if watch.nudge.is_set():
+                watch.nudge.clear()
+                haste = _FIRST_INTERVAL
+            old = self.contacts.get(uid)
+            new = self.contacts[uid] = await self._poll(watch.target.address, old or Contact())
+            if old is None or _news(old) != _news(new):
+                self._heard(key, True)
+            elif old.report != new.report:
+                self._heard(key, False)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._pause(watch.target, new, haste)):
+                    await watch.nudge.wait()
+            haste = min(haste * 2, self._interval * self._stretch)
+        self.contacts.setdefault(uid, Contact())
+
+    def _pause(self, target: Target, contact: Contact, haste: float) -> float:
+        report = contact.report
+        ended = report and report.ending and report.ending.round == target.round
+        if target.ending and not ended:
+            return min(haste, _ENDING_INTERVAL)
+        if not (ended or target.ready) or contact.failing_since:
+            return haste
+        slowdown = 1 if target.lead else _FOLLOWER_SLOWDOWN
+        return self._interval * self._stretch * slowdown * random.uniform(0.8, 1)
+
+    async def _poll(self, address: str, old: Contact) -> Contact:
+        try:
+            report = await fetch(self._session, address)
+        except InvalidReportError as error:
+            result, problem = "invalid", str(error)
+        except TimeoutError:
+            result, problem = "unreachable", "it does not answer in time"
+        except (aiohttp.ClientError, OSError):
+            result, problem = "unreachable", "the connection fails"
+        else:
+            REPORT_POLLS.labels("ok").inc()
+            return Contact(report, datetime.now(UTC))
+        REPORT_POLLS.labels(result).inc()
+        return replace(old, failing_since=old.failing_since or datetime.now(UTC), error=problem)

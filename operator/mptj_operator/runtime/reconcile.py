@@ -1,0 +1,150 @@
+"""One pass over one job: look, plan, write status, then act."""
+
+import asyncio
+import logging
+import time
+from datetime import UTC, datetime
+
+from mptj_api.status import JobStatus
+from mptj_operator.config import Config
+from mptj_operator.planning import planner
+from mptj_operator.planning.progress import without_progress
+from mptj_operator.resources import schedulers
+from mptj_operator.runtime.cache import ClusterCache
+from mptj_operator.runtime.effects import Effects, RefusedError
+from mptj_operator.runtime.polling import Poller, Target
+from mptj_operator.state.actions import CreatePod, Plan
+from mptj_operator.state.job import Job, Key, UnreadableJob
+from mptj_operator.state.observation import Observation, Refusal
+from mptj_operator.state.pod import Pod
+
+log = logging.getLogger(__name__)
+
+PROGRESS_WRITES_A_SECOND = 5
+"""Over all jobs. A write is costly for the API server, and must not crowd out those that matter."""
+
+
+class Reconciler:
+    def __init__(
+        self, config: Config, cache: ClusterCache, effects: Effects, poller: Poller
+    ) -> None:
+        self._config = config
+        self._cache = cache
+        self._effects = effects
+        self._poller = poller
+        self._refusals: dict[Key, Refusal] = {}
+        self._last_writes: dict[Key, float] = {}
+
+    def progress_delay(self, key: Key) -> float:
+        """Seconds until a job's status may be written for progress alone."""
+        interval = max(self._config.timing.progress, self._poller.jobs / PROGRESS_WRITES_A_SECOND)
+        last = self._last_writes.get(key)
+        return 0 if last is None else max(last + interval - time.monotonic(), 0)
+
+    async def reconcile(self, key: Key) -> float | None:
+        """Returns the seconds after which the job needs another pass, though nothing changes."""
+        await self._clear_orphans(key)
+        job = self._cache.jobs.get(key)
+        if isinstance(job, Job):
+            return await self._reconcile(job)
+        self._poller.track(key, {})
+        self._refusals.pop(key, None)
+        self._last_writes.pop(key, None)
+        if isinstance(job, UnreadableJob):
+            await self._complain(job)
+        return None
+
+    async def _reconcile(self, job: Job) -> float | None:
+        await self._confirm_absences(job)
+        seen = Observation(
+            now=datetime.now(UTC),
+            config=self._config,
+            job=job,
+            pods=self._pods(job),
+            contacts=self._poller.contacts,
+            nodes=self._cache.nodes,
+            rivals=self._cache.rivals.values(),
+            refusal=self._refusals.get(job.key),
+        )
+        plan = planner.plan(seen)
+        delays = []
+        if plan.status != job.status and (delay := self._can_wait(job, plan)):
+            delays.append(delay)
+        elif not await self._commit(job, plan):
+            return 0
+        # Before acting, so that a write which keeps failing can't leave a round unwatched.
+        self._poller.track(job.key, _targets(plan.status, self._pods(job)))
+        try:
+            await self._act(job, plan)
+        except RefusedError as error:
+            assert plan.status.placement
+            group = plan.status.placement.group
+            self._refusals[job.key] = Refusal(error.code, error.message, datetime.now(UTC), group)
+            delays.append(0)
+        finally:
+            for event in plan.events:
+                await self._effects.announce(job, event)
+        self._cache.forget_gone(job.key, seen.pods.values())
+        if plan.wake_at:
+            delays.append(max((plan.wake_at - datetime.now(UTC)).total_seconds(), 0))
+        return min(delays, default=None)
+
+    def _pods(self, job: Job) -> dict[str, Pod]:
+        pods = self._cache.pods.get(job.key, {})
+        return {name: pod for name, pod in pods.items() if pod.job_uid == job.uid}
+
+    def _can_wait(self, job: Job, plan: Plan) -> float:
+        if plan.actions or without_progress(plan.status) != without_progress(job.status):
+            return 0
+        return self.progress_delay(job.key)
+
+    async def _commit(self, job: Job, plan: Plan) -> bool:
+        """Make sure that the plan was made from the job as it is, and that status records it."""
+        if plan.status == job.status:
+            return not plan.actions or await self._effects.is_current(job)
+        written = await self._effects.write_status(job, plan.status)
+        if written:
+            self._last_writes[job.key] = time.monotonic()
+        return written
+
+    async def _act(self, job: Job, plan: Plan) -> None:
+        await self._effects.act(job, plan.actions)
+        if any(isinstance(action, CreatePod) for action in plan.actions):
+            self._refusals.pop(job.key, None)
+
+    async def _confirm_absences(self, job: Job) -> None:
+        """A new leader's cache may lag behind status, and a missing member ends a round."""
+        known = self._cache.pods.get(job.key, {})
+        members = job.status.current.members if job.status.current else ()
+        absent = [member.name for member in members if member.name not in known]
+        await asyncio.gather(*(self._effects.read_pod(job.key.namespace, name) for name in absent))
+
+    async def _clear_orphans(self, key: Key) -> None:
+        """The garbage collector deletes a deleted job's pods, but finalizers may keep them."""
+        job = self._cache.jobs.get(key)
+        owner = job.uid if job and not job.deleting else None
+        orphans = [pod for pod in self._cache.pods.get(key, {}).values() if pod.job_uid != owner]
+        held = [pod for pod in orphans if pod.deleting and not pod.gone]
+        for group in schedulers.abandoned_groups(held, None):
+            await self._effects.delete_group(key.namespace, group)
+        self._cache.forget_gone(key, orphans)
+
+    async def _complain(self, job: UnreadableJob) -> None:
+        plan = planner.plan_unreadable(job, datetime.now(UTC))
+        if plan is None:
+            log.error("Leaving the job alone: %s", job.problem, extra={"job": job.key})
+        elif plan.events and await self._effects.write_status(job, plan.status):
+            await self._effects.announce(job, *plan.events)
+
+
+def _targets(status: JobStatus, pods: dict[str, Pod]) -> dict[str, Target]:
+    current = status.current
+    targets = {}
+    for rank, member in enumerate(current.members if current else ()):
+        pod = pods.get(member.name)
+        if current and pod and pod.uid == member.uid:
+            address = "" if pod.dead else pod.address
+            targets[pod.uid] = Target(
+                address, status.round, rank == 0, pod.ready, bool(current.cause)
+            )
+    return targets

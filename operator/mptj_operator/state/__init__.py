@@ -1,0 +1,1 @@
+"""What the planner sees, and the actions that it returns."""

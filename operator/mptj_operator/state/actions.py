@@ -1,0 +1,73 @@
+"""What the planner returns: a status, and the writes that follow from it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from mptj_api.protocol import Roster
+from mptj_api.status import JobStatus
+from mptj_operator.config import Json
+from mptj_operator.state.pod import Pod
+
+
+@dataclass(frozen=True)
+class CreatePod:
+    body: Json
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    pod: Pod
+
+
+@dataclass(frozen=True)
+class WriteRoster:
+    pod: Pod
+    roster: Roster
+
+
+@dataclass(frozen=True)
+class PatchPod:
+    pod: Pod
+    patch: Json
+
+
+@dataclass(frozen=True)
+class ApplyPodGroup:
+    body: Json
+    if_missing: str = ""
+    """What to tell the user if the cluster has no such kind."""
+
+
+@dataclass(frozen=True)
+class DeleteGroup:
+    """Delete the object by which a gang scheduler knows a group of pods."""
+
+    gang_scheduler: str
+    name: str
+
+
+@dataclass(frozen=True)
+class DeleteJob:
+    pass
+
+
+Action = CreatePod | DeletePod | WriteRoster | PatchPod | ApplyPodGroup | DeleteGroup | DeleteJob
+
+
+@dataclass(frozen=True)
+class JobEvent:
+    """A Kubernetes Event about the job."""
+
+    reason: str
+    message: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Write `status` first. Only if that succeeds, take the actions, in order."""
+
+    status: JobStatus
+    actions: tuple[Action, ...] = ()
+    events: tuple[JobEvent, ...] = ()
+    wake_at: datetime | None = None

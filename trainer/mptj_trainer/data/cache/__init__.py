@@ -1,0 +1,1 @@
+"""The token cache: filling it shard by shard, and its format."""

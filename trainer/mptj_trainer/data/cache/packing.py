@@ -1,0 +1,102 @@
+"""Laying tokens out in rows.
+
+A row of n positions is made of n + 1 tokens: the last is only a target. Likewise a chat of n + 1
+tokens takes n positions, so no position is spent on predicting one chat from another.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mptj_api.spec import DataSpec
+from mptj_trainer.data.cache.blocks import Words
+from mptj_trainer.data.cache.token_cache import ShardWriter
+from mptj_trainer.data.findings import Place, ShardFindings
+
+UNTRAINED = np.uint32(1 << 31)
+OPENS_CHAT = np.uint32(1 << 30)
+TOKEN_ID = np.uint32((1 << 30) - 1)
+
+_OPEN_ROWS = 64
+"""Rows that wait for a chat to fill them. More would pack little better."""
+
+
+class Packer:
+    """Writes documents end to end, and chats whole, each into the fullest row that has room."""
+
+    def __init__(self, writer: ShardWriter, spec: DataSpec, tally: ShardFindings) -> None:
+        self._writer, self._tally = writer, tally
+        self._length, self._packing = spec.sequence_length, spec.packing
+        self._rest: Words = np.empty(0, np.uint32)
+        self._rows: list[list[Words]] = []
+        self._room: list[int] = []
+
+    def add_document(self, ids: Words, place: Place, *, opens: bool, closes: bool) -> None:
+        if self._packing:
+            self._count(ids, len(ids))
+            self._writer.extend_stream(ids)
+            return
+        if opens and closes and len(ids) < 2:
+            self._tally.add("dropped", "one token alone leaves nothing to predict", place)
+            return
+        self._count(ids, len(ids) - opens)
+        self._rest = np.concatenate([self._rest, ids])
+        while len(self._rest) > self._length:
+            self._writer.add_row(self._rest[: self._length + 1])
+            self._rest = self._rest[self._length :]
+        if closes:
+            self._end_document()
+
+    def add_chat(self, ids: Words, trained: NDArray[np.bool_], place: Place) -> None:
+        self._writer.used_length = True
+        kept = self._length + 1
+        targets = int(trained[1:kept].sum())
+        if not targets:
+            late = "the first token to train on lies beyond data.sequenceLength. Raise it"
+            self._tally.add(
+                "dropped", late if trained[kept:].any() else "nothing is trained", place
+            )
+            return
+        if trained[kept:].any():
+            self._tally.add("truncated", "longer than data.sequenceLength", place)
+        ids = ids[:kept]
+        self._count(ids, targets)
+        words = np.where(trained[:kept], ids, ids | UNTRAINED)
+        words[0] |= OPENS_CHAT
+        if self._packing:
+            self._place(words)
+        else:
+            self._writer.add_row(words)
+
+    def finish(self) -> None:
+        self._end_document()
+        while self._rows:
+            self._close(0)
+
+    def _count(self, ids: Words, trained: int) -> None:
+        summary = self._writer.summary
+        summary.tokens += len(ids)
+        summary.trained += trained
+        summary.max_token_id = int(ids.max(initial=summary.max_token_id))
+
+    def _end_document(self) -> None:
+        if len(self._rest) > 1:
+            self._writer.add_row(self._rest)
+        self._rest = self._rest[:0]
+
+    def _place(self, words: Words) -> None:
+        need = len(words) - 1
+        fitting = [room for room in self._room if room >= need]
+        if not fitting:
+            if len(self._rows) == _OPEN_ROWS:
+                self._close(self._room.index(min(self._room)))
+            self._rows.append([])
+            self._room.append(self._length)
+        row = self._room.index(min(fitting)) if fitting else -1
+        self._rows[row].append(words)
+        self._room[row] -= need
+
+    def _close(self, row: int) -> None:
+        chats = self._rows.pop(row)
+        del self._room[row]
+        self._writer.summary.shared_rows |= len(chats) > 1
+        self._writer.add_row(np.concatenate(chats))

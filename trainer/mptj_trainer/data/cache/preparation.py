@@ -1,0 +1,166 @@
+"""Tokenizing the pinned files into the cache."""
+
+import io
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+from mptj_api.spec import DataSpec
+from mptj_trainer.data.cache.packing import Packer
+from mptj_trainer.data.cache.pipeline import Pipeline
+from mptj_trainer.data.cache.shards import Shard, plan_shards
+from mptj_trainer.data.cache.token_cache import ShardWriter, TokenCache
+from mptj_trainer.data.encoding.encoder import Encoder
+from mptj_trainer.data.encoding.template import Rendered, Template
+from mptj_trainer.data.files.opening import Piece, bad_file, open_stored
+from mptj_trainer.data.files.pinning import PinnedData, changed
+from mptj_trainer.data.findings import Place, RecordError, ShardFindings, Unusable
+from mptj_trainer.data.readers import OpenPiece, Remark, lines_before, read_piece
+from mptj_trainer.data.records.contents import (
+    Chat,
+    Completion,
+    RecordKinds,
+    Text,
+    Tokens,
+    UnknownFields,
+)
+from mptj_trainer.data.records.cutting import cut
+from mptj_trainer.stores.folders import Folder
+
+_MOST_STRANGERS = 100
+
+
+def prepare(
+    spec: DataSpec,
+    pinned: PinnedData,
+    tokenizer: PreTrainedTokenizerBase,
+    cache: Folder,
+    *,
+    part: int,
+    parts: int,
+    tick: Callable[[], None],
+) -> None:
+    """Tokenize those of this part's shards that the cache lacks, calling `tick` as work is done.
+
+    Shards are dealt out by position, not by what is missing, which changes while others write.
+    So parts need not talk to each other. Two that write the same shard write the same bytes.
+    """
+    store = TokenCache(cache, spec, tokenizer)
+    tools = _Tools(spec, tokenizer)
+    for shard in (plan_shards(pinned.train) + plan_shards(pinned.eval))[part::parts]:
+        if not store.holds(shard):
+            with store.create(shard) as writer, ThreadPoolExecutor(1) as thread:
+                _ShardMaker(tools, writer, thread, tick).make(shard)
+        tick()
+
+
+class _Tools:
+    """What all shards are made with. Only chats need a template, and only new shards the rest."""
+
+    def __init__(self, spec: DataSpec, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.spec = spec
+        self.schema = RecordKinds(spec, has_template=bool(tokenizer.chat_template))
+        self._tokenizer = tokenizer
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self._tokenizer)
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self._tokenizer)
+
+
+class _ShardMaker:
+    """Reads a shard's records, and accounts for each one."""
+
+    def __init__(
+        self, tools: _Tools, writer: ShardWriter, thread: Executor, tick: Callable[[], None]
+    ) -> None:
+        self._tools, self._summary, self._tick = tools, writer.summary, tick
+        self._tally = ShardFindings()
+        packer = Packer(writer, tools.spec, self._tally)
+        self._batches = Pipeline(tools.encoder, packer, thread, tick)
+
+    def make(self, shard: Shard) -> None:
+        for index, piece in enumerate(shard.pieces):
+            try:
+                self._read(index, piece)
+            except RecordError as error:
+                line = error.line and error.line + lines_before(piece, self._tick)
+                raise bad_file(piece.file.uri, str(error), line) from None
+        self._batches.finish()
+        self._summary.entries = self._tally.entries()
+
+    def _read(self, index: int, piece: Piece) -> None:
+        with open_stored(piece.file.uri) as stored:
+            if stored.seek(0, io.SEEK_END) != piece.file.size:
+                raise changed(piece.file)
+            stored.seek(0)
+            source = OpenPiece(piece, stored, self._tools.spec, self._tools.schema)
+            self._take_all(index, source)
+            self._summary.lines = source.line_breaks
+
+    def _take_all(self, index: int, source: OpenPiece) -> None:
+        # A file that begins with strange records alone is the wrong file, or lacks textField.
+        strangers: list[RecordError] = []
+        known = source.piece.start > 0
+        for line, record in read_piece(source):
+            if isinstance(record, Remark):
+                self._tally.add("noted", record.text, (index, line))
+            elif isinstance(reason := self._take(record, (index, line)), UnknownFields):
+                strangers += [] if known else [RecordError(f"{reason}.", line)]
+                if not known and len(strangers) == _MOST_STRANGERS:
+                    break
+            else:
+                known = True
+        if strangers and not known:
+            raise strangers[0]
+        if not known and source.piece.whole:
+            self._tally.add("noted", "the file holds no data", (index, 1))
+
+    def _take(self, record: object, place: Place) -> Unusable | None:
+        """Queue a record, or drop it and say why."""
+        self._summary.records += record.opens if isinstance(record, Text | Tokens) else 1
+        self._batches.count_record()
+        try:
+            self._queue(record, place)
+        except Unusable as reason:
+            self._tally.add("dropped", str(reason), place)
+            return reason
+        except RecordError as error:
+            raise RecordError(str(error), place[1]) from None
+        except RecursionError:
+            raise RecordError("the record is nested too deeply. Flatten it.", place[1]) from None
+        return None
+
+    def _queue(self, record: object, place: Place) -> None:
+        content = record if isinstance(record, Text | Tokens) else self._tools.schema.read(record)
+        match content:
+            case Text(text, opens, closes):
+                _check_unicode(text)
+                for stretch in cut([text], opens=opens, closes=closes):
+                    self._batches.add_text(stretch, place)
+            case Tokens():
+                self._batches.add_tokens(content, place)
+            case Chat():
+                self._add_example(self._tools.template.render(content), place)
+            case Completion(prompt, completion):
+                text = prompt + completion
+                joined = Rendered(text, [(len(prompt), len(text))], needs_bos=True, needs_eos=True)
+                self._add_example(joined, place)
+
+    def _add_example(self, example: Rendered, place: Place) -> None:
+        _check_unicode(example.text)
+        for note in example.notes:
+            self._tally.add("noted", note, place)
+        self._batches.add_example(example, place)
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Unusable("it holds half of a character, such as a lone \\ud83d") from None

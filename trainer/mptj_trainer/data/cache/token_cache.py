@@ -1,0 +1,152 @@
+"""Tokenized shards in a folder. docs/data.md describes the format."""
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, ValidationError
+from transformers import PreTrainedTokenizerBase
+
+from mptj_api import uris
+from mptj_api.spec import DataSpec
+from mptj_trainer.data.cache.blocks import BlockWriter, Words, file_size, read_words
+from mptj_trainer.data.cache.shards import Shard
+from mptj_trainer.data.encoding.encoder import fingerprint
+from mptj_trainer.data.findings import Entry
+from mptj_trainer.stores.folders import Folder
+
+VERSION = 1
+"""Raise it with any change to the format, or to the tokens that the same input gives."""
+
+Section = Literal["stream", "rows", "index"]
+
+
+class DamagedCacheError(Exception):
+    """A shard is not as it was written. Preparing again rebuilds it."""
+
+
+class Summary(BaseModel):
+    """What a shard holds. It is written last, so a shard without one does not exist."""
+
+    words: dict[Section, int] = {}
+    records: int = 0
+    lines: int = 0
+    """Line breaks in the last piece, from which the next piece's line numbers follow."""
+    tokens: int = 0
+    trained: int = 0
+    max_token_id: int = 0
+    shared_rows: bool = False
+    entries: list[Entry] = []
+    checksum: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.words.get("index", 0) // 4
+
+    def computed_checksum(self) -> int:
+        return zlib.crc32(self.model_dump_json(exclude={"checksum"}).encode())
+
+
+class TokenCache:
+    """The shards that one tokenizer and one way of reading the data have made."""
+
+    def __init__(self, root: Folder, spec: DataSpec, tokenizer: PreTrainedTokenizerBase) -> None:
+        reading = [spec.format, spec.text_field, spec.token_dtype, spec.packing]
+        recipe = json.dumps([fingerprint(tokenizer), reading])
+        self.folder = root / f"v{VERSION}" / hashlib.sha256(recipe.encode()).hexdigest()[:32]
+        self._length = spec.sequence_length
+
+    def summary(self, shard: Shard) -> Summary | None:
+        """The shard's summary, if it is there and whole."""
+        for name in self._summary_names(shard):
+            with suppress(FileNotFoundError, ValidationError):
+                summary = Summary.model_validate_json(self.folder.read(name))
+                if summary.checksum == summary.computed_checksum():
+                    return summary
+        return None
+
+    def holds(self, shard: Shard) -> bool:
+        summary = self.summary(shard)
+        try:
+            return summary is not None and all(
+                self.folder.size(self.name(shard, section)) == file_size(words)
+                for section, words in summary.words.items()
+            )
+        except FileNotFoundError:
+            return False
+
+    @contextmanager
+    def create(self, shard: Shard) -> Iterator["ShardWriter"]:
+        """Write a shard that exists only if the block ends without an error."""
+        with ExitStack() as files:
+            writer = ShardWriter(self, shard, files)
+            yield writer
+            summary = writer.finish()
+        summary.checksum = summary.computed_checksum()
+        any_length, this_length = self._summary_names(shard)
+        only_stream = summary.words.keys() == {"stream"} and not writer.used_length
+        name = any_length if only_stream else this_length
+        self.folder.write(name, summary.model_dump_json().encode())
+
+    def read(self, shard: Shard, summary: Summary, section: Section, start: int, end: int) -> Words:
+        name = self.name(shard, section)
+        words = read_words(self.folder, name, summary.words[section], start, end)
+        if words is None:
+            for stale in self._summary_names(shard):
+                with suppress(OSError):
+                    self.folder.remove(stale)
+            raise self.damaged(name)
+        return words
+
+    def damaged(self, name: str) -> DamagedCacheError:
+        where = uris.redact(f"{self.folder.uri}/{name}")
+        return DamagedCacheError(f"{where} is missing or damaged. The next start makes it again.")
+
+    def name(self, shard: Shard, section: Section) -> str:
+        """A stream serves any sequence length, and rows only their own."""
+        stem = shard.key if section == "stream" else f"{shard.key}-{self._length}"
+        return f"{stem}.{section}"
+
+    def _summary_names(self, shard: Shard) -> tuple[str, str]:
+        return f"{shard.key}.json", f"{shard.key}-{self._length}.json"
+
+
+class ShardWriter:
+    """Appends to a shard's stream of tokens and to its rows."""
+
+    def __init__(self, cache: TokenCache, shard: Shard, files: ExitStack) -> None:
+        self._cache, self._shard, self._files = cache, shard, files
+        self._writers: dict[Section, BlockWriter] = {}
+        self._words: Counter[Section] = Counter()
+        self.summary = Summary()
+        self.used_length = False
+        """Whether the sequence length had a say, if only in what was dropped."""
+
+    def extend_stream(self, words: Words) -> None:
+        self._write("stream", words)
+
+    def add_row(self, words: Words) -> None:
+        start = self._words["rows"]
+        self._write("index", np.array([start, start + len(words)], "<u8").view("<u4"))
+        self._write("rows", words)
+
+    def finish(self) -> Summary:
+        for writer in self._writers.values():
+            writer.finish()
+        self.summary.words = dict(self._words)
+        return self.summary
+
+    def _write(self, section: Section, words: Words) -> None:
+        if not len(words):
+            return
+        if section not in self._writers:
+            name = self._cache.name(self._shard, section)
+            file = self._files.enter_context(self._cache.folder.create(name))
+            self._writers[section] = BlockWriter(file, name)
+        self._writers[section].write(words)
+        self._words[section] += len(words)

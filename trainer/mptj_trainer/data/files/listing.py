@@ -1,0 +1,126 @@
+"""Expanding a file, a folder or a glob into files."""
+
+import re
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+
+from mptj_api import uris
+from mptj_trainer.data.files.opening import SAMPLE, bad_file, open_stored, reaching
+from mptj_trainer.data.files.sniffing import DATA_SUFFIXES, suffix_of
+from mptj_trainer.stores.folders import locate
+
+_WILDCARD = re.compile(r"[*?\[]")
+_CREDENTIALS = re.compile(r"(s3|gs)://([^/]*@|[^/:]*:.*@)")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json", re.I
+)
+
+
+@dataclass(frozen=True)
+class Listed:
+    uri: str
+    size: int
+    blob: str | None = None
+    """The Hub's own hash of the content."""
+
+
+def expand(uri: str) -> tuple[list[Listed], list[str]]:
+    """The data files at a URI, sorted, and the files in its folders that don't look like data."""
+    if uris.scheme(uri) == "sample":
+        return [_sample(uri)], []
+    if _CREDENTIALS.match(uri):
+        scheme = uris.scheme(uri)
+        problem = "credentials don't belong in a URI. Give them through env or envFrom."
+        raise bad_file(f"{scheme}://{uris.HIDDEN}@{uri.rpartition('@')[2]}", problem)
+    with reaching(uri):
+        files, skipped = _expand(_anchored(uri))
+    if not files:
+        problem = "no file matches. Check the path."
+        if skipped:
+            problem = (
+                f"no file here ends in {', '.join(DATA_SUFFIXES)}. To read others, such as "
+                f"{PurePosixPath(skipped[0]).name}, name them with a glob."
+            )
+        raise bad_file(uri, problem)
+    return sorted(files, key=lambda file: file.uri), sorted(skipped)
+
+
+def _sample(uri: str) -> Listed:
+    if uri != SAMPLE:
+        raise bad_file(uri, f"no such sample. Did you mean {SAMPLE}?")
+    with open_stored(uri) as file:
+        return Listed(uri, len(file.read()))
+
+
+def _anchored(uri: str) -> str:
+    """The URI in a form that means the same in any working directory, and after any push."""
+    if not uris.scheme(uri):
+        return locate(uri)[1]
+    if uris.scheme(uri) != "hf":
+        return uri.rstrip("/")
+    from huggingface_hub import HfApi
+
+    filesystem, path = locate(uri)
+    try:
+        found = filesystem.resolve_path(path)
+    except (FileNotFoundError, NotImplementedError):
+        raise bad_file(
+            uri,
+            "no such repository or revision. A data set is hf://datasets/owner/name, and a "
+            "private one needs HF_TOKEN in env or envFrom.",
+        ) from None
+    commit = HfApi().repo_info(found.repo_id, repo_type=found.repo_type, revision=found.revision)
+    kind = "" if found.repo_type == "model" else f"{found.repo_type}s/"
+    return f"hf://{kind}{found.repo_id}@{commit.sha}/{found.path_in_repo}".rstrip("/")
+
+
+def _expand(uri: str) -> tuple[list[Listed], list[str]]:
+    filesystem, path = locate(uri)
+    # A name that exists is taken as it is, though it may hold brackets.
+    literal = not _WILDCARD.search(uri) or filesystem.exists(path)
+    base = uri if literal else _WILDCARD.split(uri)[0].rpartition("/")[0]
+    root = locate(base or "/")[1].rstrip("/")
+    matches = {path: filesystem.info(path)} if literal else filesystem.glob(path, detail=True)
+    files: dict[str, Listed] = {}
+    others: set[str] = set()
+    for match, info in matches.items():
+        named = _kind(filesystem, match, info) != "directory"
+        for name, details in ({match: info} if named else _walk(filesystem, match)).items():
+            inside = name[len(root) :]
+            if _hidden(inside) or name.endswith("/"):
+                continue
+            if named or _looks_like_data(name):
+                size = filesystem.size(name) if details.get("islink") else details["size"]
+                files[base + inside] = Listed(base + inside, int(size), details.get("blob_id"))
+            else:
+                others.add(base + inside)
+    return list(files.values()), list(others - files.keys())
+
+
+def _kind(filesystem: Any, path: str, info: dict[str, Any]) -> str:
+    """`file` or `directory`, seen through a symbolic link."""
+    if info.get("islink"):
+        return "directory" if filesystem.isdir(path) else "file"
+    return str(info["type"])
+
+
+def _walk(filesystem: Any, folder: str) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for name, info in filesystem.find(folder, detail=True).items():
+        if _kind(filesystem, name, info) != "directory":
+            found[name] = info
+        elif not _hidden(name[len(folder) :]):
+            found |= _walk(filesystem, name)
+    return found
+
+
+def _hidden(inside: str) -> bool:
+    """Whether a path is the litter of an editor, of macOS, of a mounted ConfigMap or of Spark."""
+    litter = ("__MACOSX", "_SUCCESS", "_temporary", "_metadata", "_common_metadata")
+    return any(part.startswith((".", "~$")) or part in litter for part in inside.split("/"))
+
+
+def _looks_like_data(path: str) -> bool:
+    name = PurePosixPath(path).name
+    return suffix_of(name) in DATA_SUFFIXES and not _ABOUT_THE_DATA.fullmatch(name)

@@ -1,0 +1,105 @@
+"""Data files, and opening them wherever they are."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pydoc_data.topics import topics
+from typing import IO, Literal
+
+import pyarrow as pa
+
+from mptj_api import uris
+from mptj_api.errors import BadInputError
+from mptj_api.wire import Record
+from mptj_trainer.data.findings import RecordError
+from mptj_trainer.stores import refusals
+from mptj_trainer.stores.folders import locate
+
+SAMPLE = "sample://python-docs"
+
+Layout = Literal["text", "jsonl", "json", "csv", "parquet", "npy", "bin"]
+Compression = Literal["gzip", "zstd", "bz2"]
+
+# Arrow raises a plain OSError for a broken stream, as the network does for a fault worth a retry.
+_BROKEN_STREAM = re.compile("compressed stream|inflate failed|decompress failed")
+
+
+class Form(Record):
+    """How a file's bytes are laid out."""
+
+    layout: Layout
+    compression: Compression | None = None
+    encoding: str = "utf-8"
+
+
+class PinnedFile(Record):
+    """A file as it was when the run began."""
+
+    uri: str
+    size: int
+    signature: str
+    form: Form
+
+    @property
+    def divisible(self) -> bool:
+        """Whether a reader can find the start of a record from any byte."""
+        plain = self.form.compression is None and self.form.encoding == "utf-8"
+        return plain and self.form.layout not in ("json", "csv")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The records that begin in a range of a file's bytes."""
+
+    file: PinnedFile
+    start: int
+    end: int
+
+    @property
+    def whole(self) -> bool:
+        return (self.start, self.end) == (0, self.file.size)
+
+
+def bad_file(uri: str, problem: str, line: int | None = None) -> BadInputError:
+    where = uris.redact(uri) if line is None else f"{uris.redact(uri)}:{line}"
+    return BadInputError(f"{where}: {uris.redact(problem)}")
+
+
+@contextmanager
+def reaching(uri: str) -> Iterator[None]:
+    """Turn the failures to reach a URI that no retry will mend into errors for the user."""
+    try:
+        with refusals.reading(uri):
+            yield
+    except FileNotFoundError:
+        raise bad_file(uri, "no such file or folder. Check the path.") from None
+
+
+@contextmanager
+def open_stored(uri: str, read_ahead: int = 2**23) -> Iterator[IO[bytes]]:
+    """A file's bytes as they are stored. It can seek."""
+    if uri == SAMPLE:
+        yield io.BytesIO("\n".join(topics.values()).encode())
+        return
+    with reaching(uri):
+        filesystem, path = locate(uri)
+        file = filesystem.open(path, "rb", block_size=read_ahead)
+    with file:
+        yield file
+
+
+@contextmanager
+def decompressed(stored: IO[bytes], compression: Compression | None) -> Iterator[IO[bytes]]:
+    if compression is None:
+        yield stored
+        return
+    try:
+        with pa.CompressedInputStream(pa.PythonFile(stored, "r"), compression) as content:
+            yield content
+    except OSError as error:
+        if not _BROKEN_STREAM.search(str(error)):
+            raise
+        problem = f"its {compression} stream is cut short or damaged ({error}). Copy it again."
+        raise RecordError(problem) from None

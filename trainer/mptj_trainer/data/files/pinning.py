@@ -1,0 +1,100 @@
+"""Fixing which files a run trains on, and noticing when one has changed."""
+
+import hashlib
+import io
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import IO
+
+from pydantic import Field
+
+from mptj_api.errors import BadInputError
+from mptj_api.spec import DataSource, DataSpec
+from mptj_api.wire import Record
+from mptj_trainer.data.files.listing import Listed, expand
+from mptj_trainer.data.files.opening import Form, PinnedFile, bad_file, open_stored
+from mptj_trainer.data.files.sniffing import HEAD_BYTES, sniff
+from mptj_trainer.data.findings import RecordError
+
+MAX_FILES = 100_000
+HASH_ALL_BYTES = 2**28
+"""Data up to this size is hashed whole. Beyond it, each file is known by samples and its size."""
+
+_SAMPLES = 4
+_THREADS = 16
+_WHOLE, _SAMPLED, _HUB = "whole:", "sampled:", "hub:"
+
+
+class PinnedData(Record):
+    """The files of a run, in the order in which they are read."""
+
+    train: list[PinnedFile]
+    eval: list[PinnedFile]
+    skipped: list[str] = Field(default_factory=list)
+    """Files in the spec's folders that don't look like data."""
+
+
+def pin_data(spec: DataSpec) -> PinnedData:
+    """List the spec's files, and record what each holds now."""
+    train, skipped = _list(spec.train)
+    held, also_skipped = _list(spec.eval)
+    if len(train) + len(held) > MAX_FILES:
+        raise BadInputError(
+            f"data names {len(train) + len(held):,} files, and the limit is {MAX_FILES:,}. "
+            "Join them into JSON Lines or Parquet files, a document a record."
+        )
+    whole = sum(file.size for file in train + held) <= HASH_ALL_BYTES
+    with ThreadPoolExecutor(_THREADS) as pool:
+        files = list(pool.map(partial(_pin, whole=whole), train + held))
+    unread = {*skipped, *also_skipped} - {file.uri for file in files}
+    return PinnedData(train=files[: len(train)], eval=files[len(train) :], skipped=sorted(unread))
+
+
+def check_pinned(pinned: PinnedData) -> None:
+    """Raise `BadInputError` if a pinned file is gone or has changed."""
+    # The Hub's files are pinned to a commit.
+    files = [file for file in pinned.train + pinned.eval if not file.signature.startswith(_HUB)]
+    with ThreadPoolExecutor(_THREADS) as pool:
+        list(pool.map(_check, files))
+
+
+def changed(file: PinnedFile) -> BadInputError:
+    cure = "Restore it, or start a new run in another output folder."
+    return bad_file(file.uri, f"this file has changed since the run began. {cure}")
+
+
+def _list(sources: list[DataSource]) -> tuple[list[Listed], list[str]]:
+    found = [expand(source.uri) for source in sources]
+    return [f for files, _ in found for f in files], [u for _, others in found for u in others]
+
+
+def _pin(file: Listed, *, whole: bool) -> PinnedFile:
+    pinned = partial(PinnedFile, uri=file.uri, size=file.size)
+    if file.blob and file.uri.endswith(".parquet"):  # Spares a request for each of thousands.
+        return pinned(signature=_HUB + file.blob, form=Form(layout="parquet"))
+    with open_stored(file.uri, HEAD_BYTES) as stored:
+        signature = _HUB + file.blob if file.blob else _sign(stored, whole=whole)
+        try:
+            return pinned(signature=signature, form=sniff(file.uri, stored))
+        except RecordError as error:
+            raise bad_file(file.uri, str(error)) from None
+
+
+def _check(file: PinnedFile) -> None:
+    with open_stored(file.uri, HEAD_BYTES) as stored:
+        if _sign(stored, whole=file.signature.startswith(_WHOLE)) != file.signature:
+            raise changed(file)
+
+
+def _sign(stored: IO[bytes], *, whole: bool) -> str:
+    size = stored.seek(0, io.SEEK_END)
+    digest = hashlib.sha256(f"{size}:".encode())
+    if whole or size <= _SAMPLES * HEAD_BYTES:
+        stored.seek(0)
+        while block := stored.read(2**21):
+            digest.update(block)
+        return _WHOLE + digest.hexdigest()[:32]
+    for sample in range(_SAMPLES):
+        stored.seek((size - HEAD_BYTES) * sample // (_SAMPLES - 1))
+        digest.update(stored.read(HEAD_BYTES))
+    return _SAMPLED + digest.hexdigest()[:32]

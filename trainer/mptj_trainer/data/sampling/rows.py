@@ -1,0 +1,77 @@
+"""Rows of tokens, and batches of them."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mptj_trainer.data.cache.blocks import Words
+from mptj_trainer.data.cache.packing import OPENS_CHAT, TOKEN_ID, UNTRAINED
+
+IGNORED = -100
+"""The target of a position that is not trained."""
+
+_REMOTE_THREADS = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arrays of [rows, sequence length], padded on the right with token 0."""
+
+    inputs: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    """What each position predicts, or `IGNORED`."""
+    positions: NDArray[np.int64] | None
+    """From 0 in each chat, and in the padding. None unless some rows hold several chats."""
+    tokens: int
+    """Inputs that are not padding."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows that are read when they are asked for. It has no state, so threads may share it."""
+
+    count: int
+    read: Callable[[int], Words]
+    length: int
+    isolated: bool
+    remote: bool
+
+    def __len__(self) -> int:
+        return self.count
+
+    def subset(self, count: int, row_of: Callable[[int], int]) -> Self:
+        return replace(self, count=count, read=lambda index: self.read(row_of(index)))
+
+    def batch(self, indices: Sequence[int] | NDArray[np.int64]) -> Batch:
+        inputs = np.zeros((len(indices), self.length), np.int64)
+        targets = np.full_like(inputs, IGNORED)
+        restarts = np.zeros_like(inputs)
+        tokens = 0
+        for row, words in enumerate(self._read_all([int(index) for index in indices])):
+            # The last token of a chat is only a target, and its first only an input.
+            within = (words[1:] & OPENS_CHAT) == 0
+            given, predicted = words[:-1][within], words[1:][within]
+            used = len(given)
+            inputs[row, :used] = given & TOKEN_ID
+            targets[row, :used] = np.where(
+                predicted & UNTRAINED, IGNORED, predicted.astype(np.int64)
+            )
+            restarts[row, :used] = np.where(given & OPENS_CHAT, np.arange(used), 0)
+            restarts[row, used:] = used
+            tokens += used
+        if not self.isolated:
+            return Batch(inputs, targets, None, tokens)
+        positions = np.arange(self.length, dtype=np.int64) - np.maximum.accumulate(restarts, axis=1)
+        return Batch(inputs, targets, positions, tokens)
+
+    def _read_all(self, indices: list[int]) -> list[Words]:
+        if outside := [index for index in indices if not 0 <= index < self.count]:
+            raise IndexError(f"there is no row {outside[0]} among {self.count}")
+        if not self.remote:
+            return [self.read(index) for index in indices]
+        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
+            return list(pool.map(self.read, indices))

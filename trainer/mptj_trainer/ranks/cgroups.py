@@ -1,0 +1,23 @@
+"""What the container's cgroup, of version 1 or 2, says about its memory."""
+
+import os
+from pathlib import Path
+
+_ROOT = Path("/sys/fs/cgroup")
+
+
+def _lines(*names: str) -> list[str]:
+    paths = filter(Path.exists, (_ROOT / name for name in names))
+    return [line for path in paths for line in path.read_text().splitlines()]
+
+
+def host_memory_bytes() -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = filter(str.isdigit, _lines("memory.max", "memory/memory.limit_in_bytes"))
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, limits)])
+
+
+def oom_kills() -> int:
+    """How many of this container's processes the kernel has killed for their memory."""
+    lines = _lines("memory.events", "memory/memory.oom_control")
+    return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))

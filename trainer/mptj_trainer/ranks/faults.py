@@ -1,0 +1,150 @@
+"""The ways in which a rank can fail, and telling them apart."""
+
+import errno
+import linecache
+import re
+import time
+import traceback
+from collections.abc import Iterator
+
+from mptj_api.errors import BadInputError
+from mptj_api.protocol import Ending, Optimisation, Reason
+from mptj_trainer.ranks.channel import without_secrets
+from mptj_trainer.ranks.cuda_errors import Kind, kind_of
+
+_HOST_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc")
+_OUT_OF_MEMORY = re.compile("out of memory", re.IGNORECASE)
+_PINNING = re.compile(r'\bpin_memory\b|\b_?pinned|HostRegister|"cpu".*non_blocking', re.DOTALL)
+_TRANSPORT = re.compile(r"gloo|NCCL|Dist(Network|Store|Backend)Error|TCPStore", re.IGNORECASE)
+_PEER_GONE = re.compile(
+    r"by peer|Broken pipe|Connection (refused|was likely closed)|remote process|was aborted"
+    r"|timed? ?out|Failed to recv|connectFullMesh",
+    re.IGNORECASE,
+)
+_REASONS = {
+    Kind.NODE: Reason.GPU_FAULT,
+    Kind.OLD_DRIVER: Reason.GPU_FAULT,
+    Kind.START: Reason.GPU_FAULT,
+    Kind.DEVICE_MEMORY: Reason.OUT_OF_MEMORY,
+    Kind.HOST_MEMORY: Reason.OUT_OF_MEMORY,
+}
+_PREFACES = {
+    Kind.OLD_DRIVER: (
+        "The node's NVIDIA driver is too old for the image's CUDA. Upgrade the driver, or use an "
+        "image with an older CUDA build of torch. "
+    ),
+    Kind.NO_KERNEL: "The image has no code for this GPU. Use one with a torch that supports it. ",
+    Kind.HOST_MEMORY: "The host ran out of memory. ",
+}
+# By an error's words, its class and the files that it passed through; the most specific first.
+_SIGNS = {
+    Optimisation.WARM_FORK: r"in forked subprocess",
+    Optimisation.CUDNN_ATTENTION: r"cuDNN|CUDNN_|cudnn_attention",
+    Optimisation.FLEX_ATTENTION: r"flex_attention|FlexAttention|_inductor/kernel/flex",
+    Optimisation.FP8_ALL_GATHER: r"float8/fsdp_utils|fsdp_(pre|post)_all_gather|WeightWithDynamic",
+    # Besides the allocator, only Inductor's launcher calls the driver and not the runtime.
+    Optimisation.EXPANDABLE_SEGMENTS: (
+        r"expandable_segments|(?s:\A(?!.*_inductor/runtime).*CUDA driver error)"
+    ),
+    Optimisation.COMPILE: r"torch[./]_inductor|torch\._dynamo|_aot_autograd|\btriton[./]",
+}
+
+
+class GpuFaultError(Exception):
+    """This worker's GPUs are missing or broken."""
+
+
+class DivergedError(Exception):
+    """The run can't go on in the precision in force."""
+
+
+class CollectiveFailedError(Exception):
+    """A collective failed in the background, so nothing computed since can be trusted."""
+
+
+class RankDiedError(Exception):
+    """A rank's process ended before it could raise anything."""
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _text(error: BaseException) -> str:
+    return str(error) if isinstance(error, RankDiedError) else f"{type(error).__name__}: {error}"
+
+
+def _was_pinning(error: BaseException) -> bool:
+    """CUDA has one code for both memories, so only the call that failed tells them apart."""
+    calls = [
+        linecache.getline(frame.filename, number)
+        for frame in traceback.extract_tb(error.__traceback__)[-1:]
+        for number in range(frame.lineno or 0, (frame.end_lineno or 0) + 1)
+    ]
+    return bool(_PINNING.search("".join(calls)))
+
+
+def _kind(error: BaseException) -> Kind | None:
+    for cause in _chain(error):
+        text = _text(cause)
+        refused = isinstance(cause, OSError) and cause.errno == errno.ENOMEM
+        if refused or isinstance(cause, MemoryError) or _HOST_MEMORY.search(text):
+            return Kind.HOST_MEMORY
+        kind = kind_of(text) or (Kind.DEVICE_MEMORY if _OUT_OF_MEMORY.search(text) else None)
+        if kind is Kind.DEVICE_MEMORY and "CUDA error" in text and _was_pinning(cause):
+            return Kind.HOST_MEMORY
+        if kind:
+            return kind
+    return None
+
+
+def classify(error: BaseException) -> tuple[Reason, str, bool]:
+    """An error's reason, its message, and whether it only echoes a peer's failure."""
+    for known, reason, echo in (
+        (BadInputError, Reason.BAD_INPUT, False),
+        (GpuFaultError, Reason.GPU_FAULT, False),
+        (DivergedError, Reason.DIVERGED, False),
+        (CollectiveFailedError, Reason.CRASHED, True),
+    ):
+        if isinstance(error, known):
+            return reason, str(error), echo
+    codes = {cause.errno for cause in _chain(error) if isinstance(cause, OSError)}
+    if codes & {errno.ENOSPC, errno.EDQUOT}:
+        where = "; ".join(getattr(error, "__notes__", ())) or str(error)
+        cure = "Free or add space, or lower output.keepCheckpoints; earlier checkpoints are intact."
+        return Reason.STORAGE_FULL, f"The disk is full ({where}). {cure}", False
+    kind = _kind(error) or Kind.CALL
+    text = _PREFACES.get(kind, "") + _text(error)
+    echo = kind is Kind.CALL and bool(_TRANSPORT.search(text) and _PEER_GONE.search(text))
+    return _REASONS.get(kind, Reason.CRASHED), text, echo
+
+
+def _optimisations_behind(error: BaseException, kind: Kind | None) -> list[Optimisation]:
+    """Those that an error comes from, by the look of it. Some may not even be in use."""
+    if kind is Kind.START:
+        return [Optimisation.WARM_FORK]
+    if kind not in (None, Kind.CALL, Kind.NO_KERNEL, Kind.OLD_DRIVER):
+        return []
+    signs = []
+    for cause in _chain(error):
+        signs += [type(cause).__module__, str(cause)]
+        signs += [frame.filename for frame in traceback.extract_tb(cause.__traceback__)]
+    return [name for name, sign in _SIGNS.items() if re.search(sign, "\n".join(signs))]
+
+
+def ending_for(error: BaseException, round_number: int) -> Ending:
+    """What to tell the agent, which then keeps only the suspects that were in use."""
+    reason, message, echo = classify(error)
+    kind = _kind(error)
+    unexpected = reason in (Reason.CRASHED, Reason.GPU_FAULT) and not echo
+    return Ending(
+        round=round_number,
+        reason=reason,
+        message=without_secrets(message),
+        time=time.time(),
+        echo=echo,
+        host_memory=kind is Kind.HOST_MEMORY,
+        suspects=[*_optimisations_behind(error, kind)] if unexpected else [],
+    )

@@ -1,0 +1,178 @@
+"""The ranks of a round: their devices, and the ways in which they wait for each other."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, TCPStore
+
+from mptj_api.errors import BadInputError
+from mptj_api.spec import RecoverySpec
+from mptj_trainer.ranks import cgroups, nccl
+from mptj_trainer.ranks.channel import Channel
+from mptj_trainer.ranks.faults import GpuFaultError
+
+_Result = TypeVar("_Result")
+_WORK = "work"
+_SHARE_WORK_SECONDS = 0.2
+
+
+def _claim_device(kind: str, local_rank: int, local_size: int) -> torch.device:
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.backends.cuda.is_built():
+        raise BadInputError(
+            f"The job is on a GPU pool, but its image's torch {torch.__version__} was built "
+            "without GPU support. Use an image with a CUDA build, or ask for the cpu pool by name."
+        )
+    if (found := torch.cuda.device_count()) < local_size:
+        raise GpuFaultError(f"The worker needs {local_size} GPUs, and torch finds {found}.")
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+class World:
+    """This rank's view of the round: on a GPU with NCCL, or on the CPU with gloo."""
+
+    def __init__(self, device: str, recovery: RecoverySpec, channel: Channel) -> None:
+        self.channel = channel
+        self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.local_rank = int(os.environ["LOCAL_RANK"])
+        self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
+        self.device = _claim_device(device, self.local_rank, self.local_size)
+        # Longer than the agent's timeouts, since its watchdog can say why a round is stuck.
+        timeout = timedelta(
+            seconds=2 * max(recovery.stall_timeout_seconds, recovery.startup_timeout_seconds)
+        )
+        address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        store = TCPStore(address, port, timeout=timeout)
+        if device == "cuda":
+            nccl.configure()
+        dist.init_process_group(
+            "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
+            store=PrefixStore("groups", store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=timeout,
+        )
+        self.timeout = timeout
+        self.store = PrefixStore("mptj", store)
+        self._meetings = 0
+        self._shared_work_at = 0.0
+
+    @property
+    def is_lead(self) -> bool:
+        return self.rank == 0
+
+    def device_memory_bytes(self) -> int:
+        """The memory of the smallest device; for CPU ranks, their share of half the host's."""
+        if self.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self.device).total_memory
+        else:
+            memory = cgroups.host_memory_bytes() // (2 * self.local_size)
+        smallest = torch.tensor(memory)
+        dist.all_reduce(smallest, dist.ReduceOp.MIN)
+        return int(smallest)
+
+    def add_up(self, numbers: Sequence[int]) -> list[int]:
+        """Sum over all ranks, on the hosts, without waiting for any GPU."""
+        return self.begin_adding(numbers)()
+
+    def begin_adding(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
+        """Like `add_up`, in the background. The result is a call that waits for the sums."""
+        if self.size == 1:
+            return lambda: list(numbers)
+        totals = torch.tensor(numbers, dtype=torch.int64)
+        work = dist.all_reduce(totals, async_op=True)
+
+        def wait() -> list[int]:
+            work.wait()
+            return totals.tolist()
+
+        return wait
+
+    def confirm(self) -> None:
+        """Return only if all that every rank has computed so far is sound, and may be committed.
+
+        An aborted NCCL collective ends as if it had worked, and may hand its peers rubbish too.
+        gloo raises in such a case.
+        """
+        if self.device.type == "cuda":
+            self._check_own_work()
+            self.add_up([0])
+
+    def tick(self) -> None:
+        """Note work that others may be waiting for, so that their watchdogs see it too."""
+        self.channel.tick()
+        if (now := time.monotonic()) - self._shared_work_at >= _SHARE_WORK_SECONDS:
+            self._shared_work_at = now
+            self.store.add(_WORK, 1)
+
+    def wait_for(self, keys: list[str]) -> None:
+        """Wait for keys in the store. There is no timeout, for as long as some rank ticks."""
+        pause, seen = 0.001, None
+        while not self.store.check(keys):
+            time.sleep(pause)
+            pause = min(1.5 * pause, 0.1)
+            work = self.store.add(_WORK, 0)
+            if seen not in (None, work):
+                self.channel.tick()
+            seen = work
+
+    def meet(self) -> None:
+        """A barrier with no timeout, for as long as some rank reports work through `tick`.
+
+        Past it, all that came before is sound, as after `confirm`.
+        """
+        if self.device.type == "cuda":
+            self._check_own_work()
+        key = self._next_key()
+        if self.store.add(f"{key}/arrived", 1) == self.size:
+            self.store.set(key, "")
+        self.wait_for([key])
+
+    def from_lead(self, work: Callable[[], str]) -> str:
+        """Have the lead alone do some work, of any length, and tell all ranks the result."""
+        key = self._next_key()
+        if self.is_lead:
+            self.store.set(key, work())
+        self.wait_for([key])
+        return self.store.get(key).decode()
+
+    def local_leader_first(self, work: Callable[[], _Result]) -> _Result:
+        """Let each worker's first rank fill a cache before its other ranks read from it."""
+        if self.local_rank:
+            self.meet()
+        result = work()
+        if not self.local_rank:
+            self.meet()
+        return result
+
+    def first_error(self, message: str) -> str:
+        """Like `meet`. If any rank brings a message, all learn the first one; else it is empty."""
+        key = self._next_key()
+        if message:
+            self.store.compare_set(key, "", message)
+        self.meet()
+        return self.store.get(key).decode() if self.store.check([key]) else ""
+
+    def note(self, text: str) -> None:
+        """Tell the user, once, something that all ranks know."""
+        if self.is_lead:
+            self.channel.note(text)
+
+    def warn(self, text: str) -> None:
+        if self.is_lead:
+            self.channel.warn(text)
+
+    def _check_own_work(self) -> None:
+        torch.cuda.synchronize(self.device)
+        nccl.raise_if_failed(self.device)
+
+    def _next_key(self) -> str:
+        self._meetings += 1
+        return f"meeting/{self._meetings}"

@@ -1,0 +1,1 @@
+"""Reading and writing files: disks, buckets, tensor files and the Hub."""

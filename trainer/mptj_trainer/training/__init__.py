@@ -1,0 +1,1 @@
+"""What a rank does: `rank` starts a `round`, which runs the `loop`, which takes each `step`."""

@@ -1,0 +1,83 @@
+"""A rank's share of each batch, cut into passes and read ahead of the step that needs it."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mptj_trainer.data import IGNORED, Rows
+from mptj_trainer.ranks.world import World
+
+_READ_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some rows, padded with rows that have no target so that all ranks run the same passes."""
+
+    inputs: Tensor
+    """Passes by rows by positions, like `targets` and `positions`."""
+    targets: Tensor
+    positions: Tensor | None
+    target_count: int
+    token_count: int
+
+    def passes(self, device: torch.device) -> list[tuple[Tensor, Tensor, Tensor | None]]:
+        inputs = self.inputs.to(device, non_blocking=True)
+        targets = self.targets.to(device, non_blocking=True)
+        if self.positions is None:
+            return [(*pair, None) for pair in zip(inputs, targets, strict=True)]
+        positions = self.positions.to(device, non_blocking=True)
+        return list(zip(inputs, targets, positions, strict=True))
+
+
+class Feed:
+    def __init__(self, rows: Rows, world: World, micro_batch_size: int) -> None:
+        self._rows, self._world, self._micro = rows, world, micro_batch_size
+
+    def shares(self, batches: Iterable[NDArray[np.int64]]) -> Iterator[Share]:
+        """This rank's share of each global batch of row numbers."""
+        with ThreadPoolExecutor(1, thread_name_prefix="feed") as reader:
+            ahead: deque[Future[Share]] = deque()
+            for batch in batches:
+                ahead.append(reader.submit(self._share, batch))
+                if len(ahead) > _READ_AHEAD:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
+    def all_rows(self) -> Iterator[Share]:
+        """Every row once, a pass at a time."""
+        count, each = len(self._rows), self._micro * self._world.size
+        return self.shares(np.arange(i, min(i + each, count)) for i in range(0, count, each))
+
+    def _share(self, indices: NDArray[np.int64]) -> Share:
+        world = self._world
+        batch = self._rows.batch(indices[world.rank :: world.size].tolist())
+        passes = math.ceil(len(indices) / (world.size * self._micro))
+        length = batch.inputs.shape[1]
+
+        def padded(array: NDArray[np.int64], filler: int | NDArray[np.int64]) -> Tensor:
+            whole = np.empty((passes * self._micro, length), dtype=np.int64)
+            whole[: len(array)], whole[len(array) :] = array, filler
+            tensor = torch.from_numpy(whole).view(passes, self._micro, length)
+            if world.device.type == "cpu":
+                return tensor
+            with torch.cuda.device(world.device):  # This thread's own would be GPU 0.
+                return tensor.pin_memory()
+
+        return Share(
+            inputs=padded(batch.inputs, 0),
+            targets=padded(batch.targets, IGNORED),
+            positions=(
+                None if batch.positions is None else padded(batch.positions, np.arange(length))
+            ),
+            target_count=int((batch.targets != IGNORED).sum()),
+            token_count=batch.tokens,
+        )

@@ -1,0 +1,141 @@
+"""The network between a round's workers: what it is, how fast, and whether it sets the pace."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from mptj_api.spec import JobSpec, Mode, compute_dtype
+from mptj_trainer.model import precision
+from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.ranks import rdma
+from mptj_trainer.ranks.world import World
+from mptj_trainer.training.loop import Parts
+
+_MOST_TIMED_BYTES = {"cuda": 2**28, "cpu": 2**22}
+_GB = 1e9
+
+
+class Network:
+    """Make it before the round's first collective on a GPU. With one worker it does nothing."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._spans_workers = world.size > world.local_size
+        self._uses_nccl = self._spans_workers and world.device.type == "cuda"
+        self._shortfall = self._ask_all(rdma.locked_memory_shortfall)
+        if self._shortfall:
+            # NCCL does not fall back from this: it would fail in every round.
+            os.environ["NCCL_NET"] = "Socket"
+
+    def check(self, parts: Parts) -> Parts:
+        """The parts, with the bandwidth in their setup. Warns of sockets, and of a slow network."""
+        if not self._spans_workers:
+            return parts
+        bandwidth = self._time_all_reduce(_timed_bytes(parts.sharded, self._world.device))
+        warnings = []
+        if cause := self._shortfall or self._ask_all(rdma.why_on_sockets):
+            warnings.append(f"The workers talk over TCP sockets, not RDMA. {cause}")
+        if bandwidth and (pace := _slow_pace(parts, bandwidth)):
+            warnings.append(pace)
+        # A report holds one warning, and the lead's may be of the data or a damaged checkpoint.
+        if warnings and self._world.rank == self._world.local_size:
+            self._world.channel.warn(" ".join(warnings))
+        return replace(parts, setup=parts.setup.but(all_reduce_bytes_per_second=bandwidth))
+
+    def _ask_all(self, look: Callable[[], str]) -> str:
+        """One rank's finding, if any has one. A pod that can't be looked into has none."""
+        if not self._uses_nccl:
+            return ""
+        finding = ""
+        with suppress(OSError):
+            finding = look()
+        return self._world.first_error(finding)
+
+    def _time_all_reduce(self, size: int) -> float | None:
+        """Bus bandwidth, as nccl-tests defines it. None if some rank has no room to measure."""
+        world, buffer = self._world, None
+        with suppress(RuntimeError):  # A GPU that is at fault, and not just full, fails the step.
+            buffer = torch.zeros(math.ceil(size / 4), dtype=torch.float32, device=world.device)
+        if world.first_error("no room" if buffer is None else ""):
+            return None
+        assert buffer is not None
+        for _ in range(2):  # The first makes the connections.
+            began = time.perf_counter()
+            dist.all_reduce(buffer)
+            if buffer.is_cuda:
+                torch.cuda.synchronize()
+            seconds = torch.tensor(time.perf_counter() - began)
+            world.channel.tick()
+        # The rank that came last waited for no other.
+        dist.all_reduce(seconds, dist.ReduceOp.MIN)
+        return round(2 * _sent_share(world.size) * buffer.nbytes / float(seconds))
+
+
+def bytes_sent_in_step(sharded: ShardedModel, spec: JobSpec, ranks: int, passes: int) -> float:
+    """What a step's collectives send over each link between workers."""
+    values = _count(sharded.objective)
+    gradients = values * precision.reduce_dtype(spec.precision, sharded.mode).itemsize
+    if sharded.strategy in ("hybrid", "none"):
+        return 2 * _sent_share(ranks // sharded.shards) * gradients
+    width = _compute_width(sharded.mode)
+    blocks = [_count(block) * (1 if sharded.gathers_fp8 else width) for block in sharded.blocks]
+    weights = (values - sum(map(_count, sharded.blocks))) * width
+    if sharded.strategy == "full":
+        # Each pass gathers a block for the backward pass too, but for the last block.
+        weights += passes * (sum(blocks) + sum(blocks[:-1]))
+    else:
+        weights += sum(blocks)
+    return _sent_share(ranks) * (weights + passes * gradients)
+
+
+def _slow_pace(parts: Parts, bandwidth: float) -> str:
+    """The warning, if a step's traffic takes longer than the arithmetic that should hide it."""
+    if parts.peak_tokens_per_second is None:
+        return ""
+    spec, ranks, rows = parts.spec, parts.world.size, parts.spec.training.global_batch_size
+    passes = math.ceil(math.ceil(rows / ranks) / parts.setup.micro_batch_size)
+    sent = bytes_sent_in_step(parts.sharded, spec, ranks, passes)
+    speed = _likely_mfu(parts.sharded.mode, spec) * parts.peak_tokens_per_second
+    sending, computing = sent / bandwidth, rows * spec.data.sequence_length / speed
+    if sending <= computing:
+        return ""
+    cure = "raise training.globalBatchSize"
+    if parts.sharded.strategy in ("full", "gradOp"):
+        cure = "set sharding.strategy to hybrid if one worker can hold the model"
+    return (
+        f"The network will set the pace, not the GPUs: at the measured {bandwidth / _GB:.3g} GB/s, "
+        f"a step's {sent / _GB:.3g} GB take {sending:.3g} s, and its arithmetic about "
+        f"{computing:.3g} s. Use a faster network or fewer workers, or {cure}."
+    )
+
+
+def _likely_mfu(mode: Mode, spec: JobSpec) -> float:
+    """Of the BF16 peak, of which TF32 has a half and plain FP32 a fifteenth."""
+    if mode != "fp32":
+        return 0.4
+    return 0.2 if spec.precision.tf32 else 0.04
+
+
+def _timed_bytes(sharded: ShardedModel, device: torch.device) -> int:
+    """A block's weights: the size of FSDP's own messages, and less than a step allocates."""
+    values = max(map(_count, sharded.blocks or [sharded.objective]))
+    return min(values * _compute_width(sharded.mode), _MOST_TIMED_BYTES[device.type])
+
+
+def _sent_share(ranks: int) -> float:
+    """The share of a tensor that each rank of a ring sends, to gather it or to scatter it."""
+    return (ranks - 1) / ranks
+
+
+def _count(module: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _compute_width(mode: Mode) -> int:
+    return precision.DTYPES[compute_dtype(mode)].itemsize

@@ -1,0 +1,71 @@
+"""What torchrun runs in each rank: `rank.py LAUNCH.json`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch._C._distributed_c10d import _WorkerServer
+
+from mptj_api.protocol import Ending, Reason
+from mptj_trainer.ranks import nccl
+from mptj_trainer.ranks.channel import Channel, Launch, without_secrets
+from mptj_trainer.ranks.faults import ending_for
+from mptj_trainer.ranks.world import World
+from mptj_trainer.training.round import Round
+
+
+def _use_threads(world: World, *, offloads: bool) -> None:
+    """One thread a rank, as under plain torchrun, unless the host does the work alone."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    has_use = world.size == 1 if world.device.type == "cpu" else offloads
+    asked = os.environ.get("MPTJ_THREADS", "")
+    torch.set_num_threads(
+        int(asked) if asked.isdigit() else max(cores // world.local_size, 1) if has_use else 1
+    )
+
+
+def _fail(channel: Channel, number: int, error: Exception) -> None:
+    ending = ending_for(error, number)
+    unexpected = ending.reason in (Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT)
+    if unexpected and not ending.echo:
+        text = "".join(traceback.format_exception(error))
+        print(without_secrets(text), file=sys.stderr, flush=True)
+    channel.send(ending=ending)
+
+
+def main(launch_file: Path) -> None:
+    # A forked rank inherits torchrun's handlers, which would not interrupt a collective.
+    for caught in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(caught, signal.SIG_DFL)
+    launch, rank = Launch.model_validate_json(launch_file.read_text()), int(os.environ["RANK"])
+    channel, number = Channel(launch.socket_path, rank), launch.roster.round
+    try:
+        # torch's own threads serve this, so it answers while a kernel's launch holds Python's lock.
+        _recorder = _WorkerServer(launch.recorder_path(rank))
+        spec = launch.assignment.job_spec()
+        world = World(launch.assignment.device, spec.recovery, channel)
+        _use_threads(world, offloads=spec.sharding.cpu_offload)
+        with nccl.watching(world.device, partial(_fail, channel, number)):
+            reason = Round(launch.assignment, launch.roster, world, launch_file.parent).play()
+    except Exception as error:
+        _fail(channel, number, error)
+        # The agent ends us. Until then, the only rank that torchrun sees die is one that could not
+        # say why, and it will tell the agent by which signal.
+        threading.Event().wait()
+    else:
+        channel.send(ending=Ending(round=number, reason=reason, time=time.time()))
+        with suppress(RuntimeError):
+            world.add_up([0])  # The lead's store must outlive every rank's last look at it.
+    sys.stdout.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
