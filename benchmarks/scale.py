@@ -24,9 +24,9 @@ from tests.api_server.agents import Run
 from tests.api_server.harness import Harness
 from tests.api_server.jobs import H100, Job, manifest
 from tests.api_server.kubelet import CONTROLLER_MANAGER_FLAGS
-from tests.cluster import loopback
 from tests.cluster.control_plane import ControlPlane
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine import loopback
+from tests.cluster.machine.waiting import wait_for
 
 NAMESPACE = "load"
 PATIENCE_SECONDS = 900

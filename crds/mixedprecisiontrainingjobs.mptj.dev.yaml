@@ -752,7 +752,7 @@ spec:
                   properties:
                     type:
                       description: '`Running`, `Succeeded`, `Failed`, `FullSize`,
-                        `Reachable` or `Optimised`.'
+                        `Reachable`, `Optimised` or `Understood`.'
                       type: string
                     status:
                       description: Whether it holds.

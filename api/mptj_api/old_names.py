@@ -246,25 +246,17 @@ def _resolve(home: _Home) -> Any:
 
 class _WithOldNames(ModuleType):
     def __getattr__(self, name: str) -> Any:
-        if name == "__all__" and _REST in _homes(self.__name__):
-            return [each for each in dir(self) if not each.startswith("_")]
         if name.startswith("__") or (home := _locate(self.__name__, name)) is None:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return _resolve(home)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A patch goes where today's code looks."""
-        home = None if name.startswith("__") else _locate(self.__name__, name)
-        if isinstance(home, str) and not isinstance(value, ModuleType):
+        """A patch also goes where today's code looks."""
+        home = _locate(self.__name__, name) if name in vars(self) and name[:2] != "__" else None
+        if isinstance(home, str):
             module, _, attribute = home.partition(":")
             setattr(import_module(module), attribute, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        homes = _homes(self.__name__)
-        rest = dir(_resolve(homes[_REST])) if _REST in homes else ()
-        return sorted({*super().__dir__(), *rest, *filter(str.isidentifier, homes)})
+        super().__setattr__(name, value)
 
 
 class _Loader(SourceFileLoader):
@@ -272,10 +264,14 @@ class _Loader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         homes = _homes(module.__name__)
-        if self.path:
+        if self.path:  # Its old names are looked up on use, as their new homes may import it.
             super().exec_module(module)
-        if _REST in homes:
-            _resolve(homes[_REST])
+        else:
+            found = vars(_resolve(homes[_REST])) | {
+                name: _resolve(_locate(module.__name__, name) or "")
+                for name in homes.keys() - {_REST}
+            }
+            vars(module).update({name: found[name] for name in found if name[:2] != "__"})
         for name, home in homes.items():
             kind, _, method = name.partition(".")
             if method:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from scripts.gpu import parts, wheels
 from scripts.gpu.limits import ending_descendants
-from tests.cluster.commands import ClusterError
+from tests.cluster.machine.commands import ClusterError
 
 _TIDYING_SECONDS = 10
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tests.cluster.processes import children
+from tests.cluster.machine.processes import children
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ENDING_SECONDS = 5

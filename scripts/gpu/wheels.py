@@ -10,7 +10,7 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
-from tests.cluster.commands import run
+from tests.cluster.machine.commands import run
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / ".wheels"

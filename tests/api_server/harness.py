@@ -18,10 +18,10 @@ from mptj_operator.config import Json
 from mptj_operator.runtime import kube
 from mptj_operator.runtime.kube import Kube
 from tests.api_server import kubelet
-from tests.cluster import loopback
 from tests.cluster.control_plane import ControlPlane
-from tests.cluster.daemon import Daemon, free_ports
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine import loopback
+from tests.cluster.machine.daemon import Daemon, free_ports
+from tests.cluster.machine.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts" / "mptj"

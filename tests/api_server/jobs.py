@@ -15,7 +15,7 @@ from mptj_operator.runtime import kube
 from tests.api_server.agents import Run
 from tests.api_server.harness import Harness
 from tests.api_server.kubelet import Worker
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.waiting import wait_for
 
 H100 = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}
 A100 = {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-80GB"}

@@ -9,8 +9,8 @@ from mptj_api.status import Phase
 from mptj_operator.runtime import kube
 from tests.api_server.harness import CHART, SYSTEM, Operator
 from tests.api_server.jobs import Tenant
-from tests.cluster import loopback
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine import loopback
+from tests.cluster.machine.waiting import wait_for
 
 ACCOUNT = f"system:serviceaccount:{SYSTEM}:mptj"
 

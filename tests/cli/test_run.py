@@ -13,9 +13,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mptj_api.spec import JobSpec
 from tests.cli.command import mptj, start, write_job
-from tests.cluster import loopback
-from tests.cluster.daemon import free_ports
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine import loopback
+from tests.cluster.machine.daemon import free_ports
+from tests.cluster.machine.waiting import wait_for
 from tests.trainer.harness import checkpoint_steps, column, curve, history, spec_fields, train
 
 STEPS = 120

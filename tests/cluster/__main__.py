@@ -4,8 +4,9 @@ import argparse
 import functools
 import sys
 
-from tests.cluster import demo, host
-from tests.cluster.commands import ClusterError
+from tests.cluster import demo
+from tests.cluster.machine import host
+from tests.cluster.machine.commands import ClusterError
 
 say = functools.partial(print, flush=True)
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from tests.cluster.commands import run
-from tests.cluster.daemon import Daemon, free_ports
-from tests.cluster.tools import fetch, tool
+from tests.cluster.machine.commands import run
+from tests.cluster.machine.daemon import Daemon, free_ports
+from tests.cluster.machine.tools import fetch, tool
 
 SERVICE_RANGE = "10.96.0.0/16"
 _API_SERVICE_ADDRESS = "10.96.0.1"

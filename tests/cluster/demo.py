@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.waiting import wait_for
 
 if TYPE_CHECKING:
     from tests.cluster.local_cluster import LocalCluster

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.cluster import debian
-from tests.cluster.cache import CACHE, cached, fingerprint, locked
-from tests.cluster.commands import run
-from tests.cluster.tools import fetch, tool
+from tests.cluster.machine import debian
+from tests.cluster.machine.cache import CACHE, cached, fingerprint, locked
+from tests.cluster.machine.commands import run
+from tests.cluster.machine.tools import fetch, tool
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 

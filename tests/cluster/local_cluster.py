@@ -11,18 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
-from tests.cluster import control_plane, host, node, processes
-from tests.cluster.cache import locked
-from tests.cluster.commands import ClusterError
+from tests.cluster import control_plane
 from tests.cluster.control_plane import ControlPlane, Endpoints
-from tests.cluster.daemon import Daemon
-from tests.cluster.image_store import seed_store
 from tests.cluster.images import REPOSITORY, Images, build_images
-from tests.cluster.network import HOSTS, HUB, HUB_ADDRESS, Network
-from tests.cluster.node import PROXY_USER, Node
+from tests.cluster.machine import host, processes
+from tests.cluster.machine.cache import locked
+from tests.cluster.machine.commands import ClusterError
+from tests.cluster.machine.daemon import Daemon
+from tests.cluster.machine.tools import fetch, tool
+from tests.cluster.machine.waiting import wait_for
+from tests.cluster.nodes import node
+from tests.cluster.nodes.image_store import seed_store
+from tests.cluster.nodes.network import HOSTS, HUB, HUB_ADDRESS, Network
+from tests.cluster.nodes.node import PROXY_USER, Node
 from tests.cluster.prometheus import Prometheus, Series
-from tests.cluster.tools import fetch, tool
-from tests.cluster.waiting import wait_for
 
 SHARED_CLAIM = "mptj-demo"
 OPERATOR_NAMESPACE = "mptj-system"

@@ -7,9 +7,9 @@ from typing import Self
 import botocore.config
 import botocore.session
 
-from tests.cluster import loopback
-from tests.cluster.daemon import Daemon, free_ports
-from tests.cluster.tools import tool
+from tests.cluster.machine import loopback
+from tests.cluster.machine.daemon import Daemon, free_ports
+from tests.cluster.machine.tools import tool
 
 
 class Minio:

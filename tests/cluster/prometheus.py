@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tests.cluster import loopback
-from tests.cluster.commands import ClusterError
-from tests.cluster.daemon import Daemon
-from tests.cluster.tools import tool
+from tests.cluster.machine import loopback
+from tests.cluster.machine.commands import ClusterError
+from tests.cluster.machine.daemon import Daemon
+from tests.cluster.machine.tools import tool
 
 
 @dataclass(frozen=True)

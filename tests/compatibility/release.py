@@ -6,8 +6,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from tests.cluster.cache import cached
-from tests.cluster.commands import ClusterError, run
+from tests.cluster.machine.cache import cached
+from tests.cluster.machine.commands import ClusterError, run
 
 COMMIT = "0c12e3f"
 PACKAGES = ("api", "operator", "trainer", "cli")

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from mptj_api.old_names import MOVED
 from scripts.generate import ROOT
-from tests.cluster.commands import run
+from tests.cluster.machine.commands import run
 from tests.compatibility import release
 from tests.unit.operator.world import training
 
@@ -140,7 +140,7 @@ def test_a_name_that_never_was_is_still_an_error():
 
 
 def test_due_still_asks_and_sets_a_timer():
-    draft = importlib.import_module("mptj_operator.draft").Draft(training(1).snapshot())
+    draft = importlib.import_module("mptj_operator.draft").Draft(training(1).observation())
     assert (draft.due(draft.now), draft.due(draft.now, 5)) == (True, False)
     assert draft.plan().wake_at == draft.now + timedelta(seconds=5)
 

@@ -3,8 +3,8 @@ from collections.abc import Iterator
 
 import pytest
 
-from tests.cluster import host, processes
 from tests.cluster.local_cluster import LocalCluster
+from tests.cluster.machine import host, processes
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from mptj_api import names, uris
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus
 from tests.cluster.local_cluster import SHARED_CLAIM
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.waiting import wait_for
 from tests.trainer.harness import spec_fields
 
 PATIENCE_SECONDS = 240

@@ -16,7 +16,8 @@ PACE_SECONDS = 0.25
 
 
 def plant():
-    module = sys.modules.get("mptj_trainer.training.loop")
+    # The second is where the loop is in the release's image.
+    module = sys.modules.get("mptj_trainer.training.loop") or sys.modules.get("mptj_trainer.loop")
     if module is None or hasattr(module, "planted"):
         return
     module.planted = True

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.local_cluster import SHARED_CLAIM, LocalCluster
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.waiting import wait_for
 
 NAMESPACE = "cluster-check"
 PORT = 8000

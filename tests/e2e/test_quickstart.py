@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mptj_api.spec import JobSpec
 from tests.cluster import demo
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.waiting import wait_for
 from tests.e2e.jobs import ClusterJob
 from tests.trainer.harness import history, spec_fields
 

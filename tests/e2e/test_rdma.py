@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.cluster.images import REPOSITORY
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.waiting import wait_for
 from tests.unit.operator.world import World, make_config, make_job
 
 LIMIT = 2**15

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 
 from tests.cluster.local_cluster import OPERATOR_NAMESPACE
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.waiting import wait_for
 from tests.e2e.jobs import ClusterJob
 from tests.monitoring.queries import panels_without_data
 from tests.trainer.harness import column, history

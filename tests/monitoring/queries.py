@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from scripts.generate import ROOT
-from tests.cluster import loopback
+from tests.cluster.machine import loopback
 
 GPU_ONLY_PANELS = frozenset({"MFU", "MFU by job", "GPU memory"})
 STEP_SECONDS = 1

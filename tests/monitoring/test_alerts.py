@@ -7,8 +7,8 @@ from itertools import pairwise
 import yaml
 
 from scripts.generate import ROOT
-from tests.cluster.commands import run
-from tests.cluster.tools import tool
+from tests.cluster.machine.commands import run
+from tests.cluster.machine.tools import tool
 
 RULES = ROOT / "charts/mptj/files/alerts.yaml"
 ALERTS = [

@@ -11,12 +11,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, star
 from mptj_api.metrics import JobCollector, JobSample
 from mptj_api.protocol import Activity, Progress, Report, Skips
 from mptj_api.status import Totals
-from tests.cluster import loopback
-from tests.cluster.cache import cached, fingerprint
-from tests.cluster.commands import run
-from tests.cluster.daemon import Daemon, free_ports
-from tests.cluster.tools import tool
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine import loopback
+from tests.cluster.machine.cache import cached, fingerprint
+from tests.cluster.machine.commands import run
+from tests.cluster.machine.daemon import Daemon, free_ports
+from tests.cluster.machine.tools import tool
+from tests.cluster.machine.waiting import wait_for
 from tests.monitoring import queries
 from tests.monitoring.statuses import running
 

@@ -19,8 +19,8 @@ from mptj_cli.watch.command import watch
 from mptj_cli.watch.feed import follow
 from scripts import screenshot
 from scripts.generate import ROOT
-from tests.cluster.daemon import free_ports
-from tests.cluster.waiting import wait_for
+from tests.cluster.machine.daemon import free_ports
+from tests.cluster.machine.waiting import wait_for
 from tests.monitoring.statuses import ended, finished, pending, running
 
 pytestmark = pytest.mark.timeout(180)

@@ -6,7 +6,7 @@ With no arguments it only installs and builds what that needs.
 import os
 import sys
 
-from tests.cluster.commands import ClusterError
+from tests.cluster.machine.commands import ClusterError
 from tests.null_gpu.environment import variables
 
 try:

@@ -6,8 +6,8 @@ import sys
 from importlib.metadata import distribution
 from pathlib import Path
 
-from tests.cluster.cache import CACHE, cached, fingerprint
-from tests.cluster.commands import run
+from tests.cluster.machine.cache import CACHE, cached, fingerprint
+from tests.cluster.machine.commands import run
 
 ACTIVE = "NULL_GPU"
 """The variable that is set in processes on the null GPU."""

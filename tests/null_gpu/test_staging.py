@@ -17,9 +17,9 @@ from mptj_trainer.stores.folders import Folder
 from tests.null_gpu.device import counters, null_gpu
 from tests.trainer import plants
 from tests.trainer.harness import checkpoint_steps, train
+from tests.trainer.output.test_checkpoints import unstaged
+from tests.trainer.output.test_export import exported
 from tests.trainer.resident import fresh_process, growth_during
-from tests.trainer.test_checkpoints import unstaged
-from tests.trainer.test_export import exported
 
 FOUR_FILES = plants.set_attribute("mptj_trainer.output.export:MAX_FILE_BYTES", 25_000)
 EAGER = {"training": {"compile": False, "steps": 2}, "precision": {"mode": "bf16"}}

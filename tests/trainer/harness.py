@@ -17,7 +17,7 @@ from mptj_cli.run.local_job import LOOPBACK, LocalJob
 from mptj_trainer.agent import torchrun
 from mptj_trainer.agent.worker import Worker
 from mptj_trainer.stores.folders import Folder
-from tests.cluster.daemon import free_ports
+from tests.cluster.machine.daemon import free_ports
 from tests.trainer import plants
 
 MICRO_LLAMA = {

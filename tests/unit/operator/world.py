@@ -121,7 +121,9 @@ class World:
 
     # The operator.
 
-    def snapshot(self, job: Job | None = None, pods: dict[str, Pod] | None = None) -> Observation:
+    def observation(
+        self, job: Job | None = None, pods: dict[str, Pod] | None = None
+    ) -> Observation:
         if pods is None:
             pods = {name: worker.pod for name, worker in self.workers.items()}
         return Observation(
@@ -145,7 +147,7 @@ class World:
                 self.workers[pod.name].set(roster=roster)
 
     def reconcile(self) -> Plan:
-        plan = planner.plan(self.snapshot())
+        plan = planner.plan(self.observation())
         self.commit(plan)
         for action in plan.actions:
             self.take(action)

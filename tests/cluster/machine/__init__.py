@@ -1,0 +1,1 @@
+"""This machine: its processes, its packages, and the cache of what tests download."""

@@ -1,0 +1,1 @@
+"""The local cluster's nodes, and the network between them."""

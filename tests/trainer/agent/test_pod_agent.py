@@ -1,0 +1,191 @@
+"""The pod's agent, with files and HTTP where the kubelet and the operator would be."""
+
+import asyncio
+import json
+import signal
+import threading
+from contextlib import asynccontextmanager
+
+import aiohttp
+import pytest
+
+from mptj_api import names
+from mptj_api.protocol import Assignment, Report, Roster
+from mptj_trainer.agent import pod, supervisor, torchrun
+from mptj_trainer.agent.pod import PodAgent, Surroundings
+from tests.cluster.machine.daemon import free_ports
+from tests.trainer.harness import checkpoint_steps, column, planting
+
+
+class Pod:
+    def __init__(self, folder, spec):
+        self.folder, (self.port,) = folder, free_ports(1)
+        fields = Assignment.spec_for_workers(spec)
+        assignment = Assignment(name="a", namespace="b", uid="c", device="cpu", spec=fields)
+        (folder / names.ASSIGNMENT_FILE).write_text(assignment.to_json())
+        (folder / names.ROSTER_FILE).write_text("")
+        self.agent = PodAgent(Surroundings(folder, folder / "last-words", "127.0.0.1", self.port))
+
+    def roster(self, number, **flags):
+        port = free_ports(1)[0]
+        roster = Roster(round=number, size=1, rank=0, lead_address="127.0.0.1", lead_port=port)
+        self.write_roster(roster.but(**flags).to_json())
+
+    def write_roster(self, text):
+        (self.folder / "next").write_text(text)
+        (self.folder / "next").replace(self.folder / names.ROSTER_FILE)
+
+    async def get(self, path):
+        async with aiohttp.request("GET", f"http://127.0.0.1:{self.port}{path}") as response:
+            return response.status, await response.text()
+
+    async def report(self, condition=lambda _: True):
+        async with asyncio.timeout(120):
+            while True:
+                await asyncio.sleep(0.05)
+                report = Report.model_validate_json((await self.get(names.REPORT_PATH))[1])
+                if condition(report):
+                    return report
+
+    async def ready(self):
+        return (await self.get(names.READY_PATH))[0] == 200
+
+    async def exit(self):
+        code = await asyncio.wait_for(self.task, 120)
+        return code, Report.model_validate(json.loads((self.folder / "last-words").read_text()))
+
+
+@pytest.fixture
+def running(tmp_path):
+    @asynccontextmanager
+    async def run(spec):
+        with planting(()):
+            worker = Pod(tmp_path, spec)
+            worker.task = asyncio.create_task(worker.agent.run())
+            try:
+                yield worker
+            finally:
+                worker.task.cancel()
+                await asyncio.wait([worker.task])
+
+    return run
+
+
+ENDLESS = {"steps": 10**6}
+
+
+def test_rosters_start_stop_and_replace_rounds(new_spec, running):
+    spec = new_spec(training=ENDLESS)
+
+    async def scenario():
+        async with running(spec) as worker:
+            worker.write_roster("{broken")
+            assert (await worker.report()).round == 0
+            assert not await worker.ready()
+            worker.roster(1)
+            await worker.report(lambda report: report.progress)
+            assert await worker.ready()
+
+            worker.roster(1, stop=True)
+            stopped = await worker.report(lambda report: report.ending)
+            assert (stopped.ending.reason, stopped.checkpoint.step) == ("Stopped", stopped.step)
+            assert not await worker.ready()
+
+            worker.roster(2, abort=True)
+            skipped = await worker.report(lambda report: report.round == 2)
+            assert (skipped.ending.reason, skipped.setup) == ("Aborted", None)
+
+            worker.roster(3)
+            await worker.report(lambda report: report.round == 3 and report.progress)
+            worker.roster(4)
+            fourth = await worker.report(lambda report: report.round == 4 and report.progress)
+            assert fourth.setup.resumed_from_step == stopped.step
+
+            worker.roster(3, abort=True)
+            later = await worker.report(lambda r: r.ending or r.step > fourth.step + 40)
+            assert (later.round, later.ending) == (4, None)
+
+            worker.roster(4, exit=True)
+            code, last = await worker.exit()
+            assert (code, last.ending.reason) == (1, "Aborted")
+
+    asyncio.run(scenario())
+    steps = column(spec, "step")
+    assert steps == list(range(1, len(steps) + 1))
+
+
+def test_sigterm_saves_and_leaves_the_outcome_as_last_words(new_spec, running):
+    spec = new_spec(training=ENDLESS)
+
+    async def scenario():
+        async with running(spec) as worker:
+            worker.roster(1)
+            await worker.report(lambda report: report.progress)
+            signal.raise_signal(signal.SIGTERM)
+            return await worker.exit()
+
+    code, last = asyncio.run(scenario())
+    assert (code, last.ending.reason) == (0, "Stopped")
+    assert checkpoint_steps(spec) == [last.step]
+
+
+def test_an_agent_that_gets_no_new_round_gives_its_gpus_back(new_spec, running, monkeypatch):
+    monkeypatch.setattr(pod, "IDLE_SECONDS", 0.2)
+
+    async def scenario():
+        async with running(new_spec(data={"train": [{"uri": "/absent"}]})) as worker:
+            worker.roster(1)
+            return await worker.exit()
+
+    code, last = asyncio.run(scenario())
+    assert (code, last.ending.reason) == (1, "BadInput")
+
+
+def test_ranks_that_will_not_die_are_a_gpu_fault(new_spec, running, monkeypatch):
+    survivors = []
+    kill = supervisor.os.killpg
+    monkeypatch.setattr(supervisor, "REAP_SECONDS", 0.2)
+    monkeypatch.setattr(supervisor.os, "killpg", lambda group, _: survivors.append(group))
+
+    async def scenario():
+        async with running(new_spec(training=ENDLESS)) as worker:
+            worker.roster(1)
+            await worker.report(lambda report: report.progress)
+            worker.roster(2)
+            outcome = await worker.exit()
+            kill(survivors[0], signal.SIGKILL)
+            return outcome
+
+    code, last = asyncio.run(scenario())
+    assert (code, last.round, last.ending.reason) == (1, 1, "GpuFault")
+
+
+def test_a_terminated_agent_stays_until_its_ending_is_fetched(new_spec, running, monkeypatch):
+    monkeypatch.setattr(pod, "_LINGER_SECONDS", 600)
+
+    async def scenario():
+        async with running(new_spec(training=ENDLESS)) as worker, asyncio.timeout(120):
+            worker.roster(1)
+            await worker.report(lambda report: report.progress)
+            signal.raise_signal(signal.SIGTERM)
+            while not (worker.folder / "last-words").exists():
+                await asyncio.sleep(0.05)
+            assert (await worker.report()).ending.reason == "Stopped"
+            assert (await worker.exit())[0] == 0
+
+    asyncio.run(scenario())
+
+
+def test_an_agent_is_warm_only_after_its_imports(new_spec, running, monkeypatch):
+    imports, wait = threading.Event(), torchrun.wait_until_warm
+    monkeypatch.setattr(torchrun, "wait_until_warm", lambda: imports.wait(60) and wait())
+
+    async def scenario():
+        async with running(new_spec()) as worker, asyncio.timeout(120):
+            await worker.report()
+            assert (await worker.get(names.WARM_PATH))[0] == 503
+            imports.set()
+            while (await worker.get(names.WARM_PATH))[0] != 200:
+                await asyncio.sleep(0.05)
+
+    asyncio.run(scenario())

@@ -1,0 +1,255 @@
+"""Placement, growth and gang schedulers, on a clock that the test holds."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from mptj_api.protocol import Reason
+from mptj_api.status import Phase
+from mptj_operator.planning.resize import PAYBACK
+from mptj_operator.state.actions import DeleteGroup, PatchPod
+from mptj_operator.state.observation import Rival
+from mptj_operator.state.pod import Exit
+from tests.unit.operator.world import START, World, make_config, make_job, training
+
+
+def seconds_until_it_gives_back(world):
+    began, group = world.now, world.settle().placement.group
+    while world.status.placement and world.status.placement.group == group:
+        world.wait((world.wake_at - world.now).total_seconds())
+    return round((world.now - began).total_seconds())
+
+
+def test_pools_with_nodes_are_tried_first():
+    status = World(make_job()).add_nodes(1, "a100").settle()
+    assert (status.round, status.pool) == (1, "a100")
+
+
+def test_a_job_leaves_an_empty_pool_as_soon_as_another_has_nodes():
+    world = World(make_job())
+    assert (world.settle().pool, world.reason()) == ("h100", "NoNodes")
+    assert world.add_nodes(1, "a100").settle().round == 1
+
+
+def test_an_autoscaled_pool_is_tried_though_empty_and_gets_longer():
+    pools = [{"name": "h100", "gpu": "h100", "autoscaled": True}, {"name": "a100", "gpu": "l40s"}]
+    world = World(make_job(), make_config(pools=pools)).add_nodes(1, "a100")
+    assert seconds_until_it_gives_back(world) == 900
+    assert (world.status.round, world.status.pool) == (1, "a100")
+
+
+def test_the_wait_for_room_is_longer_on_each_pass():
+    world = World(make_job(workers=2)).add_nodes(1).add_nodes(1, "a100")
+    waits = [(world.settle().pool, seconds_until_it_gives_back(world)) for _ in range(4)]
+    assert waits == [("h100", 30), ("a100", 30), ("h100", 60), ("a100", 60)]
+
+
+def test_pending_pods_stay_while_the_job_holds_nothing_and_has_no_other_pool():
+    world = World(make_job(pools=["h100"], workers=2))
+    world.settle()
+    assert world.wake_at is None
+    assert len(world.present()) == 2
+
+
+def test_the_oldest_job_holds_on_longest_and_returns_first():
+    def timing(*offsets):
+        rivals = tuple(Rival(START + timedelta(seconds=n), "other", "h100") for n in offsets)
+        world = World(make_job(workers=2), rivals=rivals).add_nodes(1)
+        held = seconds_until_it_gives_back(world)
+        assert not world.holding()
+        return held, (world.status.not_before - world.now).total_seconds()
+
+    assert [timing(1, 2), timing(-1, 1), timing(-2, -1)] == [(45, 10), (30, 20), (30, 30)]
+
+
+def test_an_image_pull_counts_toward_the_start_up_timeout_only():
+    world = World(make_job(workers=2), pulling=True).add_nodes(2).add_nodes(2, "a100")
+    placement = world.settle().placement
+    assert world.wait(1799).placement == placement
+    world.wait(1)
+    assert (world.reason("Failed"), world.present()) == ("StartupTimeout", [])
+
+
+def test_workers_that_die_one_by_one_as_they_start_count_once():
+    world = World(make_job(workers=8), pulling=True).add_nodes(8)
+    world.settle()
+    for worker in world.present():
+        worker.set(phase="Failed", exit=Exit(1, last_words="No module named mptj_trainer"))
+        world.settle()
+    assert world.status.recovery.failures == 1
+
+
+def test_an_image_without_the_agent_fails_the_job_with_its_last_words():
+    world = World(make_job(recovery={"maxFailures": 1}), pulling=True).add_nodes(1)
+    for _ in range(2):
+        world.settle()
+        (worker,) = world.present()
+        worker.set(phase="Failed", exit=Exit(1, last_words="No module named mptj_trainer"))
+    assert "No module named mptj_trainer" in world.settle().conditions[-1].message
+    assert (world.status.phase, world.present()) == (Phase.FAILED, [worker])
+
+
+def test_a_spare_that_crashes_costs_the_running_round_nothing():
+    world = training(1, workers=2, minWorkers=1, recovery={"maxFailures": 0})
+    world.pulling = True
+    world.add_nodes(1).settle()
+    world.present()[1].set(phase="Failed", exit=Exit(1))
+    status = world.settle()
+    assert (status.phase, status.recovery.failures) == (Phase.RUNNING, 0)
+    assert world.reason("FullSize") == "WorkerFailed"
+
+
+def test_a_job_fails_when_every_node_it_could_have_lacks_a_gpu():
+    world = World(make_job()).add_nodes(2)
+    for _ in range(2):
+        world.settle()
+        world.crash(world.members()[0], Reason.GPU_FAULT, "No CUDA device")
+    assert "No CUDA device" in world.settle().conditions[-1].message
+    assert world.reason("Failed") == "GpuFault"
+
+
+def test_training_goes_on_while_a_replacement_starts():
+    world = training(2, workers=2, minWorkers=1)
+    world.pulling = True
+    lost, survivor = world.members()
+    world.kill(lost)
+    world.settle()
+    assert (world.status.round, world.members()) == (2, [survivor])
+    assert len(world.holding()) == 2
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_growth_waits_for_the_round_to_pay_for_its_start_unless_asked_for(asked):
+    world = World(make_job(workers=1 if asked else 2, minWorkers=1)).add_nodes(1)
+    world.train()
+    world.edit(workers=2)
+    assert world.add_nodes(1).settle().current.stop is asked
+    assert world.wait(PAYBACK * 0.2).current.stop
+
+
+def test_a_late_worker_joins_behind_the_others_whatever_its_number():
+    world = World(make_job(workers=2, minWorkers=1)).add_nodes(1)
+    world.reconcile()
+    late, early = world.present()
+    world.tend(early)
+    world.train()
+    world.add_nodes(1).settle()
+    world.wait(PAYBACK * 0.2)
+    world.train()
+    assert world.members() == [early, late]
+
+
+def test_spares_too_few_to_make_up_a_round_are_given_back():
+    world = training(2)
+    world.edit(workers=3)
+    world.settle()
+    assert len(world.holding()) == 2
+    assert world.wait(30).round == 1
+    assert world.holding() == world.members()
+    world.add_nodes(1).wait(30)
+    assert world.train().workers == 3
+
+
+def test_no_round_begins_at_a_size_that_cannot_hold_the_model():
+    world = World(make_job(workers=4, minWorkers=1, pools=["h100"], model={"preset": "8b"}))
+    assert world.add_nodes(1).settle().round == 0
+    assert world.add_nodes(1).train().workers == 2
+    world.edit(workers=1)
+    status = world.train()
+    assert (status.rounds[0].steps_lost, world.reason()) == (0, "DoesNotFit")
+    assert "at least" in status.conditions[0].message
+    assert not world.present()
+
+
+def test_a_job_that_fits_only_gpus_that_the_cluster_lacks_is_told_how_to_fit_those_it_has():
+    pools = [{"name": name, "gpu": name} for name in ("h100", "b200")]
+    world = World(make_job(workers=1, pools=[], model={"preset": "8b"}), make_config(pools=pools))
+    status = world.add_nodes(2).settle()
+    assert (status.pool, world.reason()) == ("b200", "NoNodes")
+    assert "In pool h100" in status.conditions[0].message
+    assert "It needs at least 3 workers" in status.conditions[0].message
+
+
+def test_a_pool_that_cannot_hold_the_model_is_skipped():
+    pools = [{"name": "a100", "gpu": "a100-40gb"}, {"name": "h100", "gpu": "h100"}]
+    world = World(make_job(workers=2, model={"preset": "8b"}), make_config(pools=pools))
+    assert world.add_nodes(2, "a100").add_nodes(2).settle().pool == "h100"
+
+
+def test_a_pool_that_the_chart_drops_keeps_its_round_and_gets_no_other():
+    world = training(1).add_nodes(1, "a100")
+    world.config = make_config(pools=[{"name": "a100", "gpu": "a100-80gb"}])
+    assert world.train().round == 1
+    world.crash(world.members()[0])
+    assert (world.settle().round, world.status.pool) == (2, "a100")
+
+
+def test_settings_that_have_no_effect_are_pointed_out():
+    world = training(1, pools=["h900", "h100"], scheduling={"queue": "research"})
+    assert [event.reason for event in world.events if event.warning] == [
+        "NoSuchPool",
+        "QueueIgnored",
+    ]
+
+
+def under_kueue(nodes=3):
+    job = make_job(workers=2, minWorkers=1, scheduling={"queue": "research"})
+    world = World(job, make_config(gangScheduler="kueue")).add_nodes(nodes).add_nodes(1, "a100")
+    world.settle()
+    assert (world.reason(), world.wake_at) == ("Queued", None)
+    for worker in world.present():
+        worker.set(gated=False)
+    world.train()
+    return world
+
+
+def test_under_kueue_the_size_is_fixed():
+    assert under_kueue(nodes=1).status.round == 0
+
+
+def test_under_kueue_a_failed_pod_is_replaced_within_its_group():
+    world = under_kueue()
+    group, (failed, survivor) = world.status.placement.group, world.members()
+    world.kill(failed)
+    assert world.settle().placement.group == group
+    kept, replacement = world.present()
+    assert kept is survivor
+    assert replacement.body["spec"] == survivor.body["spec"]
+
+
+@pytest.mark.parametrize("why", ["EvictionByEvictionAPI", "PreemptionByKueue"])
+def test_under_kueue_any_other_loss_queues_a_new_group(why):
+    world = under_kueue()
+    group = world.status.placement.group
+    world.delete(world.members()[0], why)
+    status = world.train()
+    assert (status.rounds[0].steps_lost, world.reason()) == (0, "Queued")
+    assert DeleteGroup("kueue", group) in world.actions
+    assert [worker.pod.group for worker in world.present()] == [status.placement.group] * 2
+    assert status.placement.group != group
+
+
+def test_under_kueue_a_failed_job_frees_its_quota_and_keeps_its_logs():
+    world = under_kueue()
+    members = world.members()
+    world.crash(members[0], Reason.BAD_INPUT)
+    world.settle()
+    patched = {action.pod.name for action in world.actions if isinstance(action, PatchPod)}
+    assert patched == {worker.pod.name for worker in members}
+    assert not any(isinstance(action, DeleteGroup) for action in world.actions)
+    for worker in members:
+        worker.versions.append(replace(worker.pod, retriable=False))
+    assert not world.reconcile().actions
+
+
+def test_pods_that_land_on_nodes_which_only_seem_lost_are_not_replaced_in_a_loop():
+    world = World(make_job(workers=1), make_config()).add_nodes(1)
+    (node,) = world.nodes
+    world.nodes[node] = replace(world.nodes[node], ready=False)
+    world._schedule = lambda worker: worker.set(node=node, placed_at=world.now)
+    world.pulling = True
+    world.settle()
+    assert len(world.workers) == 1
+    world.wait(world.config.timing.placement + 1)
+    assert len(world.workers) == 2

@@ -1,0 +1,117 @@
+"""The recovery table, row by row."""
+
+import pytest
+
+from mptj_api.protocol import Ending, Reason, Remedies, Setup
+from mptj_api.recovery import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS, Ledger, Outcome, decide
+from tests.unit.operator.world import make_job
+
+SPEC = make_job(training={"microBatchSize": 4}, precision={"mode": "fp16", "fallback": "bf16"}).spec
+
+
+def outcome(reason, node="a", time=0, echo=False):
+    return Outcome(Ending(round=1, reason=reason, time=time, echo=echo), f"on-{node}", node)
+
+
+def judge(*outcomes, ledger=None, spec=SPEC, saved=0, setup=None):
+    return decide(spec, ledger or Ledger(), outcomes, checkpoint_step=saved, setup=setup)
+
+
+def repeat(reason, spec=SPEC, limit=50):
+    """The decisions of rounds that all end alike, each on a new node, until one is no retry."""
+    decisions = [judge(outcome(reason, "n0"), spec=spec)]
+    while decisions[-1].verdict == "retry" and len(decisions) < limit:
+        next_outcome = outcome(reason, f"n{len(decisions)}")
+        decisions.append(judge(next_outcome, ledger=decisions[-1].ledger, spec=spec))
+    return decisions
+
+
+TABLE = {
+    Reason.COMPLETED: ("succeed", 0),
+    Reason.BAD_INPUT: ("fail", 0),
+    Reason.STORAGE_FULL: ("fail", 0),
+    Reason.EVICTED_FOR_USAGE: ("retry", 1),
+    Reason.PREEMPTED: ("retry", 0),
+    Reason.EVICTED: ("retry", 0),
+    Reason.POD_DELETED: ("retry", 0),
+    Reason.SUSPENDED: ("retry", 0),
+    Reason.SCALED: ("retry", 0),
+    Reason.STOPPED: ("retry", 0),
+    Reason.NODE_LOST: ("retry", 0),
+    Reason.GPU_FAULT: ("retry", 0),
+    Reason.OUT_OF_MEMORY: ("retry", 0),
+    Reason.DIVERGED: ("retry", 0),
+    Reason.CRASHED: ("retry", 1),
+    Reason.STALLED: ("retry", 1),
+    Reason.UNKNOWN: ("retry", 1),
+    Reason.ABORTED: ("retry", 1),
+}
+
+
+@pytest.mark.parametrize("reason", Reason)
+def test_a_row_decides_and_outranks_those_below_it(reason):
+    below = list(TABLE)[list(TABLE).index(reason) + 1 :]
+    decision = judge(*(outcome(other, "b", time=9) for other in below), outcome(reason))
+    assert decision.cause == outcome(reason)
+    assert (decision.verdict, decision.ledger.failures) == TABLE[reason]
+
+
+def test_the_first_real_error_is_the_cause_and_not_an_earlier_echo():
+    crashes = [outcome(Reason.CRASHED, *rest) for rest in (("a", 1, True), ("b", 3), ("c", 2))]
+    decision = judge(*crashes)
+    assert (decision.cause.node, decision.ledger.failures) == ("c", 1)
+
+
+@pytest.mark.parametrize(
+    ("reason", "rounds"),
+    [(Reason.CRASHED, 4), (Reason.GPU_FAULT, MAX_GPU_FAULTS), (Reason.DIVERGED, 2)],
+)
+def test_a_fault_that_recurs_ends_in_failure(reason, rounds):
+    assert [d.verdict for d in repeat(reason)] == ["retry"] * (rounds - 1) + ["fail"]
+
+
+def test_out_of_memory_halves_the_micro_batch_then_recomputes_then_fails():
+    *retries, last = repeat(Reason.OUT_OF_MEMORY)
+    assert [decision.ledger.remedies for decision in retries] == [
+        Remedies(micro_batch_size=2),
+        Remedies(micro_batch_size=1),
+        Remedies(micro_batch_size=1, full_checkpointing=True),
+    ]
+    assert last.verdict == "fail"
+
+
+def test_the_micro_batch_that_is_halved_is_the_one_the_trainer_chose():
+    setup = Setup(
+        precision="bf16",
+        micro_batch_size=6,
+        activation_checkpointing="none",
+        resumed_from_step=0,
+        total_steps=9,
+    )
+    decision = judge(outcome(Reason.OUT_OF_MEMORY), spec=make_job().spec, setup=setup)
+    assert decision.ledger.remedies.micro_batch_size == 3
+
+
+def test_divergence_without_a_fallback_fails_and_names_one():
+    (decision,) = repeat(Reason.DIVERGED, make_job(precision={"mode": "fp16"}).spec)
+    assert "precision.fallback to bf16" in decision.response
+
+
+def test_rounds_without_progress_back_off_whatever_ends_them():
+    delays = [decision.delay_seconds for decision in repeat(Reason.PREEMPTED)]
+    assert delays[:5] == [0, 0, 2, 4, 8]
+    assert delays[-1] == MAX_BACKOFF_SECONDS
+
+
+@pytest.mark.parametrize(("saved", "verdict", "failures"), [(10, "fail", 4), (11, "retry", 1)])
+def test_only_a_checkpoint_beyond_the_best_resets_the_count(saved, verdict, failures):
+    ledger = Ledger(failures=3, best_checkpoint_step=10)
+    decision = judge(outcome(Reason.CRASHED), ledger=ledger, saved=saved)
+    assert (decision.verdict, decision.ledger.failures) == (verdict, failures)
+
+
+@pytest.mark.parametrize(("echo", "left"), [(False, {"a"}), (True, set())])
+def test_a_node_that_is_twice_the_first_to_fail_is_left(echo, left):
+    first = judge(outcome(Reason.CRASHED))
+    second = judge(outcome(Reason.CRASHED, echo=echo), ledger=first.ledger)
+    assert (first.leave_nodes, second.leave_nodes) == (set(), left)

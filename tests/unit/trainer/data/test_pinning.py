@@ -1,0 +1,93 @@
+import os
+import shutil
+
+import pytest
+
+from mptj_api import uris
+from mptj_api.errors import BadInputError
+from mptj_trainer.data import PinnedData, check_pinned, pin_data
+from mptj_trainer.data.files import pinning
+from tests.unit.trainer.data.support import END, build, spec_of, text_of
+
+
+def names(work, *patterns):
+    pinned = pin_data(spec_of(*(work.root / pattern for pattern in patterns)))
+    return [file.uri.removeprefix(f"{work.root}/") for file in pinned.train]
+
+
+def test_folders_and_globs_expand_in_a_stable_order(work):
+    for name in ("d/b.txt", "d/a[1].txt", "d/sub/c.jsonl.gz", "d/x.log", "d/README.md"):
+        work.write(name, '"text"')
+    for litter in ("d/.DS_Store", "d/._b.txt", "d/.git/e.txt", "d/_SUCCESS"):
+        work.write(litter, "litter")
+    assert names(work, "d") == ["d/a[1].txt", "d/b.txt", "d/sub/c.jsonl.gz"]
+    assert names(work, "d/*.log", "d/**/*.gz") == ["d/x.log", "d/sub/c.jsonl.gz"]
+    assert names(work, "d/a[1].txt", "d/s*", "d/.git") == [
+        "d/a[1].txt",
+        "d/sub/c.jsonl.gz",
+        "d/.git/e.txt",
+    ]
+    (warning,) = build(spec_of(work.root / "d"), work.cache).warnings
+    assert warning.endswith(f"{work.root}/d/README.md, {work.root}/d/x.log")
+
+
+def test_links_are_followed_as_in_a_mounted_config_map(work):
+    work.write("mount/..2025/a.txt", "first")
+    work.write("elsewhere/b.txt", "second")
+    (work.root / "mount/..data").symlink_to("..2025")
+    (work.root / "mount/a.txt").symlink_to("..data/a.txt")
+    (work.root / "mount/more").symlink_to("../elsewhere")
+    (work.root / "link").symlink_to("mount")
+    for folder in ("mount", "link", "mount/*", "elsewhere/../mount"):
+        assert text_of(build(spec_of(work.root / folder), work.cache)) == f"first{END}second{END}"
+
+
+def test_claims_keep_their_uri_and_relative_paths_are_anchored(work, monkeypatch):
+    work.write("claim/d/a.txt", "text")
+    monkeypatch.setattr(uris, "CLAIMS_DIR", str(work.root))
+    monkeypatch.chdir(work.root)
+    pinned = pin_data(spec_of("pvc://claim", "pvc://claim/*/*.txt", "./claim/d/"))
+    expected = ["pvc://claim/d/a.txt"] * 2 + [f"{work.root}/claim/d/a.txt"]
+    assert [file.uri for file in pinned.train] == expected
+
+
+def test_hub_files_are_pinned_to_a_commit():
+    (file,) = pin_data(spec_of("hf://distilbert/distilgpt2/merges.txt")).train
+    assert len(file.uri.partition("@")[2].removesuffix("/merges.txt")) == 40
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("gone.txt", "no such file"), ("*.csv", "no file matches"), ("logs", "such as x.log")],
+)
+def test_missing_data_is_named(work, name, cause):
+    work.write("logs/x.log", "text")
+    with pytest.raises(BadInputError, match=cause) as refusal:
+        names(work, name)
+    assert str(refusal.value).startswith(f"{work.root}/{name}: ")
+
+
+def test_credentials_in_a_uri_are_refused_and_not_shown():
+    with pytest.raises(BadInputError, match=r"^s3://\*\*\*@bucket/a.txt: .*envFrom"):
+        pin_data(spec_of("s3://key:se/cret@bucket/a.txt"))
+
+
+@pytest.mark.parametrize(
+    ("budget", "edited"), [(2**28, 100_000), (0, 999_999)], ids=["whole", "sampled"]
+)
+def test_an_edit_is_noticed_but_not_a_copy_a_touch_or_a_new_file(work, monkeypatch, budget, edited):
+    monkeypatch.setattr(pinning, "HASH_ALL_BYTES", budget)
+    content = bytearray(b"x" * 1_000_000)
+    path = work.write("d/a.txt", content)
+    pinned = PinnedData.model_validate_json(pin_data(spec_of(path.parent)).to_json())
+    shutil.copy(path, work.root / "copy").replace(path)
+    os.utime(path, (0, 0))
+    work.write("d/new.txt", "more")
+    check_pinned(pinned)
+    content[edited] = ord("y")
+    path.write_bytes(content)
+    with pytest.raises(BadInputError, match=f"{path}: this file has changed"):
+        check_pinned(pinned)
+    path.unlink()
+    with pytest.raises(BadInputError, match=f"{path}: no such file"):
+        check_pinned(pinned)
