@@ -76,8 +76,8 @@ class Images:
         return self.operator, self.trainer, self.sandbox
 
 
-def build_images() -> Images:
-    """Build from the working tree. Only a change of dependencies takes more than seconds."""
+def build_images(source: Path = REPOSITORY) -> Images:
+    """Build a checkout with today's Dockerfile. Only new dependencies take more than seconds."""
     with ThreadPoolExecutor() as pool:
         builder = pool.submit(fetch, "buildah", "netavark")
         added = _packages_of_dockerfile()
@@ -92,7 +92,9 @@ def build_images() -> Images:
         _prune_workshops()
         workshop = _Workshop(folder, base)
         sandbox = workshop.build_base()
-        return Images(workshop.build("operator"), workshop.build("trainer"), sandbox)
+        return Images(
+            workshop.build("operator", source), workshop.build("trainer", source), sandbox
+        )
 
 
 class _Workshop:
@@ -124,7 +126,7 @@ class _Workshop:
         )
         return self._export(_BASE_IMAGE, "sandbox")
 
-    def build(self, target: str) -> Image:
+    def build(self, target: str, source: Path) -> Image:
         name = f"localhost/mptj-{target}"
         self._buildah(
             *("build", *self._build_flags, "--layers", "--target", target, "-t", name),
@@ -132,7 +134,8 @@ class _Workshop:
             f"--volume={self._base}/offered:/run/debs:ro",
             f"--volume={self._folder}/wheels:/run/wheels:ro",
             f"--volume={self._folder}/pip.conf:/etc/pip.conf:ro",
-            REPOSITORY,
+            f"--file={REPOSITORY}/Dockerfile",
+            source,
         )
         return self._export(name, target)
 

@@ -108,12 +108,12 @@ class LocalCluster:
                 except BaseException:
                     self._stop()
                     raise
-            self._deploy()
+            self._deploy(REPOSITORY)
 
-    def reload(self) -> None:
-        """Rebuild the images from the working tree, and upgrade the chart with `values`."""
-        self.images = build_images()
-        self._deploy()
+    def reload(self, source: Path = REPOSITORY) -> None:
+        """Rebuild the images from a checkout, and upgrade to its chart with `values`."""
+        self.images = build_images(source)
+        self._deploy(source)
 
     def down(self) -> None:
         """Stop whatever runs. The logs and the shared claims' folders are kept."""
@@ -285,18 +285,18 @@ class LocalCluster:
         phase = ("get", "pvc", name, "-n", namespace, "-o=jsonpath={.status.phase}")
         wait_for(f"claim {name} to be bound", lambda: self.kubectl(*phase).stdout == "Bound")
 
-    def _deploy(self) -> None:
+    def _deploy(self, source: Path) -> None:
         self._say("Installing the chart")
         for each in self._nodes.values():
             each.load(self.images)
-        self._install_chart()
+        self._install_chart(source / "charts/mptj")
 
-    def _install_chart(self) -> None:
+    def _install_chart(self, chart: Path) -> None:
         images = {"operator": self.images.operator, "trainer": self.images.trainer}
         values = self.state_dir / "values.json"
         values.write_text(json.dumps(self.values))
         self.helm(
-            *("upgrade", "--install", "mptj", REPOSITORY / "charts/mptj"),
+            *("upgrade", "--install", "mptj", chart),
             *("--namespace", OPERATOR_NAMESPACE, "--create-namespace", "--values", values),
             *(
                 f"--set-string={role}.image.repository={image.repository},"

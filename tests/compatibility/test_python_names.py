@@ -163,3 +163,15 @@ def test_the_manuals_public_names_import_from_todays_paths():
         for name in re.findall(r"`(\w+)`", names):
             assert name in vars(importlib.import_module(module)), (module, name)
             assert name not in MOVED.get(module, ())
+
+
+def test_todays_code_imports_nothing_by_an_old_path():
+    imported = {
+        path
+        for tree in modules(ROOT).values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom)
+        for each in node.names
+        for path in (node.module, f"{node.module}.{each.name}")
+    }
+    assert imported & (MOVED.keys() - modules(ROOT).keys()) == set()

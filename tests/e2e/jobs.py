@@ -21,7 +21,7 @@ class ClusterJob:
     def kubectl(self, *arguments, **options):
         return self.cluster.kubectl("--namespace", self.namespace, *arguments, **options).stdout
 
-    def create(self, claim_folder, workers=2, **changes):
+    def create(self, claim_folder, workers=2, env=(), **changes):
         """A small job on CPU workers, paced by `planted.py` until `hurry`."""
         self.planted = claim_folder / f"{self.name}-planted"
         self.planted.mkdir()
@@ -29,7 +29,7 @@ class ClusterJob:
         shutil.copy(Path(__file__).with_name("planted.py"), self.planted / "sitecustomize.py")
         path = f"{uris.mount_path(SHARED_CLAIM)}/{self.planted.name}"
         output = f"pvc://{SHARED_CLAIM}/{self.name}"
-        env = [{"name": "PYTHONPATH", "value": path}]
+        env = [{"name": "PYTHONPATH", "value": path}, *env]
         fields = spec_fields(
             output, f"{output}/cache", workers=workers, pools=["cpu"], env=env, **changes
         )
