@@ -1,4 +1,7 @@
-"""Stand-in agents: the real one's protocol, over a run that only counts steps. No I/O."""
+"""Stand-in agents: the real one's protocol, over a run that only counts steps. No I/O.
+
+tests/trainer/agent/test_stand_in_contract.py holds them to what the real one does.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -88,18 +91,33 @@ class Agent:
         return self.busy and self.report.step is not None
 
     def take(self, roster: Roster, now: float) -> None:
-        if self.exit_code is not None or self.frozen or self.terminating:
+        if self.exit_code is not None or self.frozen:
             return
-        if roster.round > self.report.round:
-            self.report = Report(round=roster.round, activity=Activity.STARTING)
-        if roster.round == self.report.round:
+        if roster.exit:
+            self._exit(now)
+        elif roster.round > self.report.round and not self.terminating:
+            self._begin(roster, now)
+        elif roster.round == self.report.round:
             self.roster = roster
-            if self.busy and (roster.abort or roster.exit):
-                self.end(Reason.ABORTED, now)
+            if self.busy and roster.abort:
+                self.end(Reason.ABORTED, now, echo=True)
             elif self.busy and roster.stop and not self.training:
                 self.end(Reason.STOPPED, now)
-        if roster.exit:
-            self.exit_code = 0
+
+    def _begin(self, roster: Roster, now: float) -> None:
+        self.roster = roster
+        self.report = Report(
+            round=roster.round, activity=Activity.STARTING, checkpoint=self.report.checkpoint
+        )
+        if roster.stop or roster.abort:
+            self.end(Reason.STOPPED if roster.stop else Reason.ABORTED, now, echo=True)
+
+    def _exit(self, now: float) -> None:
+        if self.busy:
+            self.end(Reason.ABORTED, now, echo=True)
+        ending = self.report.ending
+        failed = ending and ending.reason not in (Reason.COMPLETED, Reason.STOPPED)
+        self.exit_code = 1 if failed and not self.terminating else 0
 
     def terminate(self, now: float) -> None:
         """SIGTERM."""

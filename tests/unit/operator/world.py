@@ -1,5 +1,6 @@
 """A cluster in memory, around the planner. Every step of it is taken by the test."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
@@ -12,7 +13,7 @@ from mptj_operator.resources.merge import merge
 from mptj_operator.resources.parsing import parse_pod
 from mptj_operator.state.actions import Action, CreatePod, DeletePod, JobEvent, Plan, WriteRoster
 from mptj_operator.state.job import Job, Key
-from mptj_operator.state.observation import Contact, Node, Observation
+from mptj_operator.state.observation import Contact, Node, Observation, Refusal
 from mptj_operator.state.pod import Exit, Explanation, Pod
 from tests.api_server.agents import Agent, Run
 
@@ -73,6 +74,9 @@ class World:
     """No poll gets through."""
     pulling: bool = False
     """No container starts."""
+    refusing: tuple[int, str] | None = None
+    """The status code and the message with which the API server turns down every new pod."""
+    refusal: Refusal | None = None
     actions: list[Action] = field(default_factory=list)
     events: list[JobEvent] = field(default_factory=list)
     wake_at: datetime | None = None
@@ -126,9 +130,8 @@ class World:
     ) -> Observation:
         if pods is None:
             pods = {name: worker.pod for name, worker in self.workers.items()}
-        return Observation(
-            self.now, self.config, job or self.job, pods, self.contacts, self.nodes, self.rivals
-        )
+        cluster = self.contacts, self.nodes, self.rivals, self.refusal
+        return Observation(self.now, self.config, job or self.job, pods, *cluster)
 
     def commit(self, plan: Plan) -> None:
         if plan.status != self.status:
@@ -139,6 +142,8 @@ class World:
     def take(self, action: Action) -> None:
         self.actions.append(action)
         match action:
+            case CreatePod() if self.refusing:
+                self.refusal = Refusal(*self.refusing, self.now, self.status.placement.group)
             case CreatePod(body) if self._is_free(body["metadata"]["name"]):
                 self._create(body)
             case DeletePod(pod) if self.workers[pod.name].pod.uid == pod.uid:
@@ -240,6 +245,16 @@ class World:
         self.now = end
         return self.status
 
+    def seconds_until(self, holds: Callable[[], object]) -> float:
+        """How long the operator's own timers take to bring something about."""
+        began = self.now
+        self.settle()
+        while not holds():
+            assert self.wake_at, f"The operator has not asked to be woken: {self.status}"
+            assert self.wake_at - began < timedelta(days=1), self.status
+            self.wait((self.wake_at - self.now).total_seconds())
+        return (self.now - began).total_seconds()
+
     def _fingerprint(self) -> object:
         reports = [agent.report for agent in self.run.agents]
         return self.job.version, [len(w.versions) for w in self.workers.values()], reports
@@ -248,6 +263,7 @@ class World:
         return name not in self.workers or self.workers[name].pod.gone
 
     def _create(self, body: Json) -> None:
+        self.refusal = None
         assigned = {
             "uid": f"uid-{len(self.actions)}",
             "resourceVersion": "1",
@@ -278,7 +294,8 @@ class World:
             worker.set(ready=agent.training)
         else:
             end = Exit(agent.exit_code, report=agent.report)
-            worker.set(running=False, ready=False, phase="Succeeded", exit=end)
+            phase = "Failed" if agent.exit_code else "Succeeded"
+            worker.set(running=False, ready=False, phase=phase, exit=end)
 
 
 def training(nodes: int, *, config: Config | None = None, **spec: object) -> World:

@@ -1,4 +1,4 @@
-"""Placement, growth and gang schedulers, on a clock that the test holds."""
+"""Placement and growth, on a clock that the test holds."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -7,8 +7,9 @@ import pytest
 
 from mptj_api.protocol import Reason
 from mptj_api.status import Phase
+from mptj_operator.planning.replicas import REFUSAL_RETRY_SECONDS
 from mptj_operator.planning.resize import PAYBACK
-from mptj_operator.state.actions import DeleteGroup, PatchPod
+from mptj_operator.state.actions import CreatePod
 from mptj_operator.state.observation import Rival
 from mptj_operator.state.pod import Exit
 from tests.unit.operator.world import START, World, make_config, make_job, training
@@ -151,6 +152,14 @@ def test_spares_too_few_to_make_up_a_round_are_given_back():
     assert world.train().workers == 3
 
 
+def test_spares_that_were_given_back_are_asked_for_again_after_a_rest():
+    world = training(2)
+    world.edit(workers=3)
+    world.seconds_until(lambda: world.status.not_before)
+    assert world.present() == world.members()
+    assert world.seconds_until(lambda: len(world.present()) == 3) == 30
+
+
 def test_no_round_begins_at_a_size_that_cannot_hold_the_model():
     world = World(make_job(workers=4, minWorkers=1, pools=["h100"], model={"preset": "8b"}))
     assert world.add_nodes(1).settle().round == 0
@@ -193,56 +202,6 @@ def test_settings_that_have_no_effect_are_pointed_out():
     ]
 
 
-def under_kueue(nodes=3):
-    job = make_job(workers=2, minWorkers=1, scheduling={"queue": "research"})
-    world = World(job, make_config(gangScheduler="kueue")).add_nodes(nodes).add_nodes(1, "a100")
-    world.settle()
-    assert (world.reason(), world.wake_at) == ("Queued", None)
-    for worker in world.present():
-        worker.set(gated=False)
-    world.train()
-    return world
-
-
-def test_under_kueue_the_size_is_fixed():
-    assert under_kueue(nodes=1).status.round == 0
-
-
-def test_under_kueue_a_failed_pod_is_replaced_within_its_group():
-    world = under_kueue()
-    group, (failed, survivor) = world.status.placement.group, world.members()
-    world.kill(failed)
-    assert world.settle().placement.group == group
-    kept, replacement = world.present()
-    assert kept is survivor
-    assert replacement.body["spec"] == survivor.body["spec"]
-
-
-@pytest.mark.parametrize("why", ["EvictionByEvictionAPI", "PreemptionByKueue"])
-def test_under_kueue_any_other_loss_queues_a_new_group(why):
-    world = under_kueue()
-    group = world.status.placement.group
-    world.delete(world.members()[0], why)
-    status = world.train()
-    assert (status.rounds[0].steps_lost, world.reason()) == (0, "Queued")
-    assert DeleteGroup("kueue", group) in world.actions
-    assert [worker.pod.group for worker in world.present()] == [status.placement.group] * 2
-    assert status.placement.group != group
-
-
-def test_under_kueue_a_failed_job_frees_its_quota_and_keeps_its_logs():
-    world = under_kueue()
-    members = world.members()
-    world.crash(members[0], Reason.BAD_INPUT)
-    world.settle()
-    patched = {action.pod.name for action in world.actions if isinstance(action, PatchPod)}
-    assert patched == {worker.pod.name for worker in members}
-    assert not any(isinstance(action, DeleteGroup) for action in world.actions)
-    for worker in members:
-        worker.versions.append(replace(worker.pod, retriable=False))
-    assert not world.reconcile().actions
-
-
 def test_pods_that_land_on_nodes_which_only_seem_lost_are_not_replaced_in_a_loop():
     world = World(make_job(workers=1), make_config()).add_nodes(1)
     (node,) = world.nodes
@@ -253,3 +212,64 @@ def test_pods_that_land_on_nodes_which_only_seem_lost_are_not_replaced_in_a_loop
     assert len(world.workers) == 1
     world.wait(world.config.timing.placement + 1)
     assert len(world.workers) == 2
+
+
+def test_no_pod_is_made_for_a_placement_that_is_given_back_in_the_same_pass():
+    world = World(make_job(), refusing=(403, "exceeded quota")).add_nodes(1).add_nodes(1, "a100")
+    world.settle()
+    world.now += timedelta(seconds=world.config.timing.placement)
+    plan = world.reconcile()
+    assert (plan.status.placement, plan.status.search.tried) == (None, ["h100"])
+    assert not any(isinstance(action, CreatePod) for action in plan.actions)
+
+
+def test_a_job_that_gives_its_pods_back_asks_to_try_again_at_once():
+    world = World(make_job(workers=2)).add_nodes(1)
+    world.settle()
+    world.now = world.wake_at
+    plan = world.reconcile()
+    assert plan.status.placement is None
+    assert plan.wake_at - world.now < timedelta(seconds=1)
+
+
+def test_a_refused_pod_is_asked_for_again_after_a_pause():
+    world = World(make_job(pools=["h100"]), refusing=(403, "exceeded quota")).add_nodes(1)
+    world.settle()
+    assert (world.reason(), len(world.actions)) == ("QuotaExceeded", 1)
+    world.refusing = None
+    assert world.seconds_until(lambda: world.status.current) == REFUSAL_RETRY_SECONDS
+
+
+@pytest.mark.parametrize("answer", [(422, "unknown field"), (403, "violates PodSecurity")])
+def test_a_pod_that_is_refused_as_invalid_fails_the_job(answer):
+    world = World(make_job(), refusing=answer).add_nodes(1)
+    assert answer[1] in world.settle().conditions[-1].message
+    assert world.reason("Failed") == "InvalidPod"
+
+
+def test_a_spare_that_never_starts_is_replaced_and_the_round_goes_on():
+    world = training(2, recovery={"startupTimeoutSeconds": 50})
+    world.pulling = True
+    world.edit(workers=2)
+    world.settle()
+    _, spare = world.present()
+    assert world.seconds_until(lambda: spare.pod.gone) == 50
+    assert (len(world.present()), world.status.round, world.status.current.cause) == (2, 1, None)
+
+
+def test_a_scale_down_gives_up_the_spare_that_has_come_least_far():
+    world = training(2)
+    world.pulling = True
+    world.edit(workers=3, min_workers=1)
+    world.settle()
+    member, placed, _ = world.present()
+    world.edit(workers=2)
+    world.settle()
+    assert world.present() == [member, placed]
+
+
+def test_spares_are_freed_while_a_suspended_round_still_saves():
+    world = training(1, workers=2, minWorkers=1)
+    world.edit(suspend=True)
+    assert world.settle().current.stop
+    assert world.present() == world.members()

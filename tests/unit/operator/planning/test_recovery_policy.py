@@ -110,6 +110,12 @@ def test_only_a_checkpoint_beyond_the_best_resets_the_count(saved, verdict, fail
     assert (decision.verdict, decision.ledger.failures) == (verdict, failures)
 
 
+@pytest.mark.parametrize(("saved", "verdict"), [(10, "fail"), (11, "retry")])
+def test_gpu_faults_add_up_only_while_there_is_no_progress(saved, verdict):
+    ledger = Ledger(gpu_faults=MAX_GPU_FAULTS - 1, best_checkpoint_step=10)
+    assert judge(outcome(Reason.GPU_FAULT), ledger=ledger, saved=saved).verdict == verdict
+
+
 @pytest.mark.parametrize(("echo", "left"), [(False, {"a"}), (True, set())])
 def test_a_node_that_is_twice_the_first_to_fail_is_left(echo, left):
     first = judge(outcome(Reason.CRASHED))

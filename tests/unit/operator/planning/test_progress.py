@@ -1,0 +1,34 @@
+"""Which changes of status can wait to be written, and which can't."""
+
+import pytest
+
+from mptj_api.protocol import Reason
+from mptj_operator.planning.progress import without_progress
+from tests.unit.operator.world import training
+
+
+def test_further_steps_can_wait():
+    world = training(1)
+    before, after = world.status, world.train(5)
+    assert after.progress.step == before.progress.step + 5
+    assert without_progress(after) == without_progress(before)
+
+
+def test_a_checkpoint_cannot_wait():
+    world = training(1, output={"checkpointEverySteps": 11})
+    before, after = world.status, world.train()
+    assert without_progress(after) != without_progress(before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda s: s.but(progress=None), id="whether a step has been logged"),
+        pytest.param(lambda s: s.but(current=s.current.but(stop=True)), id="a stop"),
+        pytest.param(lambda s: s.but(totals=s.totals.with_round(Reason.CRASHED)), id="a round"),
+        pytest.param(lambda s: s.but(clocks=s.clocks.but(active_since=None)), id="a clock"),
+    ],
+)
+def test_what_is_kept_beside_the_figures_of_a_step_cannot_wait(change):
+    status = training(1).status
+    assert without_progress(change(status)) != without_progress(status)

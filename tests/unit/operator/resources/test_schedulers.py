@@ -1,0 +1,71 @@
+"""The marks that hand a pod to a gang scheduler, and those that it leaves on the pod."""
+
+from dataclasses import replace
+
+import pytest
+
+from mptj_operator.resources import schedulers
+from mptj_operator.resources.merge import merge
+from mptj_operator.resources.parsing import parse_pod
+from mptj_operator.state.pod import Exit, Explanation
+from tests.unit.operator.world import World, make_config, make_job
+
+STORED = {"uid": "u", "resourceVersion": "1", "creationTimestamp": "2030-01-01T00:00:00Z"}
+GROUP = "job-abcde-g0"
+
+
+def pod_for(scheduler):
+    job = make_job(workers=3, minWorkers=1, scheduling={"queue": "research"})
+    plan = World(job, make_config(gangScheduler=scheduler)).reconcile()
+    return merge(plan.actions[-1].body, {"metadata": STORED})
+
+
+def test_kueue_is_told_the_queue_the_group_and_its_whole_size():
+    metadata = pod_for("kueue")["metadata"]
+    assert metadata["labels"]["kueue.x-k8s.io/queue-name"] == "research"
+    assert metadata["labels"]["kueue.x-k8s.io/pod-group-name"] == GROUP
+    assert metadata["annotations"]["kueue.x-k8s.io/pod-group-total-count"] == "3"
+
+
+def test_volcano_is_named_as_the_scheduler_and_told_the_group():
+    pod = pod_for("volcano")
+    assert pod["spec"]["schedulerName"] == "volcano"
+    assert pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"] == GROUP
+
+
+@pytest.mark.parametrize(
+    ("setting", "scheduler"), [("none", None), ("kueue", "kueue"), ("volcano", "volcano")]
+)
+def test_a_pod_tells_which_scheduler_it_was_made_for(setting, scheduler):
+    assert parse_pod(pod_for(setting)).gang_scheduler == scheduler
+
+
+@pytest.mark.parametrize(
+    ("changes", "lives_on"),
+    [
+        ({"phase": "Failed"}, True),
+        ({"phase": "Running", "exit": Exit(1)}, True),  # A sidecar outlives the trainer.
+        ({"phase": "Succeeded", "exit": Exit(0)}, False),
+        ({"phase": "Running"}, False),
+        ({"phase": "Failed", "disruption": Explanation("TerminationByKubelet")}, False),
+    ],
+)
+def test_kueues_group_outlives_only_a_pod_that_failed_by_itself(changes, lives_on):
+    pod = replace(parse_pod(pod_for("kueue")), **changes)
+    assert schedulers.named("kueue").lets_go(pod) is lives_on
+
+
+def test_a_pod_is_released_from_kueue_once():
+    body = pod_for("kueue")
+    (release,) = schedulers.close_group([parse_pod(body)])
+    assert schedulers.close_group([parse_pod(merge(body, release.patch))]) == []
+
+
+@pytest.mark.parametrize(
+    ("holds", "disruption"),
+    [("True", Explanation("PreemptionByKueue", "For a better job.")), ("False", None)],
+)
+def test_kueues_preemption_is_read_from_a_condition_of_its_own(holds, disruption):
+    condition = {"type": "TerminationTarget", "status": holds, "message": "For a better job."}
+    body = pod_for("kueue") | {"status": {"conditions": [condition]}}
+    assert parse_pod(body).disruption == disruption
