@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.report import Result, Target, machine, measure_all, publish
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_operator.config import Json
 from mptj_operator.runtime import kube
 from tests.api_server.agents import Run

@@ -849,7 +849,7 @@ spec:
               rounds:
                 description: The last few rounds that ended, oldest first.
                 items:
-                  description: The story of a round that is over.
+                  description: A round that is over.
                   properties:
                     round:
                       description: Its number.

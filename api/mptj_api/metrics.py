@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mptj_api.protocol import Reason, Report
+from mptj_api.protocol import Report
+from mptj_api.reasons import Reason
 from mptj_api.status import JobProgress, JobStatus, Phase
 
 JOB_LABELS = ("namespace", "training_job")

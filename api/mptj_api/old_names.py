@@ -132,8 +132,11 @@ MOVED: dict[str, str | dict[str, _Home]] = {
         "fill": _fill,
         "held_back": _held_back,
     },
-    "mptj_operator.telemetry": "mptj_operator.runtime.telemetry",
-    "mptj_operator.verdict": "mptj_operator.planning.verdict",
+    "mptj_operator.telemetry": {
+        _REST: "mptj_operator.runtime.metrics",
+        **_at("mptj_operator.runtime.logs", "JsonFormatter configure_logging"),
+    },
+    "mptj_operator.verdict": {_REST: "mptj_operator.planning.verdict", "account": "describe_cause"},
     "mptj_operator.waiting": {
         _REST: "mptj_operator.planning.pending_reasons",
         "Crew": "PlacementPods",
@@ -246,6 +249,9 @@ def _resolve(home: _Home) -> Any:
 
 class _WithOldNames(ModuleType):
     def __getattr__(self, name: str) -> Any:
+        if name == "__all__":
+            names = {*vars(self), *filter(str.isidentifier, _homes(self.__name__))}
+            return [each for each in names if not each.startswith("_")]
         if name.startswith("__") or (home := _locate(self.__name__, name)) is None:
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
         return _resolve(home)

@@ -6,6 +6,8 @@ A report comes from a pod that runs a user's code, so every field of it is bound
 """
 
 from bisect import bisect_right
+from collections.abc import Iterable
+from copy import deepcopy
 from enum import StrEnum
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, Literal
@@ -17,10 +19,13 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WrapValidator,
 )
+from pydantic.alias_generators import to_camel
 
 from mptj_api import uris
+from mptj_api.reasons import STAND_INS, Reason
 from mptj_api.sizing.hardware import Gpu
 from mptj_api.spec import Checkpointing, JobSpec, Mode
+from mptj_api.spec.base import FieldAt
 from mptj_api.wire import OpenRecord, Record
 
 PROTOCOL_VERSION = 1
@@ -29,6 +34,7 @@ MAX_REPORT_BYTES = 4096
 MAX_MESSAGE_BYTES = 1200
 _FIRST_PORT = 29500
 _PORTS = 100
+_PARTS_FOR_WORKERS = {*JobSpec.immutable, "recovery"}
 
 
 def tidy_message(text: str) -> str:
@@ -60,15 +66,26 @@ class Assignment(Record):
     gpu: Gpu | None = None
     """The pool's catalogue entry, which may be the platform's own."""
     spec: dict[str, Any]
+    """A worker refuses a field here that it does not know."""
+    optional_fields: list[FieldAt] = Field(default_factory=list)
+    """More of the spec, which a worker takes only where it knows the field."""
 
     @staticmethod
     def spec_for_workers(spec: JobSpec) -> dict[str, Any]:
         """The parts that the trainer reads, less defaults, which an older image may not know."""
-        parts = {*JobSpec.immutable, "recovery"}
-        return spec.model_dump(mode="json", include=parts, exclude_defaults=True)
+        return spec.model_dump(mode="json", include=_PARTS_FOR_WORKERS, exclude_defaults=True)
+
+    @staticmethod
+    def fields_for_workers(fields: Iterable[FieldAt]) -> list[FieldAt]:
+        parts = {to_camel(part) for part in _PARTS_FOR_WORKERS}
+        return [each for each in fields if each.path[0] in parts]
 
     def job_spec(self) -> JobSpec:
-        return JobSpec.model_validate(self.spec)
+        JobSpec.model_validate(self.spec)
+        fields = deepcopy(self.spec)
+        for each in self.optional_fields:
+            each.put_into(fields)
+        return JobSpec.without_unknown_fields(fields)[0]
 
 
 class Optimisation(StrEnum):
@@ -126,30 +143,6 @@ class Roster(Record):
 def lead_port(round_number: int) -> int:
     """A port of its own for each round, so that a late rank of an old round can't join."""
     return _FIRST_PORT + round_number % _PORTS
-
-
-class Reason(StrEnum):
-    """Why a round ended. Only the operator can tell those from `SCALED` to `NODE_LOST`."""
-
-    COMPLETED = "Completed"
-    BAD_INPUT = "BadInput"
-    STORAGE_FULL = "StorageFull"
-    SCALED = "Scaled"
-    SUSPENDED = "Suspended"
-    EVICTED = "Evicted"
-    EVICTED_FOR_USAGE = "EvictedForUsage"
-    PREEMPTED = "Preempted"
-    POD_DELETED = "PodDeleted"
-    NODE_LOST = "NodeLost"
-    STOPPED = "Stopped"
-    GPU_FAULT = "GpuFault"
-    OUT_OF_MEMORY = "OutOfMemory"
-    DIVERGED = "Diverged"
-    CRASHED = "Crashed"
-    STALLED = "Stalled"
-    ABORTED = "Aborted"
-    UNKNOWN = "Unknown"
-    """What a later release's reason is read as."""
 
 
 class Activity(StrEnum):
@@ -246,7 +239,7 @@ class Ending(OpenRecord):
     """How a round ended for one worker."""
 
     open_field = "reason"
-    stand_ins: ClassVar = {Reason.UNKNOWN: Reason.CRASHED}
+    stand_ins: ClassVar = STAND_INS
 
     round: WholeNumber
     reason: Reason
@@ -268,7 +261,7 @@ class Ending(OpenRecord):
 
 
 def _none_if_unknown(value: Any, read: ValidatorFunctionWrapHandler) -> Any:
-    """A later trainer may choose what has no name here, and the rest of its report still counts."""
+    """A later trainer's `setup` may name an unknown precision. The rest of its report counts."""
     try:
         return read(value)
     except ValidationError as error:

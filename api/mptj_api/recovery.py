@@ -7,7 +7,8 @@ from typing import Literal
 from pydantic import Field
 
 from mptj_api.omissions import Omissions
-from mptj_api.protocol import Ending, Position, Reason, Remedies, Setup
+from mptj_api.protocol import Ending, Position, Remedies, Setup
+from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from mptj_api.wire import Record
 

@@ -114,7 +114,7 @@ class LastCheckpoint(Record):
 
 
 class EndedRound(Record):
-    """The story of a round that is over."""
+    """A round that is over."""
 
     round: int
     """Its number."""

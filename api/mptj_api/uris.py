@@ -44,6 +44,6 @@ def redact(text: str, secrets: Iterable[str] = ()) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= _SHORTEST_WITHIN_A_WORD:
             text = text.replace(secret, HIDDEN)
-        elif len(secret) >= _SHORTEST_SECRET:
+        elif len(secret) >= _SHORTEST_SECRET and not secret.isdigit():  # As in MAX_TOKENS=4096.
             text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", HIDDEN, text)
     return _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub(rf"\1{HIDDEN}@", text))

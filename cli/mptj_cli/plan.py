@@ -132,7 +132,7 @@ def _advice(deployment: Deployment) -> str | None:
         "set sharding.strategy to full": spec.sharding.strategy != "full",
         "shorten data.sequenceLength": True,
     }
-    room = USABLE_SHARE * deployment.memory - choice.footprint.stranded
+    room = USABLE_SHARE * deployment.memory - choice.footprint.receive_buffers
     return (
         f"The peak is above the {room / GIB:.1f} GiB that this job can count on. "
         f"To fit, {', or '.join(cure for cure, helps in cures.items() if helps)}."

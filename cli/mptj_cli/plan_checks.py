@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kubernetes.utils import parse_quantity
-
 from mptj_api.errors import BadInputError
 from mptj_api.sizing import host
 from mptj_api.sizing.hardware import GIB
@@ -21,6 +19,8 @@ class Check:
 
 
 def parse_bytes(quantity: int | str, name: str) -> int:
+    from kubernetes.utils import parse_quantity  # Slow, and absent where only `make gpu` runs.
+
     try:
         return int(parse_quantity(quantity))  # type: ignore[no-untyped-call]
     except (ArithmeticError, ValueError) as error:

@@ -18,7 +18,7 @@ import kopf
 from mptj_api import names
 from mptj_api.errors import BadInputError
 from mptj_operator import config
-from mptj_operator.runtime import kube, polling, server, telemetry
+from mptj_operator.runtime import kube, logs, polling, server
 from mptj_operator.runtime.controller import Controller
 from mptj_operator.runtime.kube import Kube
 from mptj_operator.runtime.settings import load
@@ -109,7 +109,7 @@ async def _operate(settings: config.Config, api: Kube, controller: Controller) -
 
 async def _main(arguments: argparse.Namespace) -> None:
     settings = load(arguments.config)
-    telemetry.configure_logging(settings.log_level)
+    logs.configure_logging(settings.log_level)
     identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
     async with contextlib.AsyncExitStack() as stack:
         api = await Kube.connect()

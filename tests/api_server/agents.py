@@ -6,7 +6,8 @@ tests/trainer/agent/test_stand_in_contract.py holds them to what the real one do
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from mptj_api.protocol import Activity, Ending, Progress, Reason, Report, Roster, Saved, Setup
+from mptj_api.protocol import Activity, Ending, Progress, Report, Roster, Saved, Setup
+from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec, Mode
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import yaml
 
 from mptj_api import names
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.status import Condition, JobStatus, Phase
 from mptj_operator.config import Json
 from mptj_operator.resources.merge import merge

@@ -4,7 +4,7 @@ import pytest
 from aiohttp import web
 
 from mptj_api import names
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.status import Phase
 from tests.api_server.kubelet import container_status
 

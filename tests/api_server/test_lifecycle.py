@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mptj_api import names
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.status import Phase
 from tests.api_server.jobs import Job, manifest
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from mptj_api.protocol import Reason, Roster, lead_port
+from mptj_api.protocol import Roster, lead_port
+from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from tests.api_server.agents import Agent, Run
 from tests.api_server.jobs import manifest

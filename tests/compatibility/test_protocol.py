@@ -8,16 +8,8 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 
 from mptj_api.crd import custom_resource_definition
-from mptj_api.protocol import (
-    Activity,
-    Assignment,
-    Ending,
-    Optimisation,
-    Reason,
-    Remedies,
-    Report,
-    Roster,
-)
+from mptj_api.protocol import Activity, Assignment, Ending, Optimisation, Remedies, Report, Roster
+from mptj_api.reasons import Reason
 from mptj_api.recovery import Ledger, Outcome, decide
 from mptj_api.spec import RecoverySpec
 from mptj_api.status import Cause

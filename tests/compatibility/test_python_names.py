@@ -119,6 +119,7 @@ def test_all_that_the_release_offered_still_works():
         "from mptj_operator.snapshot import *; Note, Snapshot, Contact",
         "from mptj_operator import planner; planner.plan",
         "from mptj_cli.watch import watch",
+        "from mptj_api.protocol import *; Message, Reason, Report",
         "import mptj_trainer.agent.worker, mptj_trainer.channel as old; old.Event",
         f"import {ONLY_FOR_ITS_EFFECTS}, sys; sys.modules['torch']",
     ],

@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from mptj_trainer import data
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.output.run import cache_folder
+from mptj_trainer.stores.model_sources import pin_revision
 
 SIZES = {
     "num_hidden_layers": 2,
@@ -38,7 +39,7 @@ def corpus_of(spec, scratch):
     inputs = (
         spec.data,
         data.pin_data(spec.data),
-        Origin(spec, scratch).tokenizer(),
+        Origin(spec, scratch, pin_revision(spec.model.uri)).tokenizer(),
         cache_folder(spec),
     )
     data.prepare(*inputs, part=0, parts=1, tick=lambda: None)

@@ -30,8 +30,8 @@ class Footprint:
     """Gathered weights, gradients before their reduction, logits, and a recomputed block."""
     absent: int = 0
     """Gradients that are not yet there at the peak, or activations that are gone by then."""
-    stranded: int = 0
-    """Where collectives receive. It is a stream's own, so no other can use it while it is free."""
+    receive_buffers: int = 0
+    """Collectives' receive buffers. While they are free, other streams still can't use them."""
 
     @property
     def state(self) -> int:
@@ -43,7 +43,7 @@ class Footprint:
 
     @property
     def reserved(self) -> int:
-        return self.total + self.stranded
+        return self.total + self.receive_buffers
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Rank:
         )
         master = self.master_bytes
         working += self._gathered()
-        stranded = size * (shape.outside_blocks + shape.block) if self.shards > 1 else 0
-        return Footprint(master, master, 2 * master, activations, working, absent, stranded)
+        receive_buffers = size * (shape.outside_blocks + shape.block) if self.shards > 1 else 0
+        return Footprint(master, master, 2 * master, activations, working, absent, receive_buffers)
 
     @property
     def _adds_in_place(self) -> bool:

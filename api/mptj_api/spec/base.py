@@ -50,6 +50,22 @@ def at_most_one(first: str, second: str) -> Rule:
     )
 
 
+class FieldAt(Record):
+    """A value, and its place in a spec."""
+
+    path: list[str | int]
+    value: Any = None
+
+    @property
+    def name(self) -> str:
+        return ".".join(map(str, self.path))
+
+    def put_into(self, fields: Any) -> None:
+        for key in self.path[:-1]:
+            fields = fields.setdefault(key, {}) if isinstance(key, str) else fields[key]
+        fields[self.path[-1]] = self.value
+
+
 class Part(Record):
     """A part of the manifest. Unlike other records it refuses unknown fields: they are typos."""
 
@@ -60,19 +76,21 @@ class Part(Record):
     """Fields that the API server keeps from changing. Each must be required or have a default."""
 
     @classmethod
-    def without_unknown_fields(cls, fields: Any) -> tuple[Self, tuple[str, ...]]:
+    def without_unknown_fields(cls, fields: Any) -> tuple[Self, tuple[FieldAt, ...]]:
         """For what the API server took: there, an unknown field is a later release's and no typo.
 
-        Returns the paths of those fields too.
+        Returns those fields too.
         """
         try:
             return cls.model_validate(fields), ()
         except ValidationError as error:
             unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
         fields = deepcopy(fields)
-        for *parents, name in unknown:
-            del reduce(getitem, parents, fields)[name]
-        return cls.model_validate(fields), tuple(".".join(map(str, path)) for path in unknown)
+        removed = [
+            FieldAt(path=[*path], value=reduce(getitem, path[:-1], fields).pop(path[-1]))
+            for path in unknown
+        ]
+        return cls.model_validate(fields), tuple(removed)
 
     @model_validator(mode="after")
     def _obey_rules(self) -> Self:

@@ -9,7 +9,8 @@ from typing import Literal, Protocol
 
 from mptj_api import recovery
 from mptj_api.metrics import JobSample
-from mptj_api.protocol import Assignment, Reason, Report, Roster
+from mptj_api.protocol import Assignment, Report, Roster
+from mptj_api.reasons import Reason
 from mptj_api.recovery import Decision, Outcome
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus, Phase

@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from mptj_api.protocol import Ending, Reason, Report
+from mptj_api.protocol import Ending, Report
+from mptj_api.reasons import Reason
 from mptj_api.recovery import Outcome
 from mptj_api.status import Member
 from mptj_operator.state.observation import Contact, Observation
@@ -11,7 +12,6 @@ from mptj_operator.state.pod import Exit, Pod
 
 _DISRUPTIONS = {
     "PreemptionByScheduler": Reason.PREEMPTED,
-    "PreemptionByKueue": Reason.PREEMPTED,
     "DeletionByPodGC": Reason.NODE_LOST,
 }
 # The kubelet tells whose usage was to blame only in the words of its message.
@@ -30,7 +30,7 @@ class MemberState:
     report: Report | None
     """Its latest, if that is of this round."""
     fate: Ending | None
-    """What Kubernetes says became of it."""
+    """The ending that its pod or node shows, such as an eviction."""
     over: bool
     """Nothing more will be heard from it in this round."""
 
@@ -69,7 +69,7 @@ def state_of(seen: Observation, member: Member) -> MemberState:
         why = disruption(pod) or (None if ended else death(pod))
     fate = why and Ending(round=number, reason=why[0], message=why[1], time=seen.now.timestamp())
     if fate and fate.reason is Reason.OUT_OF_MEMORY:
-        fate = fate.but(host_memory=True)  # Kubernetes knows of no other.
+        fate = fate.but(host_memory=True)  # OOMKilled is always about the host.
     return MemberState(member, pod, contact, report, fate, over=ended or dead or lost)
 
 

@@ -1,6 +1,6 @@
 """Between rounds: find a pool with room, and begin a round there or give the pods back."""
 
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.status import Phase, Placement, Search
 from mptj_operator.planning import pending_reasons, pools, progress, replicas, rounds
 from mptj_operator.planning.draft import Draft, after
@@ -74,7 +74,10 @@ def _broken_gang(draft: Draft, placement: Placement) -> bool:
     before = draft.job.status.placement
     retired = {*before.serials} - {*placement.serials} if before else ()
     scheduler = schedulers.named(placement.gang_scheduler)
-    return not all(scheduler.lets_go(draft.seen.pods.get(draft.job.pod_name(n))) for n in retired)
+    return not all(
+        scheduler.group_survives_without(draft.seen.pods.get(draft.job.pod_name(n)))
+        for n in retired
+    )
 
 
 def _open(draft: Draft, choices: list[Option]) -> Option:

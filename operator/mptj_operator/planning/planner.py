@@ -5,7 +5,8 @@ from datetime import datetime
 from pydantic.alias_generators import to_camel
 
 from mptj_api import names
-from mptj_api.protocol import Reason, tidy_message
+from mptj_api.protocol import tidy_message
+from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from mptj_api.status import STATUS_VERSION, Condition, Phase, Search
 from mptj_operator.planning import cleanup, placement, replicas, resize, rounds
@@ -109,17 +110,19 @@ def _keep_time(draft: Draft) -> None:
 
 
 def _tell_of_unknown_fields(draft: Draft) -> None:
-    if not (unknown := draft.job.unknown_fields):
+    if not (unknown := [each.name for each in draft.job.unknown_fields]):
         draft.drop_conditions("Understood")
         return
-    message = f"The operator is older than the CRD, and ignores {', '.join(unknown)}. Upgrade it."
+    message = (
+        f"The operator is older than the CRD, and can't read {', '.join(unknown)}. Upgrade it."
+    )
     if draft.set_condition("Understood", False, "UnknownFields", message):
         draft.event("UnknownFields", message, warning=True)
 
 
 def _would_train_another_run(draft: Draft) -> bool:
-    """In a job that has had pods, an unknown field of a part that can't change is a new default."""
-    parts = {path.partition(".")[0] for path in draft.job.unknown_fields}
+    """A job that has had pods goes on: its pinned image gets those fields, and may know them."""
+    parts = {each.path[0] for each in draft.job.unknown_fields}
     return draft.status.next_serial == 0 and not parts.isdisjoint(map(to_camel, JobSpec.immutable))
 
 

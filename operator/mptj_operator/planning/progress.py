@@ -63,10 +63,16 @@ def _record_steps(draft: Draft, reports: list[Report]) -> None:
 def _record_checkpoint(draft: Draft, reports: list[Report]) -> None:
     current = draft.status.current
     assert current
-    saved = max((r.checkpoint for r in reports if r.checkpoint), key=lambda c: c.step, default=None)
+    # A report keeps the previous round's checkpoint, which this round may have found damaged.
+    reached = (r.checkpoint for r in reports if r.checkpoint and r.checkpoint.step <= _step_of(r))
+    saved = max(reached, key=lambda checkpoint: checkpoint.step, default=None)
     if saved and (current.checkpoint_step is None or saved.step > current.checkpoint_step):
         draft.status = draft.status.with_checkpoint(saved)
         draft.update_round(checkpoint_step=saved.step)
+
+
+def _step_of(report: Report) -> int:
+    return report.step or (report.setup.resumed_from_step if report.setup else 0)
 
 
 def _record_warnings(draft: Draft, reports: list[Report]) -> None:

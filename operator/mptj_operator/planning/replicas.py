@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from mptj_api.protocol import Ending, Reason
+from mptj_api.protocol import Ending
+from mptj_api.reasons import Reason
 from mptj_api.recovery import Outcome
 from mptj_api.status import Placement
 from mptj_operator.planning import members, verdict
@@ -36,7 +37,7 @@ def clear_away(draft: Draft) -> None:
     never_started = []
     for pod in filter(None, spares(draft).values()):
         replace_at = _replacement_time(draft, pod)
-        # A pod with a roster was in a round, and whatever ails it was judged with that round.
+        # A pod with a roster was in a round, and its failure was counted with that round.
         if pod.dead and not (pod.roster or pod.deleting or pod.gone):
             never_started.append(pod)
         elif pod.dead or pod.deleting or pod.node in faulty or draft.has_come(replace_at):
@@ -64,7 +65,7 @@ def _replacement_time(draft: Draft, pod: Pod) -> datetime | None:
 def _outcome(draft: Draft, pod: Pod) -> Outcome:
     reason, message = members.disruption(pod) or members.death(pod) or (Reason.CRASHED, "")
     if reason in (Reason.OUT_OF_MEMORY, Reason.STOPPED):
-        # It had loaded no batch that could be made smaller, and nobody had asked it to stop.
+        # Before any round, a kill for memory or a clean exit counts as a crash.
         reason = Reason.CRASHED
     ending = Ending(round=0, reason=reason, message=message, time=draft.now.timestamp())
     return Outcome(ending, pod.name, pod.node)
@@ -85,7 +86,9 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
     elif status.current and decision.verdict == "fail":
         return
     else:
-        text = f"A worker did not start. {verdict.account(decision.cause)} {decision.response}"
+        text = (
+            f"A worker did not start. {verdict.describe_cause(decision.cause)} {decision.response}"
+        )
         draft.event("WorkerFailed", text, warning=True)
         draft.update(counted_serial=status.next_serial)
         verdict.carry_out(draft, decision)

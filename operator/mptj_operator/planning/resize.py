@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_operator.planning import pending_reasons, pools, replicas, rounds
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.pending_reasons import PlacementPods

@@ -3,7 +3,8 @@
 import math
 from datetime import datetime
 
-from mptj_api.protocol import Activity, Ending, Reason, Roster, lead_port
+from mptj_api.protocol import Activity, Ending, Roster, lead_port
+from mptj_api.reasons import Reason
 from mptj_api.recovery import Outcome, first_cause, reconsider
 from mptj_api.status import Cause, CurrentRound, Member, Phase, Search
 from mptj_operator.planning import members, progress, verdict
@@ -98,7 +99,7 @@ def describe(draft: Draft) -> None:
     assert current
     if current.cause:
         cause = Outcome(current.cause.ending, current.cause.worker, current.cause.node)
-        message = f"Round {draft.status.round} is ending. {verdict.account(cause)}"
+        message = f"Round {draft.status.round} is ending. {verdict.describe_cause(cause)}"
         orderly = current.abort_time is None
         draft.update(phase=Phase.RUNNING if orderly else Phase.RECOVERING)
         draft.set_condition("Running", orderly, "Stopping" if orderly else "Aborting", message)

@@ -1,10 +1,10 @@
-"""Acting on the recovery policy's decision, and telling the story of a round."""
+"""Acting on the recovery policy's decision, and recording how a round ended."""
 
 from dataclasses import replace
 from datetime import timedelta
 
 from mptj_api import recovery
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.recovery import Decision, Outcome
 from mptj_api.status import EndedRound, Phase
 from mptj_operator.planning.draft import Draft
@@ -28,7 +28,7 @@ def decide(draft: Draft, outcomes: list[Outcome]) -> Decision:
     )
 
 
-def account(cause: Outcome) -> str:
+def describe_cause(cause: Outcome) -> str:
     """Who, where and what, in a sentence."""
     where = f" on {cause.node}" if cause.node else ""
     who = f" ({cause.worker}{where})" if cause.worker else ""
@@ -43,7 +43,7 @@ def carry_out(draft: Draft, decision: Decision) -> None:
     if decision.verdict == "succeed":
         draft.finish(Phase.SUCCEEDED, cause.ending.reason.value, decision.response)
     elif decision.verdict == "fail":
-        message = f"{account(cause)} {decision.response}"
+        message = f"{describe_cause(cause)} {decision.response}"
         draft.finish(Phase.FAILED, cause.ending.reason.value, message)
     else:
         delay = timedelta(seconds=decision.delay_seconds)
@@ -63,7 +63,7 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
     saved = status.last_checkpoint.step if status.last_checkpoint else 0
     lost = 0 if reason is Reason.COMPLETED else max((current.step or 0) - saved, 0)
     blamed = reason is not Reason.COMPLETED
-    story = EndedRound(
+    ended = EndedRound(
         round=status.round,
         workers=len(current.members),
         pool=status.pool or "",
@@ -79,11 +79,11 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
     draft.update(
         current=None,
         workers=0,
-        rounds=[*status.rounds, story][-ROUNDS_KEPT:],
+        rounds=[*status.rounds, ended][-ROUNDS_KEPT:],
         totals=status.totals.with_round(reason.value),
     )
     draft.drop_conditions("FullSize", "Reachable")
     if blamed:
-        text = f"Round {status.round} ended. {account(cause)} Steps lost: {lost}. {story.response}"
+        text = f"Round {status.round} ended. {describe_cause(cause)} Steps lost: {lost}. {ended.response}"
         draft.event("RoundEnded", text, warning=reason not in _ROUTINE)
     carry_out(draft, decision)

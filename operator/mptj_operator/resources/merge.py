@@ -38,7 +38,7 @@ def _merge_lists(base: list[Any], over: list[Any], field: str) -> list[Any]:
         return over
     items = {item[key]: item for item in base}
     for item in over:
-        # A variable has a value or a source, and a volume one kind: halves of two make no whole.
+        # Merging two variables, or two volumes, could give one with two sources.
         whole = field in ("env", "volumes")
         items[item[key]] = item if whole else merge(items.get(item[key]), item)
     return list(items.values())

@@ -84,6 +84,7 @@ def _essentials(job: Job, config: Config, pool: Pool, placement: Placement) -> J
         device="cuda" if gpu else "cpu",
         gpu=gpu,
         spec=Assignment.spec_for_workers(job.spec),
+        optional_fields=Assignment.fields_for_workers(job.unknown_fields),
     )
     return {
         "apiVersion": "v1",

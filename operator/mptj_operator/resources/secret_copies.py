@@ -4,15 +4,16 @@ The operator may not read Secrets, and so can't name the keys behind an `envFrom
 kubelet set each such variable a second time, under a name that is plainly a secret's.
 """
 
+from copy import deepcopy
 from typing import Any
 
 from mptj_api import names
 from mptj_api.secrets import COPY_PREFIX
 from mptj_operator.config import Json
-from mptj_operator.resources.merge import merge
 
 
 def with_secret_copies(pod: Json) -> Json:
+    pod = deepcopy(pod)
     containers = _maps(pod["spec"].get("containers"))
     trainer = next((each for each in containers if each.get("name") == names.CONTAINER), {})
     env = [
@@ -25,11 +26,10 @@ def with_secret_copies(pod: Json) -> Json:
         for index, source in enumerate(_maps(trainer.get("envFrom")))
         if source.get("secretRef")
     ]
-    if not (env or env_from):
-        return pod
-    copies = {"name": names.CONTAINER, "env": env, "envFrom": env_from}
-    merged: Json = merge(pod, {"spec": {"containers": [copies]}})
-    return merged
+    for field, copies in (("env", env), ("envFrom", env_from)):
+        if copies:
+            trainer[field] = [*trainer[field], *copies]
+    return pod
 
 
 def _maps(items: Any) -> list[Json]:

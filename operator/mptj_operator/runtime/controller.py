@@ -10,7 +10,7 @@ import aiohttp
 from mptj_api import names
 from mptj_api.metrics import JobSample
 from mptj_operator.config import Config
-from mptj_operator.runtime import telemetry
+from mptj_operator.runtime import metrics
 from mptj_operator.runtime.cache import ClusterCache
 from mptj_operator.runtime.effects import Effects
 from mptj_operator.runtime.kube import ApiError, Kube
@@ -47,8 +47,8 @@ class Controller:
         self.watch_restarted = asyncio.Event()
         self.ready = False
         self.leading = False
-        telemetry.LEADER.set_function(lambda: self.leading)
-        telemetry.QUEUE_DEPTH.set_function(lambda: len(self._queue))
+        metrics.LEADER.set_function(lambda: self.leading)
+        metrics.QUEUE_DEPTH.set_function(lambda: len(self._queue))
 
     @property
     def stuck(self) -> bool:
@@ -117,11 +117,11 @@ class Controller:
 
     async def _pass(self, key: Key) -> float | None:
         try:
-            with telemetry.RECONCILE_SECONDS.time():
+            with metrics.RECONCILE_SECONDS.time():
                 async with asyncio.timeout(PASS_SECONDS):
                     delay = await self._reconciler.reconcile(key)
         except Exception as error:  # One job's trouble must never stop the others.
-            telemetry.RECONCILE_ERRORS.inc()
+            metrics.RECONCILE_ERRORS.inc()
             expected = isinstance(error, ApiError)
             log.error("A pass failed: %r", error, exc_info=not expected, extra={"job": key})
             failures = self._failures[key] = self._failures.get(key, 0) + 1

@@ -176,7 +176,7 @@ class Effects:
 
     async def _apply_pod_group(self, namespace: str, group: ApplyPodGroup) -> None:
         body = group.body
-        url = kube.path(body["apiVersion"], "podgroups", namespace, body["metadata"]["name"])
+        url = kube.path(body["apiVersion"], group.plural, namespace, body["metadata"]["name"])
         query = {"fieldManager": "mptj", "force": "true"}
         try:
             await self._api.request("PATCH", url, body, content_type=kube.APPLY_PATCH, query=query)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from mptj_api import names
 from mptj_api.protocol import MAX_REPORT_BYTES, Report
-from mptj_operator.runtime.telemetry import REPORT_POLLS
+from mptj_operator.runtime.metrics import REPORT_POLLS
 from mptj_operator.state.job import Key
 from mptj_operator.state.observation import Contact
 

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 
 from mptj_api.metrics import JobCollector
 from mptj_operator.runtime.controller import Controller
-from mptj_operator.runtime.telemetry import REGISTRY
+from mptj_operator.runtime.metrics import REGISTRY
 
 
 async def serve(controller: Controller, host: str | None, port: int) -> web.AppRunner:

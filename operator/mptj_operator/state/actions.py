@@ -34,6 +34,8 @@ class PatchPod:
 @dataclass(frozen=True)
 class ApplyPodGroup:
     body: Json
+    plural: str = "podgroups"
+    """Of the body's kind."""
     if_missing: str = ""
     """What to tell the user if the cluster has no such kind."""
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mptj_api import names
 from mptj_api.spec import JobSpec
+from mptj_api.spec.base import FieldAt
 from mptj_api.status import JobStatus
 from mptj_operator.config import Json
 
@@ -41,8 +42,8 @@ class JobRef:
 class Job(JobRef):
     spec: JobSpec
     status: JobStatus
-    unknown_fields: tuple[str, ...] = ()
-    """Paths in the spec that a later release's CRD allows, and `spec` lacks."""
+    unknown_fields: tuple[FieldAt, ...] = ()
+    """Those that a later release's CRD allows, and `spec` lacks."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from mptj_api.protocol import Activity, Reason, Remedies, Report, Roster
+from mptj_api.protocol import Activity, Remedies, Report, Roster
+from mptj_api.reasons import Reason
 from tests.api_server.agents import Agent, Run
 from tests.cluster.machine.daemon import free_ports
 from tests.trainer.agent.test_pod_agent import Pod

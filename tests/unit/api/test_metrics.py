@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry
 from mptj_api.metrics import METRICS, OPERATOR_METRICS, JobCollector, JobSample
 from mptj_api.protocol import Activity, Progress, Report, Setup, Skips
 from mptj_api.status import JobStatus, Totals
-from mptj_operator.runtime import telemetry
+from mptj_operator.runtime import metrics
 from scripts.generate import ROOT
 from tests.monitoring.statuses import running
 
@@ -88,7 +88,7 @@ def test_a_new_job_counts_rounds_from_zero_but_waits_to_learn_the_runs_totals():
 def test_the_operators_documented_metrics_are_those_it_exports():
     exported = {
         family.name + ("_total" if family.type == "counter" else "")
-        for family in telemetry.REGISTRY.collect()
+        for family in metrics.REGISTRY.collect()
         if family.name.startswith("mptj_operator_")
     }
     assert exported == set(OPERATOR_METRICS)

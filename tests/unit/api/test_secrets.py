@@ -16,5 +16,5 @@ def test_other_variables_are_left(name):
 
 
 def test_a_short_secret_is_hidden_where_it_stands_alone():
-    environment = {"DB_PASS": "hunt", "USE_AUTH": "1"}
-    assert secrets.hide("1 hunter said 'hunt'", environment) == "1 hunter said '***'"
+    environment = {"DB_PASS": "hunt", "USE_AUTH": "yes", "MAX_TOKENS": "4096"}
+    assert secrets.hide("yes, 4096 hunters: 'hunt'", environment) == "yes, 4096 hunters: '***'"

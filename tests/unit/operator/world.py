@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus
 from mptj_operator.config import Config, Json

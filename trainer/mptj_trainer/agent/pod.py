@@ -12,7 +12,8 @@ from pathlib import Path
 from aiohttp import web
 
 from mptj_api import names
-from mptj_api.protocol import Assignment, Reason, Report, Roster
+from mptj_api.protocol import Assignment, Report, Roster
+from mptj_api.reasons import Reason
 from mptj_trainer.agent import torchrun
 from mptj_trainer.agent.lines import Narrator
 from mptj_trainer.agent.worker import Worker

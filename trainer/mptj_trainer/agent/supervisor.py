@@ -12,10 +12,11 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from mptj_api.protocol import Assignment, Ending, Position, Reason, Roster
+from mptj_api.protocol import Assignment, Ending, Position, Roster
+from mptj_api.reasons import Reason
 from mptj_api.recovery import blame, hung_rank
 from mptj_trainer.agent import positions, torchrun
-from mptj_trainer.agent.last_words import LastWords
+from mptj_trainer.agent.stderr_tail import StderrTail
 from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.agent.watchdog import Stall, Watchdog
 from mptj_trainer.ranks import cgroups
@@ -29,7 +30,7 @@ _SURVEY_SECONDS = 0.5
 _ECHO_SECONDS = 0.2
 """After an echo: how long the real cause may take to show, if it is on this worker."""
 _EXIT_SECONDS = 5.0
-"""After a rank has gone without a word: how long torchrun may take to say how."""
+"""After a rank has exited with no ending: how long torchrun may take to say how."""
 _CLEAN = (Reason.COMPLETED, Reason.STOPPED)
 
 
@@ -68,17 +69,17 @@ class Supervisor:
                 assignment=self._assignment, roster=self.roster, socket_path=str(socket_path)
             )
             launch_file.write_text(plan.to_json())
-            last_words = LastWords(plan.stderr_path)
+            stderr = StderrTail(plan.stderr_path)
             server = await asyncio.start_unix_server(self._listen, socket_path)
             threading.Thread(target=self._start, args=(launch_file,), daemon=True).start()
             survey = asyncio.create_task(self._survey(plan))
             try:
-                ending = self._with_evidence(await self._watch(), last_words)
+                ending = self._with_evidence(await self._watch(), stderr)
             finally:
                 survey.cancel()
                 server.close()
                 await self._reap()
-                last_words.close()
+                stderr.close()
         if self.left_ranks_behind and ending.reason is not Reason.COMPLETED:
             message = f"Ranks were still there {REAP_SECONDS} s after SIGKILL, as when a GPU hangs."
             return self._ending(Reason.GPU_FAULT, message)
@@ -129,15 +130,19 @@ class Supervisor:
     async def _survey(self, plan: Launch) -> None:
         """Read the ranks' counts of collectives early in a stall, before an abort changes them."""
         while not self._endings:
-            ranks = sorted(self._connected.keys() - {LAUNCHER}) if self._watchdog.uneasy else []
+            ranks = (
+                sorted(self._connected.keys() - {LAUNCHER})
+                if self._watchdog.stall_suspected
+                else []
+            )
             asked = (positions.ask(rank, plan.recorder_path(rank)) for rank in ranks)
             self._positions = {p.rank: p for p in await asyncio.gather(*asked) if p}
             for rank in self._positions:
                 self._watchdog.hear_answer(rank)
             await asyncio.sleep(_SURVEY_SECONDS)
 
-    def _with_evidence(self, ending: Ending, last_words: LastWords) -> Ending:
-        if "SIGABRT" in ending.message and (words := last_words.uncaught_exception()):
+    def _with_evidence(self, ending: Ending, stderr: StderrTail) -> Ending:
+        if "SIGABRT" in ending.message and (words := stderr.uncaught_exception()):
             death = RankDiedError(f"{ending.message} {words}")
             ending = ending_for(death, ending.round).but(time=ending.time)
         found = list(self._positions.values())
@@ -173,8 +178,8 @@ class Supervisor:
             return self._death(first) if first is self._endings.get(LAUNCHER) else first
         if self._vanished_at:
             overdue = time.time() - self._vanished_at > _EXIT_SECONDS
-            wordless = self._ending(Reason.CRASHED, "A rank ended without a word.")
-            return self._death(wordless) if overdue or self._launcher_is_gone() else None
+            unexplained = self._ending(Reason.CRASHED, "A rank exited without reporting why.")
+            return self._death(unexplained) if overdue or self._launcher_is_gone() else None
         if first:
             return first if time.time() - first.time > _ECHO_SECONDS else None
         error = self._launcher.exception()

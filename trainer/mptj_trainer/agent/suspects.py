@@ -1,12 +1,13 @@
-"""Which optimisations a failed round may owe its failure to."""
+"""Which optimisations may have caused a round to fail."""
 
 import re
 
-from mptj_api.protocol import Activity, Assignment, Ending, Optimisation, Reason, Roster, Setup
+from mptj_api.protocol import Activity, Assignment, Ending, Optimisation, Roster, Setup
+from mptj_api.reasons import Reason
 from mptj_trainer.ranks.channel import LAUNCHER, RankEvent
 from mptj_trainer.ranks.cuda_errors import kind_of
 
-# FlexAttention is before compiling, without which it is not used either.
+# FlexAttention is tried before compiling, since leaving that out turns off both.
 _ORDER_OF_TRIAL = (
     Optimisation.CUDNN_ATTENTION,
     Optimisation.FLEX_ATTENTION,
@@ -46,13 +47,13 @@ class Suspects:
         if named or from_outside or not (stalled or crashed):
             return ending
         warming_up = any(self._warming_up.values())
-        wordless = stalled or bool(_OWN_SIGNAL.search(ending.message))
-        if wordless:
+        no_traceback = stalled or bool(_OWN_SIGNAL.search(ending.message))
+        if no_traceback:
             of_model = not _RUNNING_THE_MODEL.isdisjoint(self._activities.values())
         else:  # Before the model is set up, and once it has run, most come from storage or data.
             of_model = bool(kind_of(ending.message) or (self._setup and warming_up))
         # An exception has a traceback, which would show a fork's harm.
-        of_fork = wordless and warming_up
+        of_fork = no_traceback and warming_up
         suspects = [n for n in in_use if (of_fork if n == Optimisation.WARM_FORK else of_model)]
         return ending.but(warming_up=warming_up, suspects=suspects)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mptj_api.protocol import Optimisation, Roster
-from mptj_trainer.agent.last_words import send_stderr_to
+from mptj_trainer.agent.stderr_tail import send_stderr_to
 from mptj_trainer.ranks.channel import LAUNCHER, Channel, Launch
 from mptj_trainer.ranks.faults import RankDiedError, ending_for
 

@@ -47,7 +47,7 @@ class Watchdog:
             rank.silent_seconds = 0
 
     @property
-    def uneasy(self) -> bool:
+    def stall_suspected(self) -> bool:
         """Whether work has paused, or a rank been silent, for long enough to look into it."""
         longest = max([self._idle_seconds, *(r.silent_seconds for r in self._ranks.values())])
         return longest >= self._recovery.stall_timeout_seconds / 4

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from mptj_api.protocol import Activity, Assignment, Ending, Progress, Reason, Report, Roster
+from mptj_api.protocol import Activity, Assignment, Ending, Progress, Report, Roster
+from mptj_api.reasons import Reason
 from mptj_trainer.agent.supervisor import Supervisor
 from mptj_trainer.ranks.channel import RankEvent
 

@@ -8,7 +8,8 @@ import traceback
 from collections.abc import Iterator
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Ending, Optimisation, Reason
+from mptj_api.protocol import Ending, Optimisation
+from mptj_api.reasons import Reason
 from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.ranks.cuda_errors import Kind, kind_of
 

@@ -34,8 +34,8 @@ _MAX_UNREAD_STEPS = 50
 """However seldom steps are logged, divergence is noticed within so many."""
 _COLLECT_EVERY_STEPS = 200
 _LONG_STEP_SHARE_OF_GRACE = 0.05
-"""Agreeing a step ahead delays a stop by a step. With longer ones the checkpoint needs the time,
-and a reduction between two of them is too short to matter."""
+"""Agreeing a step ahead delays a stop by one step. Steps above this share of the grace period don't
+do it, so that the checkpoint has the time."""
 
 
 class StopAgreed(Exception):

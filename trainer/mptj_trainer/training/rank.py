@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 from torch._C._distributed_c10d import _WorkerServer
 
-from mptj_api.protocol import Ending, Reason
+from mptj_api.protocol import Ending
+from mptj_api.reasons import Reason
 from mptj_trainer.ranks import nccl
 from mptj_trainer.ranks.channel import Channel, Launch, without_secrets
 from mptj_trainer.ranks.faults import ending_for

@@ -56,7 +56,7 @@ class Journal:
             self._history.flush()
 
     def _upload_if_due(self) -> None:
-        """A failure here is let pass: the next checkpoint flushes too, and does not let it pass."""
+        """A failed upload is ignored: the next checkpoint's flush repeats it, and raises."""
         busy = self._upload is not None and not self._upload.done()
         if not busy and time.monotonic() - self._uploaded_at >= UPLOAD_SECONDS:
             self._uploaded_at = time.monotonic()

@@ -33,7 +33,7 @@ class Scheduler:
     """Whether a round may have fewer workers than the job has pods."""
 
     def takes(self, spec: JobSpec, config: Config) -> bool:
-        """Whether it schedules this job, where it is the chart's."""
+        """Whether it schedules this job, given that the chart selects it."""
         return True
 
     def pod_marks(self, spec: JobSpec, config: Config, placement: Placement) -> Json:
@@ -52,7 +52,7 @@ class Scheduler:
         """Further settings in which the pods of one group must not differ."""
         return []
 
-    def lets_go(self, pod: Pod | None) -> bool:
+    def group_survives_without(self, pod: Pod | None) -> bool:
         """Whether the group lives on when this pod is retired from it."""
         return True
 
@@ -69,7 +69,7 @@ class Scheduler:
         return True
 
     def preemption(self, conditions: Json) -> Explanation | None:
-        """What a pod's conditions say, if it is preempting the pod."""
+        """What a pod's conditions say, if it is preempting the pod, as `PreemptionByScheduler`."""
         return None
 
     def why_gated(self, pod: Pod, queue: str) -> Explanation:

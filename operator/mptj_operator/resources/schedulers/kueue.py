@@ -40,7 +40,7 @@ class Kueue(Scheduler):
             pool.model_dump(mode="json", exclude_defaults=True),
         ]
 
-    def lets_go(self, pod: Pod | None) -> bool:
+    def group_survives_without(self, pod: Pod | None) -> bool:
         """Kueue admits a replacement only for a pod that failed; any other it deletes as excess."""
         if pod is None or pod.disruption:
             return False
@@ -62,7 +62,7 @@ class Kueue(Scheduler):
         target = conditions.get("TerminationTarget", {})
         if target.get("status") != "True":
             return None
-        return Explanation("PreemptionByKueue", target.get("message", ""))
+        return Explanation("PreemptionByScheduler", target.get("message", ""))
 
     def why_gated(self, pod: Pod, queue: str) -> Explanation:
         return Explanation(

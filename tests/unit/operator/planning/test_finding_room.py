@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.status import Phase
 from mptj_operator.planning.replicas import REFUSAL_RETRY_SECONDS
 from mptj_operator.planning.resize import PAYBACK

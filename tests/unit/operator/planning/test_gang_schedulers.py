@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_operator.state.actions import ApplyPodGroup, CreatePod, DeleteGroup, PatchPod
 from tests.unit.operator.world import World, make_config, make_job, training
 
@@ -34,7 +34,7 @@ def test_under_kueue_a_failed_pod_is_replaced_within_its_group():
     assert replacement.body["spec"] == survivor.body["spec"]
 
 
-@pytest.mark.parametrize("why", ["EvictionByEvictionAPI", "PreemptionByKueue"])
+@pytest.mark.parametrize("why", ["EvictionByEvictionAPI", "PreemptionByScheduler"])
 def test_under_kueue_any_other_loss_queues_a_new_group(why):
     world = under_kueue()
     group = world.status.placement.group

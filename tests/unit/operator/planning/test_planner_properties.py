@@ -4,7 +4,7 @@ import random
 from collections import Counter
 from datetime import timedelta
 
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_api.recovery import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS
 from mptj_api.status import Phase
 from mptj_operator.planning import planner

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mptj_api.protocol import Reason
+from mptj_api.reasons import Reason
 from mptj_operator.planning.progress import without_progress
 from tests.unit.operator.world import training
 

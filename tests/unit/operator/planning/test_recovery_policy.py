@@ -2,7 +2,8 @@
 
 import pytest
 
-from mptj_api.protocol import Ending, Reason, Remedies, Setup
+from mptj_api.protocol import Ending, Remedies, Setup
+from mptj_api.reasons import Reason
 from mptj_api.recovery import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS, Ledger, Outcome, decide
 from tests.unit.operator.world import make_job
 

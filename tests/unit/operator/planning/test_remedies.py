@@ -2,7 +2,8 @@
 
 import pytest
 
-from mptj_api.protocol import Ending, Position, Reason, Remedies, Setup
+from mptj_api.protocol import Ending, Position, Remedies, Setup
+from mptj_api.reasons import Reason
 from mptj_api.recovery import Ledger, Outcome, decide, reconsider
 from tests.unit.operator.world import World, make_config, make_job, training
 

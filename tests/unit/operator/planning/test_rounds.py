@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from mptj_api.protocol import Activity, Ending, Progress, Reason, Report, Saved
+from mptj_api.protocol import Activity, Ending, Progress, Report, Saved
+from mptj_api.reasons import Reason
 from mptj_api.status import STATUS_VERSION, Phase
 from mptj_operator.planning import members, planner
 from mptj_operator.state.actions import DeleteJob, DeletePod, PatchPod, Plan, WriteRoster
@@ -23,7 +24,7 @@ PRESSURE = "The node was low on resource: memory."
     [
         ({"deleting": True}, Reason.POD_DELETED),
         ({"deleting": True, "disruption": Explanation("EvictionByEvictionAPI")}, Reason.EVICTED),
-        ({"deleting": True, "disruption": Explanation("PreemptionByKueue")}, Reason.PREEMPTED),
+        ({"deleting": True, "disruption": Explanation("PreemptionByScheduler")}, Reason.PREEMPTED),
         ({"disruption": Explanation("EvictionByEvictionAPI")}, None),
         ({"phase": "Failed", "failure": Explanation("Evicted", PRESSURE)}, Reason.EVICTED),
         ({"phase": "Failed", "failure": Explanation("Evicted", USAGE)}, Reason.EVICTED_FOR_USAGE),
@@ -167,18 +168,11 @@ def test_a_worker_that_never_takes_up_its_roster_has_stalled():
     assert worker.pod.gone
 
 
-CARRIED_OVER = pytest.mark.xfail(
-    reason="The checkpoint that a report keeps from the round before is taken for this round's.",
-    raises=AssertionError,
-    strict=True,
-)
-
-
 @pytest.mark.parametrize(
     "fault",
     [
         pytest.param(World.kill, id="on a new pod"),
-        pytest.param(World.crash, id="on the same pod", marks=CARRIED_OVER),
+        pytest.param(World.crash, id="on the same pod"),
     ],
 )
 def test_a_round_that_resumes_further_back_lowers_the_checkpoint_but_no_counter(fault):

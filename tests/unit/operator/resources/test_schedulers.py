@@ -52,7 +52,7 @@ def test_a_pod_tells_which_scheduler_it_was_made_for(setting, scheduler):
 )
 def test_kueues_group_outlives_only_a_pod_that_failed_by_itself(changes, lives_on):
     pod = replace(parse_pod(pod_for("kueue")), **changes)
-    assert schedulers.named("kueue").lets_go(pod) is lives_on
+    assert schedulers.named("kueue").group_survives_without(pod) is lives_on
 
 
 def test_a_pod_is_released_from_kueue_once():
@@ -63,7 +63,7 @@ def test_a_pod_is_released_from_kueue_once():
 
 @pytest.mark.parametrize(
     ("holds", "disruption"),
-    [("True", Explanation("PreemptionByKueue", "For a better job.")), ("False", None)],
+    [("True", Explanation("PreemptionByScheduler", "For a better job.")), ("False", None)],
 )
 def test_kueues_preemption_is_read_from_a_condition_of_its_own(holds, disruption):
     condition = {"type": "TerminationTarget", "status": holds, "message": "For a better job."}

@@ -2,7 +2,8 @@
 
 import pytest
 
-from mptj_api.protocol import Assignment, Ending, Optimisation, Reason, Remedies, Roster, Setup
+from mptj_api.protocol import Assignment, Ending, Optimisation, Remedies, Roster, Setup
+from mptj_api.reasons import Reason
 from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.ranks.channel import RankEvent
 from mptj_trainer.ranks.faults import RankDiedError, ending_for

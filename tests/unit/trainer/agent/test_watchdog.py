@@ -14,7 +14,7 @@ def first_stall(activity, *, works_until=0, beats_until=1000, answers=False):
         watchdog.pass_time(1)
         if second <= beats_until:
             watchdog.hear(RankEvent(rank=0, worked=second <= works_until))
-        if answers and watchdog.uneasy:
+        if answers and watchdog.stall_suspected:
             watchdog.hear_answer(0)
         if stall := watchdog.stall():
             return second, stall.frozen

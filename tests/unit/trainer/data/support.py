@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from mptj_api.spec import DataSource, DataSpec
 from mptj_trainer.data import IGNORED, load_tokenizer, open_corpus, pin_data, prepare
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.model_sources import pin_revision
 
 END = "<|end|>"
 PROSE = "The quick brown fox, it's said,\njumps over 12 lazy dogs.\n\n  Größe 大小 🦊 matters!\n"
@@ -25,7 +26,8 @@ def byte_tokenizer(template=None):
 
 @cache
 def hub_tokenizer(name):
-    folder = snapshot_download(name, allow_patterns=["config.json", "tokenizer*"])
+    commit = pin_revision(f"hf://{name}")
+    folder = snapshot_download(name, revision=commit, allow_patterns=["config.json", "tokenizer*"])
     return load_tokenizer(Path(folder), trust_remote_code=False, chat_template=None)
 
 

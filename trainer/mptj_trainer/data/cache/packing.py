@@ -24,7 +24,7 @@ class Packer:
     """Writes documents end to end, and chats whole, each into the fullest row that has room."""
 
     def __init__(self, writer: ShardWriter, spec: DataSpec, tally: ShardFindings) -> None:
-        self._writer, self._tally = writer, tally
+        self._writer, self._findings = writer, tally
         self._length, self._packing = spec.sequence_length, spec.packing
         self._rest: Words = np.empty(0, np.uint32)
         self._rows: list[list[Words]] = []
@@ -36,7 +36,7 @@ class Packer:
             self._writer.extend_stream(ids)
             return
         if opens and closes and len(ids) < 2:
-            self._tally.add("dropped", "one token alone leaves nothing to predict", place)
+            self._findings.add("dropped", "one token alone leaves nothing to predict", place)
             return
         self._count(ids, len(ids) - opens)
         self._rest = np.concatenate([self._rest, ids])
@@ -52,12 +52,12 @@ class Packer:
         targets = int(trained[1:kept].sum())
         if not targets:
             late = "the first token to train on lies beyond data.sequenceLength. Raise it"
-            self._tally.add(
+            self._findings.add(
                 "dropped", late if trained[kept:].any() else "nothing is trained", place
             )
             return
         if trained[kept:].any():
-            self._tally.add("truncated", "longer than data.sequenceLength", place)
+            self._findings.add("truncated", "longer than data.sequenceLength", place)
         ids = ids[:kept]
         self._count(ids, targets)
         words = np.where(trained[:kept], ids, ids | UNTRAINED)

@@ -80,9 +80,9 @@ class _ShardMaker:
         self, tools: _Tools, writer: ShardWriter, thread: Executor, tick: Callable[[], None]
     ) -> None:
         self._tools, self._summary, self._tick = tools, writer.summary, tick
-        self._tally = ShardFindings()
-        packer = Packer(writer, tools.spec, self._tally)
-        self._batches = Pipeline(tools.encoder, packer, thread, tick)
+        self._findings = ShardFindings()
+        packer = Packer(writer, tools.spec, self._findings)
+        self._pipeline = Pipeline(tools.encoder, packer, thread, tick)
 
     def make(self, shard: Shard) -> None:
         for index, piece in enumerate(shard.pieces):
@@ -91,8 +91,8 @@ class _ShardMaker:
             except RecordError as error:
                 line = error.line and error.line + lines_before(piece, self._tick)
                 raise bad_file(piece.file.uri, str(error), line) from None
-        self._batches.finish()
-        self._summary.entries = self._tally.entries()
+        self._pipeline.finish()
+        self._summary.entries = self._findings.entries()
 
     def _read(self, index: int, piece: Piece) -> None:
         with open_stored(piece.file.uri) as stored:
@@ -105,30 +105,30 @@ class _ShardMaker:
 
     def _take_all(self, index: int, source: OpenPiece) -> None:
         # A file that begins with strange records alone is the wrong file, or lacks textField.
-        strangers: list[RecordError] = []
+        unrecognised: list[RecordError] = []
         known = source.piece.start > 0
         for line, record in read_piece(source):
             if isinstance(record, Remark):
-                self._tally.add("noted", record.text, (index, line))
+                self._findings.add("noted", record.text, (index, line))
             elif isinstance(reason := self._take(record, (index, line)), UnknownFields):
-                strangers += [] if known else [RecordError(f"{reason}.", line)]
-                if not known and len(strangers) == _MOST_STRANGERS:
+                unrecognised += [] if known else [RecordError(f"{reason}.", line)]
+                if not known and len(unrecognised) == _MOST_STRANGERS:
                     break
             else:
                 known = True
-        if strangers and not known:
-            raise strangers[0]
+        if unrecognised and not known:
+            raise unrecognised[0]
         if not known and source.piece.whole:
-            self._tally.add("noted", "the file holds no data", (index, 1))
+            self._findings.add("noted", "the file holds no data", (index, 1))
 
     def _take(self, record: object, place: Place) -> Unusable | None:
         """Queue a record, or drop it and say why."""
         self._summary.records += record.opens if isinstance(record, Text | Tokens) else 1
-        self._batches.count_record()
+        self._pipeline.count_record()
         try:
             self._queue(record, place)
         except Unusable as reason:
-            self._tally.add("dropped", str(reason), place)
+            self._findings.add("dropped", str(reason), place)
             return reason
         except RecordError as error:
             raise RecordError(str(error), place[1]) from None
@@ -142,9 +142,9 @@ class _ShardMaker:
             case Text(text, opens, closes):
                 _check_unicode(text)
                 for stretch in cut([text], opens=opens, closes=closes):
-                    self._batches.add_text(stretch, place)
+                    self._pipeline.add_text(stretch, place)
             case Tokens():
-                self._batches.add_tokens(content, place)
+                self._pipeline.add_tokens(content, place)
             case Chat():
                 self._add_example(self._tools.template.render(content), place)
             case Completion(prompt, completion):
@@ -155,8 +155,8 @@ class _ShardMaker:
     def _add_example(self, example: Rendered, place: Place) -> None:
         _check_unicode(example.text)
         for note in example.notes:
-            self._tally.add("noted", note, place)
-        self._batches.add_example(example, place)
+            self._findings.add("noted", note, place)
+        self._pipeline.add_example(example, place)
 
 
 def _check_unicode(text: str) -> None:

@@ -1,4 +1,4 @@
-"""Why a rank aborted. A CUDA error in a C++ destructor does that, and only stderr tells which."""
+"""The end of the ranks' stderr, which alone tells of an abort, as on an error in a destructor."""
 
 import asyncio
 import os
@@ -18,7 +18,7 @@ def send_stderr_to(pipe_path: str) -> None:
     os.close(pipe)
 
 
-class LastWords:
+class StderrTail:
     """Passes on to the agent's stderr all that comes through a named pipe, and keeps the end."""
 
     def __init__(self, pipe_path: str) -> None:

@@ -1,0 +1,31 @@
+"""The reasons for which a round ends. `recovery.py` decides what each leads to."""
+
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why a round ended. Only the operator can tell those from `SCALED` to `NODE_LOST`."""
+
+    COMPLETED = "Completed"
+    BAD_INPUT = "BadInput"
+    STORAGE_FULL = "StorageFull"
+    SCALED = "Scaled"
+    SUSPENDED = "Suspended"
+    EVICTED = "Evicted"
+    EVICTED_FOR_USAGE = "EvictedForUsage"
+    PREEMPTED = "Preempted"
+    POD_DELETED = "PodDeleted"
+    NODE_LOST = "NodeLost"
+    STOPPED = "Stopped"
+    GPU_FAULT = "GpuFault"
+    OUT_OF_MEMORY = "OutOfMemory"
+    DIVERGED = "Diverged"
+    CRASHED = "Crashed"
+    STALLED = "Stalled"
+    ABORTED = "Aborted"
+    UNKNOWN = "Unknown"
+    """What a later release's reason is read as."""
+
+
+STAND_INS = {Reason.UNKNOWN: Reason.CRASHED}
+"""For each reason that the first release lacks, the one that it is sent in its place."""
