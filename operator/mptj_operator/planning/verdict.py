@@ -84,6 +84,7 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
     )
     draft.drop_conditions("FullSize", "Reachable")
     if blamed:
-        text = f"Round {status.round} ended. {describe_cause(cause)} Steps lost: {lost}. {ended.response}"
+        why = describe_cause(cause)
+        text = f"Round {status.round} ended. {why} Steps lost: {lost}. {ended.response}"
         draft.event("RoundEnded", text, warning=reason not in _ROUTINE)
     carry_out(draft, decision)
