@@ -46,11 +46,12 @@ class Fence:
     mark: Mark
 
     @classmethod
-    def put_up(cls, output: Folder, job: str, round_number: int) -> Self:
+    def put_up(cls, output: Folder, job: str, round_number: int, *, above: int = 0) -> Self:
+        """`above` is a number that is known to have been used, though its file may be lost."""
         last = _latest(output)
         if last and last.job == job and last.round > round_number:
             raise _taken_over(output)
-        number = last.number + 1 if last else 1
+        number = max(last.number if last else 0, above) + 1
         mark = Mark(number=number, job=job, round=round_number, token=uuid.uuid4().hex)
         write_record(mark, output / FOLDER, mark.file_name)
         if last:

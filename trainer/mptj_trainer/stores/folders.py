@@ -13,6 +13,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from mptj_api import uris
+from mptj_trainer.stores import listings
 from mptj_trainer.stores.s3_upload import S3Upload
 
 _PARTIAL = ".partial"
@@ -52,7 +53,7 @@ class Folder:
         return Path(self.path) if isinstance(self.filesystem, LocalFileSystem) else None
 
     def exists(self, name: str) -> bool:
-        return bool(self.filesystem.exists(f"{self.path}/{name}"))
+        return listings.kind_of(self.filesystem, f"{self.path}/{name}") is not None
 
     def size(self, name: str) -> int:
         return int(self.filesystem.size(f"{self.path}/{name}"))

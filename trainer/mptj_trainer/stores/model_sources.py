@@ -18,6 +18,7 @@ from mptj_trainer.stores import refusals
 from mptj_trainer.stores.folders import Folder
 
 _HUB_URI = re.compile(r"hf://(?P<repo>[^/@]+(/[^/@]+)?)(@(?P<revision>.+?))?/?")
+_COMMIT = re.compile("[0-9a-f]{40}")
 _SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 
 
@@ -52,6 +53,8 @@ def pin_revision(uri: str | None) -> str | None:
     if not uri or uris.scheme(uri) != "hf":
         return None
     repo, revision = _hub_name(uri)
+    if revision and _COMMIT.fullmatch(revision):
+        return revision
     with _explained(uri):
         return huggingface_hub.model_info(repo, revision=revision).sha
 

@@ -12,7 +12,7 @@ from mptj_api.spec import JobSpec
 from mptj_trainer import data
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.output import run
-from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.output.checkpoints.checkpoint import RunState, highest_fence
 from mptj_trainer.output.checkpoints.checkpointer import find_candidates
 from mptj_trainer.output.export import CONFIG_FILE, export
 from mptj_trainer.output.fence import Fence, Mark
@@ -75,7 +75,8 @@ class Round:
             with refusals.writing(output):
                 # In this order, a job that is refused does not fence out the one that belongs here.
                 record = run.identify(output, self._spec, job)
-                fence = Fence.put_up(output, job, self._roster.round)
+                used = highest_fence(output / run.CHECKPOINTS)
+                fence = Fence.put_up(output, job, self._roster.round, above=used)
                 write_record(record, output, run.RUN_FILE)
             return json.dumps([record.to_dict(), fence.mark.to_dict()])
 

@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 
@@ -7,6 +8,7 @@ from mptj_api import uris
 from mptj_api.errors import BadInputError
 from mptj_trainer.data import PinnedData, check_pinned, pin_data
 from mptj_trainer.data.files import pinning
+from mptj_trainer.stores.model_sources import pin_revision
 from tests.unit.trainer.data.support import END, build, spec_of, text_of
 
 
@@ -91,3 +93,39 @@ def test_an_edit_is_noticed_but_not_a_copy_a_touch_or_a_new_file(work, monkeypat
     path.unlink()
     with pytest.raises(BadInputError, match=f"{path}: no such file"):
         check_pinned(pinned)
+
+
+def fail_to_list(monkeypatch, name, code):
+    scandir = os.scandir
+
+    def failing(path):
+        if str(path).endswith(f"/{name}"):
+            raise OSError(code, os.strerror(code), path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", failing)
+
+
+@pytest.mark.parametrize("pattern", ["d", "d/*/*/*.txt", "d/**/*.txt", "d/**"])
+def test_a_folder_that_fails_to_list_is_not_left_out_of_the_run(work, monkeypatch, pattern):
+    for name in ("d/a/fine/1.txt", "d/b/flaky/2.txt"):
+        work.write(name, "text")
+    assert len(names(work, pattern)) == 2
+    fail_to_list(monkeypatch, "flaky", errno.EIO)
+    with pytest.raises(OSError, match="Input/output error"):
+        names(work, pattern)
+
+
+@pytest.mark.parametrize(
+    ("closed", "pattern"), [("lost+found", "d"), ("lost+found", "d/**/*.txt"), ("b", "d/a*/*.txt")]
+)
+def test_a_closed_folder_that_can_hold_no_data_is_not_opened(work, monkeypatch, closed, pattern):
+    for name in ("d/a/1.txt", f"d/{closed}/2.txt"):
+        work.write(name, "text")
+    fail_to_list(monkeypatch, closed, errno.EACCES)
+    assert names(work, pattern) == ["d/a/1.txt"]
+
+
+def test_a_hub_uri_that_names_a_commit_is_pinned_with_no_call(monkeypatch):
+    monkeypatch.delattr("mptj_trainer.stores.model_sources.huggingface_hub")
+    assert pin_revision(f"hf://owner/name@{'a' * 40}") == "a" * 40

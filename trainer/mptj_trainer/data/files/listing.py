@@ -8,9 +8,10 @@ from typing import Any
 from mptj_api import uris
 from mptj_trainer.data.files.opening import SAMPLE, bad_file, open_stored, reaching
 from mptj_trainer.data.files.sniffing import DATA_SUFFIXES, suffix_of
+from mptj_trainer.stores import listings
 from mptj_trainer.stores.folders import locate
+from mptj_trainer.stores.listings import WILDCARD, Entries
 
-_WILDCARD = re.compile(r"[*?\[]")
 _CREDENTIALS = re.compile(r"(s3|gs)://([^/]*@|[^/:]*:.*@)")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json|state\.json", re.I
@@ -78,10 +79,12 @@ def _anchored(uri: str) -> str:
 def _expand(uri: str) -> tuple[list[Listed], list[str]]:
     filesystem, path = locate(uri)
     # A name that exists is taken as it is, though it may hold brackets.
-    literal = not _WILDCARD.search(uri) or filesystem.exists(path)
-    base = uri if literal else _WILDCARD.split(uri)[0].rpartition("/")[0]
+    literal = not WILDCARD.search(uri) or listings.kind_of(filesystem, path)
+    base = uri if literal else WILDCARD.split(uri)[0].rpartition("/")[0]
     root = locate(base or "/")[1].rstrip("/")
-    matches = {path: filesystem.info(path)} if literal else filesystem.glob(path, detail=True)
+    matches = (
+        {path: filesystem.info(path)} if literal else listings.glob(filesystem, path, _is_litter)
+    )
     files: dict[str, Listed] = {}
     others: set[str] = set()
     for match, info in matches.items():
@@ -101,24 +104,31 @@ def _expand(uri: str) -> tuple[list[Listed], list[str]]:
 def _kind(filesystem: Any, path: str, info: dict[str, Any]) -> str:
     """`file` or `directory`, seen through a symbolic link."""
     if info.get("islink"):
-        return "directory" if filesystem.isdir(path) else "file"
+        return listings.kind_of(filesystem, path) or "file"
     return str(info["type"])
 
 
-def _walk(filesystem: Any, folder: str) -> dict[str, dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    for name, info in filesystem.find(folder, detail=True).items():
+def _walk(filesystem: Any, folder: str) -> Entries:
+    found: Entries = {}
+    for name, info in listings.beneath(filesystem, folder, _is_litter).items():
+        if _hidden(name[len(folder) :]):
+            continue
         if _kind(filesystem, name, info) != "directory":
             found[name] = info
-        elif not _hidden(name[len(folder) :]):
+        elif info.get("islink"):
             found |= _walk(filesystem, name)
     return found
 
 
 def _hidden(inside: str) -> bool:
-    """Whether a path is the litter of an editor, of macOS, of a mounted ConfigMap or of Spark."""
-    litter = ("__MACOSX", "_SUCCESS", "_temporary", "_metadata", "_common_metadata")
-    return any(part.startswith((".", "~$")) or part in litter for part in inside.split("/"))
+    return any(map(_is_litter, inside.split("/")))
+
+
+def _is_litter(path: str) -> bool:
+    """Whether an editor, macOS, a mounted ConfigMap, a file system or Spark has left it there."""
+    name = path.rpartition("/")[2]
+    litter = ("__MACOSX", "lost+found", "_SUCCESS", "_temporary", "_metadata", "_common_metadata")
+    return name.startswith((".", "~$")) or name in litter
 
 
 def _looks_like_data(path: str) -> bool:

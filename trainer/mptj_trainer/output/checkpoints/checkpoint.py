@@ -78,6 +78,12 @@ def newest_first(checkpoints: Folder) -> list[str]:
     return [match[0] for match in reversed(order)]
 
 
+def highest_fence(checkpoints: Folder) -> int:
+    """A round must have a higher one, or its checkpoints would sort as the oldest and be pruned."""
+    matches = filter(None, map(_NAME.fullmatch, checkpoints.names()))
+    return max((int(match["fence"]) for match in matches), default=0)
+
+
 def _shard_file(index: int) -> str:
     return f"shard-{index:05d}.safetensors"
 

@@ -38,6 +38,7 @@ def find_candidates(world: World, fence: Fence) -> list[Candidate]:
     folder = fence.output / CHECKPOINTS
 
     def look() -> str:
+        fence.check()
         retention.sweep_uncommitted(folder)
         found: list[tuple[str, str | None]] = []
         for name in checkpoint.newest_first(folder):
