@@ -19,6 +19,8 @@ from mptj_trainer.ranks.faults import GpuFaultError
 _Result = TypeVar("_Result")
 _WORK = "work"
 _SHARE_WORK_SECONDS = 0.2
+_VALUE_BYTES = 4 * 2**20
+"""A TCPStore drops the connection that sends it a value above 8 MiB."""
 
 
 def _claim_device(kind: str, local_rank: int, local_size: int) -> torch.device:
@@ -139,9 +141,14 @@ class World:
         """Have the lead alone do some work, of any length, and tell all ranks the result."""
         key = self._next_key()
         if self.is_lead:
-            self.store.set(key, work())
+            result = work().encode()
+            starts = range(0, len(result), _VALUE_BYTES)
+            for index, start in enumerate(starts):
+                self.store.set(f"{key}/{index}", result[start : start + _VALUE_BYTES])  # type: ignore[arg-type]
+            self.store.set(key, str(len(starts)))
         self.wait_for([key])
-        return self.store.get(key).decode()
+        parts = range(int(self.store.get(key)))
+        return b"".join(self.store.get(f"{key}/{index}") for index in parts).decode()
 
     def local_leader_first(self, work: Callable[[], _Result]) -> _Result:
         """Let each worker's first rank fill a cache before its other ranks read from it."""

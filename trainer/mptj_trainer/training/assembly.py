@@ -6,7 +6,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Activity, Assignment, Optimisation, Roster, Setup
+from mptj_api.protocol import Activity, Assignment, Optimisation, Progress, Roster, Setup
 from mptj_api.sizing import hardware
 from mptj_api.sizing.memory import Choice, Deployment, Shape
 from mptj_api.spec import JobSpec, Mode
@@ -63,6 +63,9 @@ class Assembly:
         staged = not self.roster.remedies.unstaged_saves
         checkpointer = Checkpointer(world, self.fence, sharded, optimizer, keep, staged=staged)
         state = self._resume(checkpointer) if self.candidates else self._begin(sharded)
+        last_logged = state.step
+        if self._was_cut_short(state):
+            state, last_logged = self._as_last_step(state), state.step - 1
         optimizer.set_updates_so_far(state.step - state.numerics.skipped_steps)
         sharded.after_update()
         self._probe(sharded)
@@ -85,7 +88,7 @@ class Assembly:
             sharded=sharded,
             stepper=Stepper(sharded, optimizer, world),
             checkpointer=checkpointer,
-            journal=Journal(world, self.fence, state.step),
+            journal=Journal(world, self.fence, last_logged),
             profiler=Profiler(spec.training.profile, world, self.fence.output),
             compiled=deployment.compiled,
             peak_tokens_per_second=self._peak(deployment.shape),
@@ -134,6 +137,24 @@ class Assembly:
             output.remove(DONE_FILE)
         job = self.assignment.uid
         return state if state.job == job else state.but(job=job, kept_seconds=0)
+
+    def _was_cut_short(self, state: RunState) -> bool:
+        """Whether `steps` has been lowered to a step that was not the last when it was saved."""
+        logged = state.progress and (state.progress.step, state.progress.total_steps)
+        return state.step == self.total_steps and logged != (state.step, state.step)
+
+    def _as_last_step(self, state: RunState) -> RunState:
+        """With a line for the loop to evaluate and log. A step that was not logged has no loss."""
+        progress = state.progress
+        if progress is None or progress.step != state.step:
+            progress = Progress(
+                step=state.step,
+                total_steps=state.step,
+                loss_scale=state.numerics.scale,
+                skips=state.numerics.skips,
+                tokens=state.tokens,
+            )
+        return state.but(progress=progress.but(total_steps=state.step))
 
     def _begin(self, sharded: ShardedModel) -> RunState:
         world, spec = self.world, self._spec
