@@ -41,7 +41,7 @@ def test_validate_names_the_field_in_every_bad_file(tmp_path):
 
 
 def test_help_and_the_agent_import_no_torch():
-    modules = "mptj_cli.main, mptj_cli.run.command, mptj_cli.plan, mptj_trainer.agent.__main__"
+    modules = "mptj_cli.main, mptj_cli.run.command, mptj_cli.plan, mptj_trainer.agent.pod"
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 

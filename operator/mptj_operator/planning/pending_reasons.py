@@ -21,6 +21,7 @@ _CLAIM = re.compile(
     r'persistentvolumeclaim "[^"]*" (not found|is being deleted)|unbound immediate Persistent'
 )
 _SCHEDULER_ASIDES = re.compile(" no new claims to deallocate| preemption:")
+_DENIED_BY_POLICY = re.compile("(ValidatingAdmissionPolicy|admission webhook) .* denied")
 _BUSY = ("ContainerCreating", "PodInitializing")
 
 
@@ -76,6 +77,8 @@ def starting_since(pod: Pod) -> datetime | None:
 def is_invalid(refusal: Refusal) -> bool:
     """Whether the pod itself is at fault, so that asking again is no use."""
     malformed = refusal.code in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY)
+    # Admission policies and webhooks answer with these codes too, and may change their minds.
+    malformed &= not _DENIED_BY_POLICY.search(refusal.message)
     return malformed or "violates PodSecurity" in refusal.message
 
 

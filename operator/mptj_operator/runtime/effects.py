@@ -30,6 +30,8 @@ from mptj_operator.state.pod import Pod
 
 log = logging.getLogger(__name__)
 _BATCH = 32
+_GRACE_SECONDS_WITH_NO_ROUND = 3
+"""Such a pod has nothing to save, and misses a SIGTERM that comes while Python is starting."""
 
 
 class RefusedError(ApiError):
@@ -128,7 +130,9 @@ class Effects:
             case CreatePod(body):
                 await self._create_pod(namespace, body)
             case DeletePod(pod):
-                left = await self._api.delete(kube.pod_path(namespace, pod.name), uid=pod.uid)
+                url = kube.pod_path(namespace, pod.name)
+                grace = None if pod.roster else _GRACE_SECONDS_WITH_NO_ROUND
+                left = await self._api.delete(url, grace_seconds=grace, uid=pod.uid)
                 # If somebody else's deletion wins the race, the answer is a pod with no version.
                 if left and left["kind"] == "Pod" and left["metadata"].get("resourceVersion"):
                     self._cache.put_pod(left)

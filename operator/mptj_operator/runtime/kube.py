@@ -112,9 +112,13 @@ class Kube:
                 return None
             raise
 
-    async def delete(self, url: str, **preconditions: str) -> Json | None:
+    async def delete(
+        self, url: str, *, grace_seconds: int | None = None, **preconditions: str
+    ) -> Json | None:
         """None if the object is gone already, or is no longer the one meant."""
-        options = {"preconditions": preconditions, "propagationPolicy": "Background"}
+        options: Json = {"preconditions": preconditions, "propagationPolicy": "Background"}
+        if grace_seconds is not None:
+            options["gracePeriodSeconds"] = grace_seconds
         try:
             return await self.request("DELETE", url, options)
         except ApiError as error:

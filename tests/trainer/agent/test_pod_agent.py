@@ -1,8 +1,11 @@
 """The pod's agent, with files and HTTP where the kubelet and the operator would be."""
 
 import asyncio
+import errno
 import json
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import asynccontextmanager
 
@@ -189,3 +192,39 @@ def test_an_agent_is_warm_only_after_its_imports(new_spec, running, monkeypatch)
                 await asyncio.sleep(0.05)
 
     asyncio.run(scenario())
+
+
+def test_a_round_that_the_agent_cannot_start_ends_with_the_error(new_spec, running, monkeypatch):
+    def full(**_):
+        raise OSError(errno.ENOSPC, "No space left on device", "/tmp/mptj-")
+
+    async def scenario():
+        async with running(new_spec()) as worker:
+            with monkeypatch.context() as patch:
+                patch.setattr(supervisor.tempfile, "TemporaryDirectory", full)
+                worker.roster(1)
+                ending = (await worker.report(lambda report: report.ending)).ending
+            assert (ending.round, ending.reason) == (1, "Crashed")
+            assert "No space left on device: '/tmp/mptj-'" in ending.message
+            worker.roster(2)
+            code, report = await worker.exit()
+            assert (code, report.ending.reason) == (0, "Completed")
+
+    asyncio.run(scenario())
+
+
+SIGNALLED_WHILE_IMPORTING = """
+import os, runpy, signal, sys
+signal.signal(signal.SIGTERM, signal.SIG_IGN)  # As process 1 does, until it has a handler.
+def hook(event, arguments):
+    if event == "import" and arguments[0] == "pydantic":
+        os.kill(os.getpid(), signal.SIGTERM)
+    if event == "import" and arguments[0] == "aiohttp":
+        os._exit(99)
+sys.addaudithook(hook)
+runpy.run_module("mptj_trainer.agent", run_name="__main__")
+"""
+
+
+def test_an_agent_that_is_told_to_terminate_during_its_imports_goes_at_once():
+    assert subprocess.run([sys.executable, "-c", SIGNALLED_WHILE_IMPORTING]).returncode == 0

@@ -3,12 +3,10 @@
 import asyncio
 import logging
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
-
-from mptj_trainer.agent import torchrun
-from mptj_trainer.agent.pod import PodAgent, Surroundings
 
 
 def _keep_caches_writable() -> None:
@@ -22,6 +20,12 @@ def _keep_caches_writable() -> None:
 
 
 def main() -> int:
+    # Process 1 ignores a signal that it has no handler for, and the kubelet sends only one. So
+    # this comes before the slow imports. There is nothing to save until the agent sets its own.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    from mptj_trainer.agent import torchrun
+    from mptj_trainer.agent.pod import PodAgent, Surroundings
+
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", stream=sys.stdout)
     _keep_caches_writable()
     torchrun.warm_up()

@@ -1,13 +1,15 @@
 """A worker's life: rosters come in, rounds are run, and the report is kept current."""
 
 import asyncio
+import sys
 import time
+import traceback
 from collections.abc import Callable
 
 from mptj_api.protocol import Activity, Assignment, Ending, Progress, Report, Roster
 from mptj_api.reasons import Reason
 from mptj_trainer.agent.supervisor import Supervisor
-from mptj_trainer.ranks.channel import RankEvent
+from mptj_trainer.ranks.channel import RankEvent, without_secrets
 
 Listener = Callable[[RankEvent], None]
 
@@ -75,7 +77,18 @@ class Worker:
         self._task = asyncio.create_task(self._run(self._supervisor))
 
     async def _run(self, supervisor: Supervisor) -> None:
-        self._end(await supervisor.run())
+        try:
+            ending = await supervisor.run()
+        except Exception as error:  # With no ending, the operator would wait for ever.
+            print(without_secrets(traceback.format_exc()), file=sys.stderr, flush=True)
+            message = f"The agent could not run the round: {type(error).__name__}: {error}"
+            ending = Ending(
+                round=supervisor.roster.round,
+                reason=Reason.CRASHED,
+                message=without_secrets(message),
+                time=time.time(),
+            )
+        self._end(ending)
 
     def _end(self, ending: Ending) -> None:
         self.report = self.report.but(ending=ending, activity=Activity.IDLE)
