@@ -21,17 +21,9 @@ from mptj_trainer.stores.tensor_files import Slice, encode_header, shard_rows
 from tests.trainer import plants
 from tests.trainer.harness import checkpoint_steps, column, play_round, train
 from tests.trainer.resident import fresh_process, growth_during
-from tests.trainer.stores import s3_proxy
 
 MIB = 2**20
 SMALLEST_PART = 5 * MIB
-
-
-@pytest.fixture
-def proxy(minio, s3, monkeypatch):
-    with s3_proxy.in_front_of(minio.url) as server:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-        yield server
 
 
 @pytest.fixture

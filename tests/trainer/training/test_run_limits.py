@@ -50,3 +50,10 @@ def test_steps_set_to_a_stopped_runs_checkpoint_exports_that_step(
     weights = "model/model.safetensors"
     assert output.read(weights) == Folder.at(planned.output.uri).read(weights)
     assert "already finished" in train(spec).heard("note")[0]
+
+
+def test_a_run_whose_steps_were_all_skipped_is_not_exported_by_lowering_steps(new_spec):
+    spec = new_spec(precision={"mode": "fp16", "lossScale": {"initial": 2.0**50}})
+    play_round(spec, plants.stop_after(2))
+    run = attempt(spec.but(training=spec.training.but(steps=2)))
+    assert (run.ending.reason, "All 2 steps" in run.ending.message) == ("BadInput", True)

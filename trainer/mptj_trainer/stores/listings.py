@@ -1,11 +1,12 @@
 """Looking for files so that only "not found" means absent.
 
 fsspec's `exists`, `isdir`, `walk`, `find` and `glob` take any error for that, and `walk` does so in
-subfolders even when told to raise. These use only `info` and `ls`, which raise.
+subfolders even when told to raise. `info`, `ls` and an object store's own `find` do raise.
 """
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
@@ -34,30 +35,37 @@ def inside(filesystem: Any, folder: str) -> Entries:
     return {each["name"]: each for each in listing if each["name"].rstrip("/") != folder}
 
 
-def beneath(filesystem: Any, folder: str, skip: Skip) -> Entries:
+def beneath(filesystem: Any, folder: str, skip: Skip, *, with_folders: bool = False) -> Entries:
     """At any depth, without following links. On a disk, folders to `skip` are not opened."""
     if not isinstance(filesystem, LocalFileSystem):
-        # Object stores override `find` with one flat listing, which does raise.
-        found: Entries = filesystem.find(folder, withdirs=True, detail=True)
+        found: Entries = filesystem.find(folder, withdirs=with_folders, detail=True)
         return {name: each for name, each in found.items() if name != folder}
     found = inside(filesystem, folder)
     for name in _folders(found, skip):
-        found |= beneath(filesystem, name, skip)
-    return found
+        found |= beneath(filesystem, name, skip, with_folders=with_folders)
+    return {n: each for n, each in found.items() if with_folders or each["type"] != "directory"}
 
 
 def glob(filesystem: Any, pattern: str, skip: Skip) -> Entries:
     """It opens only the folders that could hold a match."""
+    on_s3 = "s3" in filesystem.protocol
+    if not (on_s3 or isinstance(filesystem, LocalFileSystem)):
+        # GCS and the Hub match one listing of their own. s3fs walks, unless the depth is open.
+        matched: Entries = filesystem.glob(pattern, detail=True)
+        return matched
     parts = pattern.split("/")
     first = next(index for index, part in enumerate(parts) if WILDCARD.search(part))
     folders, found = ["/".join(parts[:first]) or "/"], {}
     for depth in range(first, len(parts)):
-        deep = "**" in parts[depth]
+        deep, prefix = "**" in parts[depth], WILDCARD.split(parts[depth])[0]
+        if deep:
+            look = partial(beneath, filesystem, skip=skip, with_folders=True)
+        elif on_s3 and prefix:
+            look = partial(filesystem.find, prefix=prefix, maxdepth=1, withdirs=True, detail=True)
+        else:
+            look = partial(inside, filesystem)
         matches = re.compile(glob_translate("/".join(parts if deep else parts[: depth + 1]))).match
-        listings = (
-            beneath(filesystem, f, skip) if deep else inside(filesystem, f) for f in folders
-        )
-        found = {name: each for some in listings for name, each in some.items() if matches(name)}
+        found = {n: each for folder in folders for n, each in look(folder).items() if matches(n)}
         if deep:
             break
         folders = _folders(found, skip)

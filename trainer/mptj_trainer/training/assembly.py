@@ -145,6 +145,11 @@ class Assembly:
 
     def _as_last_step(self, state: RunState) -> RunState:
         """With a line for the loop to evaluate and log. A step that was not logged has no loss."""
+        if state.numerics.skipped_steps == state.step:
+            raise BadInputError(
+                f"All {state.step} steps of the run in {self.fence.output.uri} were skipped, so "
+                "there is no trained model to export. Ask for more steps."
+            )
         progress = state.progress
         if progress is None or progress.step != state.step:
             progress = Progress(

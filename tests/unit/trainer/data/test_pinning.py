@@ -117,7 +117,8 @@ def test_a_folder_that_fails_to_list_is_not_left_out_of_the_run(work, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("closed", "pattern"), [("lost+found", "d"), ("lost+found", "d/**/*.txt"), ("b", "d/a*/*.txt")]
+    ("closed", "pattern"),
+    [("lost+found", "d"), ("lost+found", "d/*"), (".Trash", "d/**/*.txt"), ("b", "d/a*/*.txt")],
 )
 def test_a_closed_folder_that_can_hold_no_data_is_not_opened(work, monkeypatch, closed, pattern):
     for name in ("d/a/1.txt", f"d/{closed}/2.txt"):

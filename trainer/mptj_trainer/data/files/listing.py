@@ -88,6 +88,8 @@ def _expand(uri: str) -> tuple[list[Listed], list[str]]:
     files: dict[str, Listed] = {}
     others: set[str] = set()
     for match, info in matches.items():
+        if _hidden(match[len(root) :]):
+            continue
         named = _kind(filesystem, match, info) != "directory"
         for name, details in ({match: info} if named else _walk(filesystem, match)).items():
             inside = name[len(root) :]
