@@ -136,7 +136,8 @@ class Rank:
 
     def _loss(self, tokens: int) -> int:
         shape, size = self.shape, self.value_bytes
-        per_logit = 2 * size if self.compiled else 2 * FP32 + size
+        # Uncompiled: the log-probabilities, their gradient, and that of the logits.
+        per_logit = 2 * size if self.compiled else 3 * FP32
         logits = per_logit * min(tokens, self.loss_rows) * shape.vocabulary
         summed = FP32 if tokens > self.loss_rows else 0
         return (size + summed) * shape.embedding + max(logits, size * shape.embedding)
