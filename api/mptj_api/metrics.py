@@ -107,8 +107,8 @@ def _from_status(job: JobSample) -> Iterator[_Point]:
 
 
 def _from_training(job: JobSample) -> Iterator[_Point]:
-    live = next((report for report in job.reports.values() if report.progress), None)
-    now = live.progress if live else None
+    lead = next(iter(job.reports.values()), None)
+    now = lead.progress if lead else None
     totals = job.status.totals.with_progress(now) if now else job.status.totals
     # A new job may resume an old run. Zeros before its first report would make that look a surge.
     if now or totals.tokens:
@@ -116,7 +116,7 @@ def _from_training(job: JobSample) -> Iterator[_Point]:
         for reason, count in totals.skips:
             yield "mptj_skipped_steps_total", count, (reason,)
     if lasting := JobProgress.of(now) if now else job.status.progress:
-        yield "mptj_step", (live and live.step) or lasting.step, ()
+        yield "mptj_step", (now and lead and lead.step) or lasting.step, ()
         yield "mptj_planned_steps", lasting.total_steps, ()
         yield "mptj_loss", (now or lasting).loss, ()
         yield "mptj_eval_loss", (now or lasting).eval_loss, ()

@@ -153,6 +153,8 @@ class Controller:
             and report.round == status.round
             and not (report.ending or contact.failing_since)
         }
+        if members and members[0].name not in reports:
+            reports = {}  # Another worker's is older, and has the speed by its own clock.
         answered = [
             contact.answered.timestamp() for contact in contacts.values() if contact.answered
         ]

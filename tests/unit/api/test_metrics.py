@@ -66,6 +66,11 @@ def test_a_training_job_has_every_metric_with_the_reports_values():
     assert {key: found[key] for key in expected} == expected
 
 
+def test_the_jobs_speed_is_never_another_workers_than_the_leads():
+    found = scrape(running(200), {"w0": REPORT.but(progress=None), "w1": REPORT})
+    assert ("mptj_tokens_per_second" in found, found["mptj_step"]) == (False, 200)
+
+
 def test_between_rounds_speed_is_dropped_and_the_rest_stays():
     found = scrape(running(200).but(totals=Totals(tokens=8000)))
     assert not {"mptj_tokens_per_second", "mptj_mfu_ratio", "mptj_grad_norm"} & set(found)
