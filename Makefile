@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= trainer prepare scale recovery
+CLUSTER_TIERS := tests/api_server tests/e2e
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 GPU_MINUTES ?= 8
 GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
 .PHONY: install demo test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
-.PHONY: gpu gpu-tests gpu-table gpu-wheels
+.PHONY: test-clusters test-ranks gpu gpu-tests gpu-table gpu-wheels
 
 install: .venv/.installed
 
@@ -40,13 +41,20 @@ images: install
 null-gpu: install
 	$(BIN)/python -m tests.null_gpu
 
+# Two lanes, side by side: the first mostly waits for Kubernetes, and the second mostly computes.
 test: install
-	$(MAKE) --jobs 2 null-gpu images lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(MAKE) --jobs 2 --keep-going test-clusters test-ranks
+
+test-clusters: images
+	$(MAKE) null-gpu
+	$(BIN)/pytest --quiet $(CLUSTER_TIERS)
+
+test-ranks: lint
+	$(BIN)/pytest --quiet $(addprefix --ignore=,$(CLUSTER_TIERS))
 	$(MAKE) test-null-gpu
 
 test-null-gpu: install
-	$(BIN)/python -m tests.null_gpu -m pytest tests/null_gpu --numprocesses 2
+	$(BIN)/python -m tests.null_gpu -m pytest --quiet tests/null_gpu --numprocesses 2
 
 bench: install
 	status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status

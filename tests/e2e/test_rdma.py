@@ -15,7 +15,7 @@ LIMIT = 2**15
 """Below any default, so that a pod can only have it from the runtime."""
 LOOK = f"""
 import ctypes, json, resource
-from mptj_trainer import rdma
+from mptj_trainer.ranks import rdma
 
 def can_lock(size):
     return ctypes.CDLL(None).mlock(ctypes.create_string_buffer(size), ctypes.c_size_t(size)) == 0

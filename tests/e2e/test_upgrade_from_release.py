@@ -63,9 +63,11 @@ def test_the_round_goes_on_and_the_job_recovers_and_finishes_on_its_old_image(cl
     # The third pod is made by today's operator, and trains beside those of the release's.
     job.kubectl("scale", "mptj", job.name, "--replicas=3")
     assert job.trains(3, after_round=2).current.members[:2] == members
+    job.kubectl("scale", "mptj", job.name, "--replicas=1")
+    job.trains(1, after_round=3)
     job.hurry()
     status = job.wait("the job to succeed", lambda status: status.phase == "Succeeded")
-    assert [ended.reason for ended in status.rounds] == ["Crashed", "Scaled", "Completed"]
+    assert [ended.reason for ended in status.rounds] == ["Crashed", "Scaled", "Scaled", "Completed"]
     assert {pod["spec"]["containers"][0]["image"] for pod in job.pods()} == {released.trainer.name}
     assert column(job.spec, "step") == list(range(1, STEPS + 1))
     done = json.loads((cluster.shared_dir / job.name / "done.json").read_text())
