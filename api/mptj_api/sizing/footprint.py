@@ -76,17 +76,17 @@ class Rank:
         first, last = level, lighter(level) if rest else level
         unborn = self.master_bytes if passes == 1 and not self._adds_in_place else 0
         casts = self._adds_in_place and self.ranks > 1 and self.reduce_bytes < FP32
-        cast = self.reduce_bytes * shape.parameters if casts else 0  # Kept until all is summed.
+        cast = self.reduce_bytes * shape.parameters if casts else 0
         # Each stage has its working memory, and lacks some gradients or activations.
         working, absent = max(
             (self._loss(tokens), unborn),
             (self._backward(tokens, last), unborn),
-            (self._backward(tokens, first) + cast, activations - tokens * self._kept(first)),
-            (self._reducing(shape.outside_blocks) + cast, activations),
+            (self._backward(tokens, first), activations - tokens * self._kept(first)),
+            (self._reducing(shape.outside_blocks), activations),
             key=lambda stage: stage[0] - stage[1],
         )
         master = self.master_bytes
-        working += self._gathered()
+        working += self._gathered() + cast
         receive_buffers = size * (shape.outside_blocks + shape.block) if self.shards > 1 else 0
         return Footprint(master, master, 2 * master, activations, working, absent, receive_buffers)
 

@@ -48,15 +48,15 @@ class _Bucket:
                 gradient.zero_()
                 self._counts[index].zero_()
         if dist.get_world_size() > 1:
-            self._sent = self._flat.to(dtype)
+            # A 16-bit copy is kept for good: NCCL lets go of a fresh one at no set time.
+            self._sent = self._sent.to(dtype).copy_(self._flat)
             self._sum = dist.all_reduce(self._sent, async_op=True)
 
     def take(self) -> dict[str, Tensor]:
         """The sums. A parameter that no rank used has none, and so is not even decayed."""
         if self._sum:
             self._sum.wait()
-            # Both hold the 16-bit copy, which must be gone before the next step's peak.
-            self._sent, self._sum = self._flat.copy_(self._sent), None
+            self._flat.copy_(self._sent)
         counts = self._counts.tolist() if self._unused else [1] * len(self._gradients)
         self._unused = set(self._gradients)
         named = zip(self._gradients.items(), counts, strict=True)
