@@ -458,6 +458,17 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
+                  spikes:
+                    enum:
+                    - report
+                    - skip
+                    - ignore
+                    type: string
+                    description: 'What to do with a step whose loss or gradient norm
+                      is far above the recent ones. `report` and `skip` replay it,
+                      and heal a result that does not repeat. One that does is explained,
+                      and then applied or left out. `ignore` replays nothing. Default:
+                      `report`.'
                   logEverySteps:
                     default: 10
                     description: How often history, status and metrics get new values.
@@ -765,6 +776,18 @@ spec:
                     description: 'Keep the latest steps in the workers'' memory, so
                       that a fault costs seconds. A change applies from the next round.
                       Default: true.'
+                  preflight:
+                    type: boolean
+                    description: 'Check each new worker''s arithmetic, speed and links
+                      before its first step. A change applies from the next round.
+                      Default: true.'
+                  stragglers:
+                    enum:
+                    - replace
+                    - report
+                    type: string
+                    description: 'What to do about a worker that stays much slower
+                      than its peers. A change applies at once. Default: `replace`.'
                 type: object
                 default:
                   maxFailures: 3
@@ -1257,6 +1280,10 @@ spec:
                     type: integer
                   skips:
                     description: Skipped steps, by reason.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  verdicts:
+                    description: Suspect steps, by what was behind them.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   rounds:

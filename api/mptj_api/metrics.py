@@ -57,7 +57,12 @@ METRICS: dict[str, Definition] = {
     "mptj_grad_norm": Definition("Gradient norm before clipping."),
     "mptj_learning_rate": Definition("Learning rate of the last logged step."),
     "mptj_loss_scale": Definition("The loss scale; 1 where none is needed."),
-    "mptj_skipped_steps_total": Definition("Steps skipped for non-finite values.", ("reason",)),
+    "mptj_skipped_steps_total": Definition(
+        "Steps skipped for non-finite values, or as spikes.", ("reason",)
+    ),
+    "mptj_suspect_steps_total": Definition(
+        "Steps that were replayed, by what was behind them.", ("verdict",)
+    ),
     "mptj_grad_underflow_ratio": Definition(
         "Share of sampled gradient values below the compute dtype's smallest normal number."
     ),
@@ -156,6 +161,8 @@ def _from_training(job: JobSample) -> Iterator[_Point]:
         yield "mptj_tokens_total", totals.tokens, ()
         for reason, count in totals.skips:
             yield "mptj_skipped_steps_total", count, (reason,)
+        for verdict, count in totals.verdicts:
+            yield "mptj_suspect_steps_total", count, (verdict,)
     if lasting := JobProgress.of(now) if now else job.status.progress:
         yield "mptj_step", (now and lead and lead.step) or lasting.step, ()
         yield "mptj_planned_steps", lasting.total_steps, ()

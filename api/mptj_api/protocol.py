@@ -22,6 +22,7 @@ from pydantic import (
 from pydantic.alias_generators import to_camel
 
 from mptj_api import uris
+from mptj_api.layers import LayerFigures
 from mptj_api.reasons import STAND_INS, Reason
 from mptj_api.sizing.hardware import Gpu
 from mptj_api.spec import Checkpointing, JobSpec, Mode
@@ -36,6 +37,7 @@ MAX_MESSAGE_BYTES = 1200
 MAX_UNREACHABLE = 32
 MAX_EARLIER_WARNINGS = 9
 MAX_NAMED_LOSSES = 32
+MAX_SUSPECT_STEPS = 5
 MAX_WARDS = 2
 _FIRST_PORT = 29500
 _PORTS = 100
@@ -80,7 +82,10 @@ class Assignment(Record):
     @staticmethod
     def spec_for_workers(spec: JobSpec) -> dict[str, Any]:
         """The parts that the trainer reads, less defaults, which an older image may not know."""
-        spec = spec.but(recovery=spec.recovery.but(storage_timeout_seconds=None, snapshots=None))
+        recovery = spec.recovery.but(
+            storage_timeout_seconds=None, snapshots=None, preflight=None, stragglers=None
+        )
+        spec = spec.but(recovery=recovery)
         return spec.model_dump(mode="json", include=_PARTS_FOR_WORKERS, exclude_defaults=True)
 
     @staticmethod
@@ -193,6 +198,10 @@ class Roster(Record):
     """What status knew as the round began."""
     patient_until_step: int | None = None
     """After it, the stall timeout follows the measured pauses. Without it, it never does."""
+    preflight: bool = True
+    """The spec's."""
+    replaces_stragglers: bool = False
+    """A worker that the preflight finds slow would be replaced, so it may end the round."""
     stop: bool = False
     """Agree on a step, checkpoint it, and end the round."""
     hand_over: bool = False
@@ -259,6 +268,31 @@ class Skips(Record):
     nonfinite_loss: WholeNumber = 0
     nonfinite_grad: WholeNumber = 0
     """Gradients were not finite, though the loss was and no scale was in use."""
+    spike: WholeNumber = 0
+    """With `training.spikes: skip`."""
+
+
+class Verdicts(Record):
+    """Suspect steps since the run began, by what was behind them."""
+
+    hardware: WholeNumber = 0
+    """The result did not repeat."""
+    precision: WholeNumber = 0
+    """It repeated, and was not finite."""
+    data: WholeNumber = 0
+    """It repeated, and some rows stand out."""
+    unexplained: WholeNumber = 0
+
+
+class SuspectStep(Record):
+    """A step that was replayed and judged. It holds none of the user's text."""
+
+    step: WholeNumber
+    verdict: Annotated[str, Field(max_length=32)]
+    """A field of `Verdicts`."""
+    message: SafeText
+    worker: Annotated[int, Field(ge=0, lt=10_000)] | None = None
+    """The place in the round of the one that computed a wrong result, which was healed."""
 
 
 NamedLosses = Annotated[
@@ -287,6 +321,8 @@ class Progress(Record):
     loss_scale: float = 1
     grad_underflow_ratio: float | None = None
     skips: Skips = Field(default_factory=Skips)
+    verdicts: Verdicts | None = None
+    layers: LayerFigures | None = None
     tokens: WholeNumber = 0
     """Tokens in all steps so far."""
     tokens_per_second: Amount = 0
@@ -296,6 +332,8 @@ class Progress(Record):
     """Time that this job spent on the steps up to this one: the numerator of goodput."""
     compute_seconds: Amount | None = None
     """This worker's own time in the forward passes of a step, without waiting for its peers."""
+    compute_tokens: WholeNumber | None = None
+    """Those that the rank behind `compute_seconds` had in that step, padding aside."""
     gpu_memory_peak_bytes: WholeNumber | None = None
     """The highest on this worker."""
 
@@ -400,6 +438,8 @@ class Report(OpenRecord):
         None
     )
     """The round's first ones, as several may come between two polls. Only served over HTTP."""
+    suspect_steps: Annotated[list[SuspectStep], Field(max_length=MAX_SUSPECT_STEPS)] | None = None
+    """The round's latest, oldest first, the same on every worker. Only served over HTTP."""
     storage: StorageWait | None = None
     """The longest wait of this worker's ranks, while there is one."""
     work_time: Timestamp | None = None
@@ -409,8 +449,13 @@ class Report(OpenRecord):
 
     def as_termination_message(self) -> str:
         """Less what would not fit."""
-        last = self.but(earlier_warnings=None, snapshot_trouble=None, takes_settings=None)
+        last = self.but(
+            earlier_warnings=None, suspect_steps=None, snapshot_trouble=None, takes_settings=None
+        )
+        if last.progress:
+            less = last.progress.but(layers=None, compute_tokens=None)
+            last = last.but(progress=less)
         if last.progress and len(last.to_json().encode()) > MAX_REPORT_BYTES:
             less = last.progress.but(eval_step=None, eval_losses=None, best_step=None, epoch=None)
-            last = last.but(progress=less)
+            last = last.but(progress=less.but(verdicts=None))
         return last.to_json()

@@ -19,6 +19,8 @@ class Reason(StrEnum):
     NODE_LOST = "NodeLost"
     STOPPED = "Stopped"
     GPU_FAULT = "GpuFault"
+    WRONG_RESULT = "WrongResult"
+    STRAGGLER = "Straggler"
     UNREACHABLE = "Unreachable"
     OUT_OF_MEMORY = "OutOfMemory"
     DIVERGED = "Diverged"
@@ -33,6 +35,8 @@ STAND_INS = {
     Reason.UNKNOWN: Reason.CRASHED,
     Reason.STORAGE_UNAVAILABLE: Reason.STORAGE_FULL,
     Reason.UNREACHABLE: Reason.STALLED,
+    Reason.WRONG_RESULT: Reason.GPU_FAULT,
+    Reason.STRAGGLER: Reason.STOPPED,
 }
 """For each reason that the first release lacks, the one that it is sent in its place."""
 OLD_DRIVER = "The node's NVIDIA driver is too old for the image's CUDA."

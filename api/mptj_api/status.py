@@ -2,11 +2,11 @@
 
 from datetime import UTC, datetime
 from enum import StrEnum
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, WithJsonSchema
 
-from mptj_api.protocol import Ending, LiveSettings, Progress, Saved, Setup, Skips
+from mptj_api.protocol import Ending, LiveSettings, Progress, Saved, Setup, Skips, Verdicts
 from mptj_api.recovery import Ledger
 from mptj_api.spec import Mode
 from mptj_api.usage import Usage
@@ -16,6 +16,7 @@ STATUS_VERSION = 1
 _LONGEST_ETA_SECONDS = 2**31 - 1
 _OPAQUE = WithJsonSchema({"type": "object", "additionalProperties": True})
 """For a worker's records: they were checked when read, and have bounds that a CRD can't state."""
+_Counts = TypeVar("_Counts", Skips, Verdicts)
 
 
 class Phase(StrEnum):
@@ -107,6 +108,10 @@ class JobProgress(Record):
         )
 
 
+def _larger(counts: _Counts, others: _Counts) -> _Counts:
+    return type(counts)(**{name: max(count, getattr(others, name)) for name, count in counts})
+
+
 class Totals(Record):
     """Counters. They never go down, not even when steps are redone."""
 
@@ -114,6 +119,8 @@ class Totals(Record):
     """Tokens trained on."""
     skips: Annotated[Skips, _OPAQUE] = Field(default_factory=Skips)
     """Skipped steps, by reason."""
+    verdicts: Annotated[Verdicts, _OPAQUE] = Field(default_factory=Verdicts)
+    """Suspect steps, by what was behind them."""
     rounds: dict[str, int] = Field(default_factory=dict)
     """Ended rounds, by reason."""
     steps_redone: int = 0
@@ -122,8 +129,11 @@ class Totals(Record):
     """Times that the job was run again after it had failed."""
 
     def with_progress(self, progress: Progress) -> Self:
-        skips = {name: max(count, getattr(progress.skips, name)) for name, count in self.skips}
-        return self.but(tokens=max(self.tokens, progress.tokens), skips=Skips(**skips))
+        return self.but(
+            tokens=max(self.tokens, progress.tokens),
+            skips=_larger(self.skips, progress.skips),
+            verdicts=_larger(self.verdicts, progress.verdicts or self.verdicts),
+        )
 
     def with_round(self, reason: str) -> Self:
         return self.but(rounds=self.rounds | {reason: self.rounds.get(reason, 0) + 1})

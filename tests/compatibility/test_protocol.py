@@ -76,7 +76,7 @@ def test_the_released_agent_takes_whatever_a_user_may_change_under_it():
     """`recovery` is the one part that reaches the workers and can change during a run."""
     fields = RecoverySpec.model_fields
     changed = {to_camel(name): 1 + (field.default or 1) for name, field in fields.items()}
-    changed["snapshots"] = False
+    changed |= {"snapshots": False, "preflight": False, "stragglers": "report"}
     spec = Assignment.spec_for_workers(make_job(recovery=changed).spec)
     assignment = Assignment(name="a", namespace="b", uid="c", device="cpu", spec=spec)
     reading = "Assignment.model_validate(given).job_spec().recovery.to_dict()"

@@ -62,6 +62,12 @@ class RecoverySpec(Part):
     snapshots: bool | None = None
     """Keep the latest steps in the workers' memory, so that a fault costs seconds. A change applies
     from the next round. Default: true."""
+    preflight: bool | None = None
+    """Check each new worker's arithmetic, speed and links before its first step. A change applies
+    from the next round. Default: true."""
+    stragglers: Literal["replace", "report"] | None = None
+    """What to do about a worker that stays much slower than its peers. A change applies at once.
+    Default: `replace`."""
 
     @property
     def takes_snapshots(self) -> bool:

@@ -63,6 +63,10 @@ class TrainingSpec(Part):
     """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: Natural = 0
     """Decides the new weights and the order of the data."""
+    spikes: Literal["report", "skip", "ignore"] | None = None
+    """What to do with a step whose loss or gradient norm is far above the recent ones. `report`
+    and `skip` replay it, and heal a result that does not repeat. One that does is explained, and
+    then applied or left out. `ignore` replays nothing. Default: `report`."""
     log_every_steps: Count = 10
     """How often history, status and metrics get new values. The last step is always logged."""
     eval_every_steps: Count | None = None

@@ -75,6 +75,8 @@ class Narrator:
             yield event.note
         if event.warning:
             yield f"Warning: {event.warning}"
+        if event.suspect:
+            yield f"Warning: {event.suspect.message}"
         if event.snapshot_trouble:
             yield f"Warning: {event.snapshot_trouble}"
         if (wait := event.storage) and bool(wait.seconds) != self._waiting:

@@ -9,6 +9,7 @@ from functools import partial
 
 from mptj_api.protocol import (
     MAX_EARLIER_WARNINGS,
+    MAX_SUSPECT_STEPS,
     Activity,
     Assignment,
     Ending,
@@ -171,6 +172,9 @@ class Worker:
         if event.warning and report.warning:
             earlier = [*(report.earlier_warnings or ()), report.warning]
             report = report.but(earlier_warnings=earlier[:MAX_EARLIER_WARNINGS])
+        if event.suspect:
+            judged = [*(report.suspect_steps or ()), event.suspect]
+            report = report.but(suspect_steps=judged[-MAX_SUSPECT_STEPS:])
         report = report.but(
             activity=event.activity or report.activity,
             setup=event.setup or report.setup,
@@ -190,9 +194,10 @@ class Worker:
 
     def _with_slowest_and_fullest(self, progress: Progress) -> Progress:
         ranks = self._progress.values()
-        seconds = (rank.compute_seconds for rank in ranks if rank.compute_seconds is not None)
+        slowest = max(ranks, key=lambda rank: rank.compute_seconds or 0)
         peaks = (r.gpu_memory_peak_bytes for r in ranks if r.gpu_memory_peak_bytes is not None)
         return progress.but(
-            compute_seconds=max(seconds, default=None),
+            compute_seconds=slowest.compute_seconds,
+            compute_tokens=slowest.compute_tokens,
             gpu_memory_peak_bytes=max(peaks, default=None),
         )

@@ -22,6 +22,7 @@ from mptj_api.protocol import (
     Saved,
     Setup,
     StorageWait,
+    SuspectStep,
 )
 from mptj_api.wire import Record
 from mptj_trainer.vault.buffers import Vault
@@ -83,6 +84,7 @@ class RankEvent(Record):
     snapshot_trouble: SafeText | None = None
     note: SafeText | None = None
     warning: SafeText | None = None
+    suspect: SuspectStep | None = None
     ending: Ending | None = None
     traceback: str | None = None
     """Of the error behind `ending`. With no ending, where the rank is now."""

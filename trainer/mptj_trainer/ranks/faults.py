@@ -54,6 +54,14 @@ class GpuFaultError(Exception):
     """This worker's GPUs are missing or broken."""
 
 
+class WrongResultError(Exception):
+    """This rank's device computes wrongly."""
+
+
+class PeerAtFaultError(Exception):
+    """The round ends for what another rank's error says."""
+
+
 class DivergedError(Exception):
     """The run can't go on in the precision in force."""
 
@@ -105,6 +113,8 @@ def classify(error: BaseException) -> tuple[Reason, str, bool]:
     for known, reason, echo in (
         (BadInputError, Reason.BAD_INPUT, False),
         (GpuFaultError, Reason.GPU_FAULT, False),
+        (WrongResultError, Reason.WRONG_RESULT, False),
+        (PeerAtFaultError, Reason.CRASHED, True),
         (DivergedError, Reason.DIVERGED, False),
         (CollectiveFailedError, Reason.CRASHED, True),
     ):

@@ -24,6 +24,7 @@ from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.snapshots.recall import NOTHING_RECALLED, Recalled
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.host_room import HostRoom
+from mptj_trainer.training.layer_watch import LayerWatch
 from mptj_trainer.training.loop import Parts
 from mptj_trainer.training.profiling import Profiler
 from mptj_trainer.training.snapshots import Snapshots
@@ -141,6 +142,9 @@ class Assembly:
             compiled=deployment.compiled,
             peak_tokens_per_second=self._peak(deployment.shape),
             snapshots=snapshots,
+            layers=LayerWatch(),
+            tokenizer=tokenizer,
+            output=self.fence.guarded,
         )
         return parts, state
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from mptj_api.protocol import Activity, Progress, Setup
 from mptj_api.spec import JobSpec
@@ -21,9 +22,11 @@ from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, RunSt
 from mptj_trainer.output.checkpoints.checkpointer import Checkpointer
 from mptj_trainer.ranks.faults import DivergedError
 from mptj_trainer.ranks.world import World
+from mptj_trainer.stores.folders import Folder
 from mptj_trainer.training.best import Best
 from mptj_trainer.training.evaluation import Evaluation, evaluate
 from mptj_trainer.training.feed import Feed, Share
+from mptj_trainer.training.layer_watch import LayerWatch
 from mptj_trainer.training.measurements import ComputeTimer, Speedometer
 from mptj_trainer.training.profiling import Profiler
 from mptj_trainer.training.save_schedule import SaveSchedule
@@ -61,6 +64,9 @@ class Parts:
     peak_tokens_per_second: float | None
     """What an MFU of 1 would be, if the device is known."""
     snapshots: Snapshots | None = None
+    layers: LayerWatch | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
+    output: Folder | None = None
 
 
 def _finite(number: float) -> float | None:
@@ -209,7 +215,8 @@ class Loop:
         self._proposal = self._propose(ahead) if ahead else None
         began = time.monotonic()
         _seed_dropout(world.device, seed_from(self._training.seed, step, world.rank))
-        with self._compute.timing() if logged else nullcontext():
+        measuring = parts.layers.measuring() if logged and parts.layers else nullcontext()
+        with measuring, self._compute.timing() if logged else nullcontext():
             result = parts.stepper.train(
                 share,
                 targets=targets,
@@ -225,7 +232,9 @@ class Loop:
             self._read_results()
         self._step_seconds = time.monotonic() - began
         if logged:
-            self.state = self.state.but(progress=self._progress(result))
+            if parts.layers:
+                self.state = parts.layers.after_step(self.state, result.scale)
+            self.state = self.state.but(progress=self._progress(result, share))
 
     def _propose(self, share: Share) -> Callable[[], list[int]]:
         """Begin the one small reduction that a batch needs."""
@@ -303,7 +312,7 @@ class Loop:
 
         return describe
 
-    def _progress(self, result: StepResult) -> Progress:
+    def _progress(self, result: StepResult, share: Share) -> Progress:
         state, device, peak = self.state, self._world.device, self._parts.peak_tokens_per_second
         loss, grad_norm, underflow = result.read()
         step_seconds, tokens_per_second = self._speed.read()
@@ -322,12 +331,14 @@ class Loop:
             loss_scale=result.scale,
             grad_underflow_ratio=underflow,
             skips=state.numerics.skips,
+            layers=self._parts.layers.figures if self._parts.layers else None,
             tokens=state.tokens,
             tokens_per_second=tokens_per_second,
             step_seconds=step_seconds,
             mfu=tokens_per_second / peak if peak else None,
             kept_seconds=state.kept_seconds,
             compute_seconds=self._compute.seconds(),
+            compute_tokens=share.token_count,
             gpu_memory_peak_bytes=(
                 torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
             ),

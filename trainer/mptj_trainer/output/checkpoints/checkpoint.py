@@ -18,11 +18,12 @@ from typing import Any
 
 import torch
 
-from mptj_api.protocol import Progress, Saved
+from mptj_api.protocol import Progress, Saved, Verdicts
 from mptj_api.spec import Mode
 from mptj_api.wire import Record
 from mptj_trainer.model.numerics import Numerics
 from mptj_trainer.model.source.build import FIRST_RELEASE_BUILD, ModelBuild
+from mptj_trainer.model.spikes import Recent
 from mptj_trainer.output.stored import Stored, check_version
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.folders import Folder, Readable
@@ -69,6 +70,8 @@ class RunState(Record):
     """With LoRA: the identity of the frozen weights."""
     earlier_updates: int | None = None
     """Of a branch that took its source's moments: the updates that went into those."""
+    recent: Recent = Recent()
+    verdicts: Verdicts | None = None
 
     @property
     def updates(self) -> int:

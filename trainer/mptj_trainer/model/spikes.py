@@ -1,0 +1,50 @@
+"""The losses and gradient norms of the last steps, and what is far above them."""
+
+import math
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from mptj_api.wire import Record
+
+WINDOW_STEPS = 128
+_LEAST_STEPS = 20
+_DEVIATIONS = 6
+_LEAST_LOSS_RISE = 0.05
+_LEAST_NORM_RATIO = 2
+"""Where the recent steps hardly differ, six deviations are no event."""
+
+
+def limits_of(window: Tensor) -> Tensor:
+    """From steps by loss and norm, the highest loss and norm that are no spike."""
+    if len(window) < _LEAST_STEPS:
+        return window.new_full((2,), math.inf)
+    deviation, mean = torch.std_mean(window, 0)
+    least = torch.stack([mean[0] + _LEAST_LOSS_RISE, mean[1] * _LEAST_NORM_RATIO])
+    return torch.maximum(mean + _DEVIATIONS * deviation, least)
+
+
+class Recent(Record):
+    """It is checkpointed, so a resumed run finds the same spikes."""
+
+    steps: tuple[tuple[float, float], ...] = ()
+    """The loss and the gradient norm of each finite one, oldest first."""
+    last_was_spike: bool = False
+
+    def window(self) -> Tensor:
+        return torch.tensor(self.steps, dtype=torch.float64).view(-1, 2)
+
+    def limits(self) -> tuple[float, float]:
+        loss, grad_norm = limits_of(self.window()).tolist()
+        return loss, grad_norm
+
+    def after(self, loss: float, grad_norm: float, *, spike: bool) -> Self:
+        """A lone spike counts as its limit, or it would hide the next. A lasting rise counts as
+        it is, and so becomes usual within a few steps."""
+        if not math.isfinite(loss + grad_norm):
+            return self
+        if spike and not self.last_was_spike:
+            loss, grad_norm = map(min, (loss, grad_norm), self.limits())
+        steps = (*self.steps, (loss, grad_norm))[-WINDOW_STEPS:]
+        return self.but(steps=steps, last_was_spike=spike)
