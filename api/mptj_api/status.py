@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, WithJsonSchema
 
+from mptj_api.layers import LayerFigures
 from mptj_api.protocol import Ending, LiveSettings, Progress, Saved, Setup, Skips, Verdicts
 from mptj_api.recovery import Ledger
 from mptj_api.spec import Mode
@@ -14,6 +15,7 @@ from mptj_api.wire import Record
 
 STATUS_VERSION = 1
 _LONGEST_ETA_SECONDS = 2**31 - 1
+_MOST_BF16_LAYERS = 128
 _OPAQUE = WithJsonSchema({"type": "object", "additionalProperties": True})
 """For a worker's records: they were checked when read, and have bounds that a CRD can't state."""
 _Counts = TypeVar("_Counts", Skips, Verdicts)
@@ -356,6 +358,9 @@ class JobStatus(Record):
     """The pool in use, or being tried."""
     precision: Mode | None = None
     """The mode in force."""
+    bf16_layers: list[str] | None = None
+    """With `precision.fp8.adaptive`: the layers that were moved from FP8 to BF16, oldest first. At
+    most the last 128, and of many that moved at once only some."""
     round: int = 0
     """The number of the latest round, from 1."""
     activity: str | None = None
@@ -399,7 +404,14 @@ class JobStatus(Record):
             progress=JobProgress.of(progress),
             totals=self.totals.with_progress(progress),
             clocks=self.clocks.but(kept_seconds=progress.kept_seconds),
+            bf16_layers=self._moved(progress.layers) if progress.layers else self.bf16_layers,
         )
+
+    def _moved(self, layers: LayerFigures) -> list[str] | None:
+        """A report names only the latest, and its count falls when the run goes back."""
+        earlier = [name for name in self.bf16_layers or () if name not in layers.bf16_layers]
+        count = min(layers.bf16_layer_count, _MOST_BF16_LAYERS)
+        return [*earlier, *layers.bf16_layers][-count:] if count else None
 
     def with_checkpoint(self, saved: Saved) -> Self:
         return self.but(last_checkpoint=LastCheckpoint.of(saved))

@@ -34,8 +34,8 @@ def plant():
             file.write("".join(json.dumps([number, row]) + "\n" for row in rows))
         (HERE / f"maps-{name}").write_text(Path("/proc/self/maps").read_text())
 
-    def with_gpu_figures(loop, result):
-        return progress(loop, result).but(mfu=0.5, gpu_memory_peak_bytes=2**30)
+    def with_gpu_figures(loop, *arguments):
+        return progress(loop, *arguments).but(mfu=0.5, gpu_memory_peak_bytes=2**30)
 
     module.Loop._step, module.Loop._progress = paced_step, with_gpu_figures
 

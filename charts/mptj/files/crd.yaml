@@ -979,6 +979,13 @@ spec:
                 - fp32
                 type: string
                 description: The mode in force.
+              bf16Layers:
+                items:
+                  type: string
+                type: array
+                description: 'With `precision.fp8.adaptive`: the layers that were
+                  moved from FP8 to BF16, oldest first. At most the last 128, and
+                  of many that moved at once only some.'
               round:
                 description: The number of the latest round, from 1.
                 type: integer

@@ -1,6 +1,6 @@
 """Carrying the members' reports into status."""
 
-from mptj_api.protocol import Report
+from mptj_api.protocol import Progress, Report
 from mptj_api.spec import Mode
 from mptj_api.status import JobProgress, JobStatus, Totals
 from mptj_api.usage import Usage
@@ -76,9 +76,19 @@ def _record_steps(draft: Draft, reports: list[Report]) -> None:
     assert current
     logged = [report.progress for report in reports if report.progress]
     if latest := max(logged, key=lambda progress: progress.step, default=None):
+        _tell_of_moved_layers(draft, latest)
         draft.status = draft.status.with_progress(latest)
     steps = [step for step in (current.step, *(r.step for r in reports)) if step is not None]
     draft.update_round(step=max(steps, default=None))
+
+
+def _tell_of_moved_layers(draft: Draft, latest: Progress) -> None:
+    known = draft.status.bf16_layers or ()
+    now = draft.status.with_progress(latest).bf16_layers or ()
+    if latest.layers and (fresh := [name for name in now if name not in known]):
+        count = latest.layers.bf16_layer_count
+        message = f"Moved from FP8 to BF16, which makes {count} in all: {', '.join(fresh)}."
+        draft.event("LayersMoved", message)
 
 
 def _record_checkpoint(draft: Draft, reports: list[Report]) -> None:

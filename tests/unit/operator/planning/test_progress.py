@@ -2,6 +2,7 @@
 
 import pytest
 
+from mptj_api.layers import LayerFigures
 from mptj_api.reasons import Reason
 from mptj_operator.planning.progress import without_progress
 from tests.unit.operator.world import training
@@ -32,3 +33,24 @@ def test_a_checkpoint_cannot_wait():
 def test_what_is_kept_beside_the_figures_of_a_step_cannot_wait(change):
     status = training(1).status
     assert without_progress(change(status)) != without_progress(status)
+
+
+def test_status_keeps_the_layers_that_left_fp8_and_tells_of_each_once():
+    world = training(1)
+    (worker,) = world.members()
+
+    def report(names, count):
+        layers = LayerFigures(bf16_layers=list(names), bf16_layer_count=count)
+        agent = worker.agent
+        agent.report = agent.report.but(progress=agent.report.progress.but(layers=layers))
+        return world.settle().bf16_layers
+
+    assert report("", 0) is None
+    assert report("ab", 2) == ["a", "b"]
+    assert world.train().bf16_layers == ["a", "b"], "a report without layers says nothing of them"
+    assert report("bc", 3) == ["a", "b", "c"]
+    assert report("a", 1) == ["a"], "the run went back"
+    assert [event.message for event in world.events if event.reason == "LayersMoved"] == [
+        "Moved from FP8 to BF16, which makes 2 in all: a, b.",
+        "Moved from FP8 to BF16, which makes 3 in all: c.",
+    ]
