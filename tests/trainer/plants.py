@@ -18,6 +18,8 @@ from pathlib import Path
 from mptj_trainer.agent import torchrun
 
 STEP = "mptj_trainer.training.loop:Loop._step"
+ATTEMPT = "mptj_trainer.training.step_queue:StepQueue._rewind"
+"""Called with the step's number before its passes, and before those of each replay."""
 
 
 def launch(planted, launch_file):
@@ -155,9 +157,9 @@ def overflow(steps, on_rank=0, only_in=None, forward=False):
     """An infinity in one rank's backward pass, or in its forward pass."""
     now = []
 
-    def note_step(original, loop, number, share):
-        now[:] = [number in steps and only_in in (None, loop._parts.setup.precision)]
-        return original(loop, number, share)
+    def note_step(original, queue, number, *args):
+        now[:] = [number in steps and only_in in (None, queue._stepper._sharded.mode)]
+        return original(queue, number, *args)
 
     def norm(original, module, hidden):
         result = original(module, hidden)
@@ -168,7 +170,7 @@ def overflow(steps, on_rank=0, only_in=None, forward=False):
         result.register_hook(lambda grad: grad * float("inf"))
         return result
 
-    around(STEP, note_step)
+    around(ATTEMPT, note_step)
     around("transformers.models.llama.modeling_llama:LlamaRMSNorm.forward", norm)
 
 

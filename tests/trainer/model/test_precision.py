@@ -112,7 +112,7 @@ def test_underflow_is_seen_and_a_loss_scale_cures_it(new_spec):
 )
 def test_overflow_on_one_rank_makes_all_skip(new_spec, mode, strategy, reason):
     spec = new_spec(
-        training={"steps": 3},
+        training={"steps": 3, "spikes": "report" if mode == "fp16" else "ignore"},
         precision={"mode": mode, "lossScale": {"initial": 256, "hysteresis": 1}},
         sharding={"strategy": strategy},
         output={"checkpointEverySteps": 1},

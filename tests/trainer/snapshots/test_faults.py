@@ -22,7 +22,7 @@ def resumed(report):
 def test_each_snapshot_is_progress_and_the_run_is_the_same_bit_for_bit(new_spec, tmp_path):
     """Most steps are not logged, so their results are still unread when the snapshot is taken."""
     changes = {
-        "training": {"steps": 12, "logEverySteps": 4},
+        "training": {"steps": 12, "logEverySteps": 4, "spikes": "ignore"},
         "precision": {"mode": "fp16", "lossScale": {"dynamic": False, "initial": 128}},
         "recovery": {"maxFailures": 1},
     }

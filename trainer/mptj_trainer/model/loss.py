@@ -38,11 +38,13 @@ class Head:
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
     def loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-        return _cross_entropy(self.logits(hidden, weight, bias), targets)
+        """For callers of the first release."""
+        return _cross_entropy(self.logits(hidden, weight, bias), targets).sum()
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), reduction="sum")
+    """At each position."""
+    return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), reduction="none")
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -62,7 +64,7 @@ class _ChunkedLoss(torch.autograd.Function):
         trains = ctx.needs_input_grad[1]  # With LoRA it is frozen, and a product is spared.
         layer = [t.detach().requires_grad_(trains) for t in (weight, bias) if t is not None]
         leaf_bias, shared = None if bias is None else layer[1], layer if trains else []
-        total = hidden.new_zeros((), dtype=torch.float32)
+        parts: list[Tensor] = []
         hidden_grads: list[Tensor] = []
         sums: list[Tensor] = []
         for chunk, chunk_targets in zip(hidden.split(rows), targets.split(rows), strict=True):
@@ -70,14 +72,14 @@ class _ChunkedLoss(torch.autograd.Function):
             # Autograd's own thread would let go of the gradients at no set time.
             with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
                 loss = chunk_loss(leaf, layer[0], leaf_bias, chunk_targets)
-                hidden_grad, *grads = torch.autograd.grad(loss * factor, [leaf, *shared])
-            total += loss
+                hidden_grad, *grads = torch.autograd.grad(loss.sum() * factor, [leaf, *shared])
+            parts.append(loss.detach())
             hidden_grads.append(hidden_grad)
             sums = [a.float().add_(b) for a, b in zip(sums, grads, strict=True)] if sums else grads
             del grads  # As large as the output layer: not to be held through the next chunk.
         ctx.save_for_backward(torch.cat(hidden_grads), *(grad.to(weight.dtype) for grad in sums))
-        ctx.mark_non_differentiable(total)
-        return total * factor, total
+        ctx.mark_non_differentiable(losses := torch.cat(parts))
+        return losses.sum() * factor, losses
 
     @staticmethod
     def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
@@ -97,6 +99,8 @@ class Objective(nn.Module):
         self.balancer: Balancer | None = None
         self.fp32_group: nn.Module | None = None
         """Calling it gathers the parameters that stay in FP32, for the whole pass."""
+        self.row_losses = torch.empty(0)
+        """Of the last pass, each summed over its targets."""
         self._logits_per_chunk = logits_per_chunk
 
     def forward(
@@ -112,21 +116,28 @@ class Objective(nn.Module):
             return self._both_logits(arguments)
         if self.balancer and self.training:
             self.balancer.begin_pass(targets, factor)
+        scaled, losses = self._losses(arguments, targets, factor)
+        self.row_losses = losses.detach().view_as(targets).sum(1)
+        return scaled, self.row_losses.sum()
+
+    def _losses(
+        self, arguments: dict[str, Any], targets: Tensor, factor: float
+    ) -> tuple[Tensor, Tensor]:
+        """Their sum times `factor`, and that of each position."""
         if self.head is None:
-            loss = _cross_entropy(self.model(**arguments).logits, targets)
-            return loss * factor, loss.detach()
+            losses = _cross_entropy(self.model(**arguments).logits, targets)
+            return losses.sum() * factor, losses
         hidden, targets = self.model.base_model(**arguments)[0].flatten(0, 1), targets.flatten()
         layer = self.model.get_output_embeddings()
         rows = rows_per_chunk(self._logits_per_chunk, len(layer.weight))
         if torch.is_grad_enabled():
-            losses: tuple[Tensor, Tensor] = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
+            both: tuple[Tensor, Tensor] = _ChunkedLoss.apply(  # type: ignore[no-untyped-call]
                 hidden, layer.weight, layer.bias, targets, factor, rows, self.chunk_loss
             )
-            return losses
+            return both
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        parts = [self.chunk_loss(h, layer.weight, layer.bias, t) for h, t in chunks]
-        loss = torch.stack(parts).sum()
-        return loss * factor, loss
+        losses = torch.cat([self.chunk_loss(h, layer.weight, layer.bias, t) for h, t in chunks])
+        return losses.sum() * factor, losses
 
     def probe(self, device: torch.device, *, packed: bool) -> None:
         """Check against the model's own forward pass what the config only suggests.
@@ -152,7 +163,7 @@ class Objective(nn.Module):
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Tensor:
         assert self.head is not None
-        return self.head.loss(hidden, weight, bias, targets)
+        return _cross_entropy(self.head.logits(hidden, weight, bias), targets)
 
     def _both_logits(self, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The model's own logits, and `Head`'s from the same hidden states (empty if it can't)."""

@@ -53,13 +53,20 @@ class Numerics(Record):
         """Whether the next step's scale depends on this step's gradients."""
         return self.mode == "fp16" and policy.dynamic
 
+    def can_lower(self, policy: LossScaleSpec) -> bool:
+        return self.adapts(policy) and self.scale > policy.min
+
+    def after_left_out(self) -> Self:
+        """For a spike. It tells nothing of the scale, and is no step toward divergence."""
+        return self.but(skips=self.skips.but(spike=self.skips.spike + 1))
+
     def after(self, loss: float, grad_norm: float, policy: LossScaleSpec) -> Self:
         if math.isfinite(loss) and math.isfinite(grad_norm):
             return self._after_clean_step(policy)
         reason = "overflow" if self.mode == "fp16" else "nonfinite_grad"
         if not math.isfinite(loss):
             reason = "nonfinite_loss"
-        can_lower = self.adapts(policy) and self.scale > policy.min
+        can_lower = self.can_lower(policy)
         lowers = can_lower and self.overflows + 1 >= policy.hysteresis
         # No scale mends a forward pass that overflows.
         hopeless = not can_lower or reason == "nonfinite_loss"

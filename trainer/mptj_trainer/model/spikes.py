@@ -10,6 +10,8 @@ from mptj_api.wire import Record
 
 WINDOW_STEPS = 128
 _LEAST_STEPS = 20
+_EARLY_RATIO = 10
+"""To the highest so far, until there are steps enough for a deviation."""
 _DEVIATIONS = 6
 _LEAST_LOSS_RISE = 0.05
 _LEAST_NORM_RATIO = 2
@@ -18,8 +20,10 @@ _LEAST_NORM_RATIO = 2
 
 def limits_of(window: Tensor) -> Tensor:
     """From steps by loss and norm, the highest loss and norm that are no spike."""
+    if not len(window):
+        return window.new_full((2,), torch.finfo(window.dtype).max)
     if len(window) < _LEAST_STEPS:
-        return window.new_full((2,), math.inf)
+        return _EARLY_RATIO * window.amax(0)
     deviation, mean = torch.std_mean(window, 0)
     least = torch.stack([mean[0] + _LEAST_LOSS_RISE, mean[1] * _LEAST_NORM_RATIO])
     return torch.maximum(mean + _DEVIATIONS * deviation, least)

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -27,6 +27,8 @@ class Share:
     positions: Tensor | None
     target_count: int
     token_count: int
+    batch: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """The numbers of the whole batch's rows."""
 
     def passes(self, device: torch.device) -> list[tuple[Tensor, Tensor, Tensor | None]]:
         inputs = self.inputs.to(device, non_blocking=True)
@@ -43,7 +45,8 @@ class Feed:
 
     def shares(self, batches: Iterable[NDArray[np.int64]]) -> Iterator[Share]:
         """This rank's share of each global batch of row numbers."""
-        shares = map(self._share, batches)  # So that the reader's thread also draws the rows.
+        # Lazy, so that the reader's thread also draws the rows.
+        shares = (self.share(batch, self._world.rank) for batch in batches)
         with ThreadPoolExecutor(1, thread_name_prefix="feed") as reader:
             ahead = deque(reader.submit(next, shares, None) for _ in range(_READ_AHEAD))
             while share := ahead.popleft().result():
@@ -55,9 +58,9 @@ class Feed:
         count, each = len(self._rows), self._micro * self._world.size
         return self.shares(np.arange(i, min(i + each, count)) for i in range(0, count, each))
 
-    def _share(self, indices: NDArray[np.int64]) -> Share:
+    def share(self, indices: NDArray[np.int64], rank: int) -> Share:
         world = self._world
-        batch = self._rows.batch(indices[world.rank :: world.size].tolist())
+        batch = self._rows.batch(indices[rank :: world.size].tolist())
         passes = math.ceil(len(indices) / (world.size * self._micro))
         length = batch.inputs.shape[1]
 
@@ -78,4 +81,5 @@ class Feed:
             ),
             target_count=int((batch.targets != IGNORED).sum()),
             token_count=batch.tokens,
+            batch=indices,
         )

@@ -17,7 +17,6 @@ from mptj_trainer.data import Corpus
 from mptj_trainer.model.attention import fastest_kernels
 from mptj_trainer.model.numerics import Numerics
 from mptj_trainer.model.sharding import ShardedModel
-from mptj_trainer.model.weights import seed_from
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, RunState
 from mptj_trainer.output.checkpoints.checkpointer import Checkpointer
 from mptj_trainer.ranks.faults import DivergedError
@@ -27,13 +26,15 @@ from mptj_trainer.training.best import Best
 from mptj_trainer.training.evaluation import Evaluation, evaluate
 from mptj_trainer.training.feed import Feed, Share
 from mptj_trainer.training.layer_watch import LayerWatch
-from mptj_trainer.training.measurements import ComputeTimer, Speedometer
 from mptj_trainer.training.profiling import Profiler
 from mptj_trainer.training.save_schedule import SaveSchedule
 from mptj_trainer.training.schedule import learning_rate
 from mptj_trainer.training.snapshots import Describe, Snapshots
 from mptj_trainer.training.step import Stepper, StepResult
 from mptj_trainer.training.step_logging import Journal
+from mptj_trainer.training.step_queue import StepOrder, StepQueue
+from mptj_trainer.training.suspects.casebook import Casebook
+from mptj_trainer.training.suspects.replay import Replayer
 
 _MAX_UNREAD_STEPS = 50
 """However seldom steps are logged, divergence is noticed within so many."""
@@ -44,7 +45,7 @@ do it, so that the checkpoint has the time."""
 
 
 class StopAgreed(Exception):
-    """Some rank was asked to stop, and now all know."""
+    """Some rank was asked to stop, or can't be trusted, and now all know."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +70,37 @@ class Parts:
     output: Folder | None = None
 
 
+@dataclass(frozen=True)
+class _Agreed:
+    """What all ranks have added up for a batch."""
+
+    targets: int
+    tokens: int
+    overdue: bool
+    """A checkpoint is."""
+    long_steps: bool
+    suspect: bool
+    """An unread step is withheld, and so would this one be."""
+
+
 def _finite(number: float) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _seed_dropout(device: torch.device, seed: int) -> None:
-    """Unlike `torch.manual_seed`, which formats a traceback for each kind of device not in use."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+def _replayer(parts: Parts, feed: Feed) -> Replayer | None:
+    spikes = parts.spec.training.spikes
+    if spikes == "ignore" or parts.output is None or parts.tokenizer is None:
+        return None
+    return Replayer(
+        world=parts.world,
+        sharded=parts.sharded,
+        stepper=parts.stepper,
+        feed=feed,
+        casebook=Casebook(parts.world, parts.output, parts.corpus.train, parts.tokenizer),
+        measuring=parts.layers.measuring if parts.layers else nullcontext,
+        compiled=parts.compiled,
+        skips_spikes=spikes == "skip",
+    )
 
 
 class Loop:
@@ -87,9 +110,14 @@ class Loop:
         """The round has stopped at a snapshot, and no checkpoint."""
         self._parts, self._world, self._training = parts, parts.world, parts.spec.training
         self._total = parts.setup.total_steps
-        self._unread: list[StepResult] = []
-        self._speed = Speedometer()
-        self._compute = ComputeTimer(parts.sharded.blocks, parts.world.device)
+        self._feed = Feed(parts.corpus.train, parts.world, parts.setup.micro_batch_size)
+        self._replayer = _replayer(parts, self._feed)
+        self._steps = StepQueue(
+            *(parts.spec, self._total, parts.world, parts.sharded, parts.stepper),
+            *(parts.layers, self._replayer),
+        )
+        self._speed = self._steps.speed
+        self._fault: Exception | None = None
         self._snapshots = parts.snapshots or Snapshots(parts.world)
         self._schedule = SaveSchedule(parts.world, parts.checkpointer, parts.spec.output)
         self._has_evaluated = self._has_stepped = False
@@ -110,7 +138,7 @@ class Loop:
             with fastest_kernels(self._world.device):
                 self._train()
         except StopAgreed:
-            self._read_results()
+            self._read_results(replay=False)  # That could take longer than the grace period.
             finished = False
         else:
             finished = True
@@ -126,6 +154,11 @@ class Loop:
                 self._parts.journal.flush()
                 self._parts.checkpointer.prune(self.state.step)
         self._snapshots.wait()
+        if self._fault:
+            self._world.meet()
+            raise self._fault
+        if finished and self._replayer:
+            self._replayer.casebook.wait()
         return finished
 
     @property
@@ -153,10 +186,11 @@ class Loop:
         self._catch_up()
         steps, corpus = range(first, self._total + 1), parts.corpus
         size, seed, epochs = training.global_batch_size, training.seed, training.epochs
-        shares = Feed(corpus.train, self._world, parts.setup.micro_batch_size).shares(
+        shares = self._feed.shares(
             corpus.step_rows(seed=seed, step=step, batch_size=size, epochs=epochs) for step in steps
         )
         self._world.channel.begin(Activity.COMPILING if parts.compiled else Activity.TRAINING)
+        self._steps.begin(self.state)
         self._speed.resume()
         for step, (share, following) in zip(steps, pairwise(chain(shares, [None])), strict=True):
             assert share is not None
@@ -207,50 +241,40 @@ class Loop:
     def _step(self, step: int, share: Share) -> None:
         parts, world, logged = self._parts, self._world, self._is_logged(step)
         parts.checkpointer.raise_if_failed()
-        targets, tokens, overdue, long_steps = self._agree(self._proposal or self._propose(share))
-        if overdue:
+        agreed = self._agree(self._proposal or self._propose(share))
+        if agreed.suspect:
+            self._read_results()
+        if agreed.overdue:
             self._save(may_put_off=True)
         # The next step's reduction goes on beside this step, so that no rank waits for it.
-        ahead = None if long_steps else self._next_share
+        ahead = None if agreed.long_steps else self._next_share
         self._proposal = self._propose(ahead) if ahead else None
         began = time.monotonic()
-        _seed_dropout(world.device, seed_from(self._training.seed, step, world.rank))
-        measuring = parts.layers.measuring() if logged and parts.layers else nullcontext()
-        with measuring, self._compute.timing() if logged else nullcontext():
-            result = parts.stepper.train(
-                share,
-                targets=targets,
-                tokens=tokens,
-                rate=learning_rate(self._training, step, self._total),
-                scale=self.state.numerics.scale,
-                sample=logged,
-            )
-        self._unread.append(result)
+        order = StepOrder(step, share.batch, agreed.targets, agreed.tokens, logged)
+        self._steps.take(order, share, self.state)
         world.channel.send(worked=True, step=step)
         adapts = self.state.numerics.adapts(parts.spec.precision.loss_scale)
-        if logged or adapts or len(self._unread) >= _MAX_UNREAD_STEPS:
+        if logged or adapts or len(self._steps) >= _MAX_UNREAD_STEPS:
             self._read_results()
         self._step_seconds = time.monotonic() - began
         if logged:
-            if parts.layers:
-                self.state = parts.layers.after_step(self.state, result.scale)
-            self.state = self.state.but(progress=self._progress(result, share))
+            assert self._steps.last
+            self.state = self.state.but(progress=self._progress(self._steps.last))
 
     def _propose(self, share: Share) -> Callable[[], list[int]]:
         """Begin the one small reduction that a batch needs."""
         grace = self._parts.spec.recovery.grace_period_seconds
         long_steps = self._step_seconds > _LONG_STEP_SHARE_OF_GRACE * grace
-        votes = long_steps, self._world.channel.stop_requested
+        votes = long_steps, self._world.channel.stop_requested, self._steps.holds_a_suspect
         counts = share.target_count, share.token_count
         return self._world.begin_adding((*counts, *votes, *self._schedule.proposal()))
 
-    def _agree(self, proposal: Callable[[], list[int]]) -> tuple[int, int, bool, bool]:
-        """The batch's targets and tokens, whether to checkpoint, and whether steps are long."""
-        targets, tokens, long_steps, stop, overdue, *from_lead = proposal()
+    def _agree(self, proposal: Callable[[], list[int]]) -> _Agreed:
+        targets, tokens, long_steps, stop, suspect, overdue, *from_lead = proposal()
         self._schedule.unsaved_from, self._schedule.every_steps = from_lead
         if stop:
             raise StopAgreed
-        return targets, tokens, bool(overdue), bool(long_steps)
+        return _Agreed(targets, tokens, bool(overdue), bool(long_steps), bool(suspect))
 
     def _after_first_step(self) -> None:
         """Warming up and compiling are start-up, and no measure of speed."""
@@ -264,44 +288,25 @@ class Loop:
         self._world.channel.send(warming_up=False)
         self._world.channel.begin(Activity.TRAINING)
 
-    def _read_results(self) -> None:
+    def _read_results(self, *, replay: bool = True) -> None:
         """Catch up with the device: the only place where the loop waits for it."""
-        results, self._unread = self._unread, []
-        for result in results:
-            self.state, what = self._after(self.state, result)
-            if what:
-                self._world.confirm()
-                self._parts.checkpointer.roll_back(self._best_step)
-                raise DivergedError(what)
-        if results:
-            seconds = self._speed.lap(len(results), sum(result.tokens for result in results))
-            self.state = self.state.but(kept_seconds=self.state.kept_seconds + seconds)
-
-    def _after(self, state: RunState, result: StepResult) -> tuple[RunState, str | None]:
-        """The state after one more step, and what went wrong if the run has diverged."""
-        loss, grad_norm, _ = result.read()
-        numerics = state.numerics.after(loss, grad_norm, self._parts.spec.precision.loss_scale)
-        state = state.but(
-            step=state.step + 1, numerics=numerics, tokens=state.tokens + result.tokens
-        )
-        return state, numerics.divergence(state.step, self._total, loss=loss)
+        self.state, error = self._steps.read(self.state, replay=replay)
+        if isinstance(error, DivergedError):
+            self._world.confirm()
+            self._parts.checkpointer.roll_back(self._best_step)
+            raise error
+        if error:
+            self._fault = error
+            raise StopAgreed
 
     def _capture(self) -> Describe:
         """What a snapshot needs besides its tensors, without waiting for the device."""
-        unread, lines = (
-            [each.sent_to_host() for each in self._unread],
-            self._parts.journal.undurable(),
-        )
-        seconds = self.state.kept_seconds + (self._speed.since_lap() if unread else 0)
-        known = self.state.but(kept_seconds=seconds)
+        reached, lines = self._steps.read_later(self.state), self._parts.journal.undurable()
         saved_at = self._schedule.committed_at
 
         def describe() -> CheckpointManifest | None:
-            state = known
-            for result in unread:
-                state, divergence = self._after(state, result)
-                if divergence:
-                    return None
+            if (state := reached()) is None:
+                return None
             return CheckpointManifest(
                 state=state,
                 time=time.time(),
@@ -312,7 +317,7 @@ class Loop:
 
         return describe
 
-    def _progress(self, result: StepResult, share: Share) -> Progress:
+    def _progress(self, result: StepResult) -> Progress:
         state, device, peak = self.state, self._world.device, self._parts.peak_tokens_per_second
         loss, grad_norm, underflow = result.read()
         step_seconds, tokens_per_second = self._speed.read()
@@ -331,14 +336,15 @@ class Loop:
             loss_scale=result.scale,
             grad_underflow_ratio=underflow,
             skips=state.numerics.skips,
+            verdicts=state.verdicts,
             layers=self._parts.layers.figures if self._parts.layers else None,
             tokens=state.tokens,
             tokens_per_second=tokens_per_second,
             step_seconds=step_seconds,
             mfu=tokens_per_second / peak if peak else None,
             kept_seconds=state.kept_seconds,
-            compute_seconds=self._compute.seconds(),
-            compute_tokens=share.token_count,
+            compute_seconds=self._steps.compute.seconds(),
+            compute_tokens=result.own_tokens,
             gpu_memory_peak_bytes=(
                 torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
             ),
@@ -379,7 +385,7 @@ class Loop:
         return evaluation
 
     def _count_targets(self, share: Share) -> int:
-        return self._agree(self._propose(share))[0]
+        return self._agree(self._propose(share)).targets
 
     def _save_if_best(self) -> None:
         """This can't be put off while storage is away: the next step changes the weights."""

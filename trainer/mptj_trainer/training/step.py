@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mptj_api.spec import compute_dtype
+from mptj_trainer.model.evidence import RowGradients
 from mptj_trainer.model.optimizer import Optimizer
 from mptj_trainer.model.precision import DTYPES
 from mptj_trainer.model.sharding import ShardedModel
@@ -25,10 +26,24 @@ class StepResult:
     targets: int
     tokens: int
     scale: float
+    own_tokens: int = 0
+    rows: Tensor | None = None
+    """This rank's alone: each row's summed loss, and the norm of its gradient."""
+    withheld: Tensor | None = None
+
+    @property
+    def was_withheld(self) -> bool:
+        """Waits for the GPU."""
+        return self.withheld is not None and bool(self.withheld)
+
+    def figures(self) -> Tensor:
+        """The loss and the gradient norm, on the device."""
+        return torch.stack([self.sums[0] / max(self.targets, 1), self.sums[1].sqrt() / self.scale])
 
     def sent_to_host(self) -> "StepResult":
         """One that can be read without a wait, once the device has come so far."""
-        return replace(self, sums=self.sums.to("cpu", non_blocking=True))
+        withheld = None if self.withheld is None else self.withheld.to("cpu", non_blocking=True)
+        return replace(self, sums=self.sums.to("cpu", non_blocking=True), withheld=withheld)
 
     def read(self) -> tuple[float, float, float | None]:
         """The loss, the gradient norm, and the share of underflow if sampled. Waits for the GPU."""
@@ -47,22 +62,45 @@ class Stepper:
     ) -> None:
         self._before_update = before_update
         self._sharded, self._optimizer, self._world = sharded, optimizer, world
+        self._row_gradients = RowGradients(sharded.blocks)
         # Embeddings are left out of the underflow sample: their unused rows are truly zero.
         in_blocks = {id(p) for block in sharded.blocks for p in block.parameters() if p.dim() > 1}
         self._sampled = {name for name, p in sharded.parameters.items() if id(p) in in_blocks}
 
     def train(
-        self, share: Share, *, targets: int, tokens: int, rate: float, scale: float, sample: bool
+        self,
+        share: Share,
+        *,
+        targets: int,
+        tokens: int,
+        rate: float,
+        scale: float,
+        sample: bool,
+        gate: Callable[[Tensor], Tensor] | None = None,
     ) -> StepResult:
-        """Take a step. `targets` and `tokens` are those of the global batch."""
+        """Take a step, unless `gate` withholds it for its loss and gradient norm.
+
+        `targets` and `tokens` are those of the global batch.
+        """
+        result = self.compute(share, targets, tokens, scale, sample=sample)
+        withheld = gate(result.figures()) if gate else None
+        self.update(result, rate, False if withheld is None else withheld)
+        return replace(result, withheld=withheld)
+
+    def compute(
+        self, share: Share, targets: int, tokens: int, scale: float, *, sample: bool
+    ) -> StepResult:
+        """A step's passes. `update` must follow."""
         world, sharded = self._world, self._sharded
         sums = torch.zeros(4, dtype=torch.float64, device=world.device)
-        passes = share.passes(world.device)
+        passes, rows = share.passes(world.device), []
         for index, batch in enumerate(passes):
             sharded.begin_pass(last=index == len(passes) - 1)
+            row_norms = self._row_gradients.begin_pass(batch[0])
             scaled_loss, loss_sum = sharded.objective(*batch, scale / max(targets, 1))
             scaled_loss.backward()
             sums[0] += loss_sum
+            rows.append(torch.stack([sharded.objective.row_losses, row_norms], 1))
             world.channel.tick()
         gradients = self._optimizer.take_gradients()
         replicas = world.size // sharded.shards
@@ -75,11 +113,15 @@ class Stepper:
         # Over the whole world and not the shards alone, so that replicas can't decide apart.
         if world.size > 1:
             dist.all_reduce(sums)
-        skip = ~sums[:2].sum().isfinite()
+        return StepResult(sums, targets, tokens, scale, share.token_count, torch.cat(rows))
+
+    def update(self, result: StepResult, rate: float, withhold: Tensor | bool) -> None:
+        """Apply the gradients if they are finite and not withheld, and let go of them."""
+        sums, scale = result.sums, result.scale
+        skip = ~sums[:2].sum().isfinite() | withhold
         self._before_update()
         self._optimizer.update(rate, scale, sums[1].sqrt() / scale, skip)
-        sharded.after_update()
-        return StepResult(sums, targets, tokens, scale)
+        self._sharded.after_update()
 
     def loss_sum(self, share: Share) -> Tensor:
         """This rank's summed loss. Call it within `ShardedModel.evaluating`."""

@@ -23,7 +23,7 @@ from mptj_trainer.data.files.splits import HELD_OUT_RECORD, held_out_files
 from mptj_trainer.data.findings import MAX_PLACES, Effect, Finding, first_few
 from mptj_trainer.data.sampling.mixture import WeightedSource, mixture_warnings
 from mptj_trainer.data.sampling.order import Holdout, mixed_rows, rows_drawn, whole_weights
-from mptj_trainer.data.sampling.rows import Rows, end_to_end
+from mptj_trainer.data.sampling.rows import RowOrigin, Rows, end_to_end
 from mptj_trainer.stores.folders import Folder
 
 _PLACES_IN_A_WARNING = 50
@@ -104,7 +104,8 @@ def open_corpus(
             reasons = [finding.describe(most=5) for finding in _findings(own.shards)]
             problem = f"{own.group.place} has no tokens to predict. Give it data that has some."
             raise BadInputError("\n".join([problem, *reasons]))
-        return Rows(own.count, own.read, spec.sequence_length, isolated, cache.local_path is None)
+        remote = cache.local_path is None
+        return Rows(own.count, own.read, spec.sequence_length, isolated, remote, own.origin)
 
     kept = [rows_of(own) for own in train]
     evals = {own.group.name: rows_of(own) for own in evaluation}
@@ -145,6 +146,14 @@ class _GroupRows:
         entry = 4 * (row - self._row_edges[index])
         start, end = self._cache.read(*self.shards[index], "index", entry, entry + 4).view("<u8")
         return self._cache.read(*self.shards[index], "rows", int(start), int(end))
+
+    def origin(self, row: int) -> RowOrigin:
+        first = last = bisect_right(self._row_edges, row) - 1
+        if row < self._row_edges[0]:
+            ends = row * self._length, (row + 1) * self._length
+            first, last = (bisect_right(self._token_edges, end) - 1 for end in ends)
+        shards = self.group.shards[first : last + 1]
+        return RowOrigin(self.group.place, [piece for shard in shards for piece in shard.pieces])
 
     def _stream(self, start: int, end: int) -> Words:
         parts = []

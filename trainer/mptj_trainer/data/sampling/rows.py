@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mptj_trainer.data.cache.blocks import Words
 from mptj_trainer.data.cache.packing import OPENS_CHAT, TOKEN_ID, UNTRAINED
+from mptj_trainer.data.files.opening import Piece
 
 IGNORED = -100
 """The target of a position that is not trained."""
@@ -33,6 +33,14 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class RowOrigin:
+    place: str
+    """How a message points to its source in the manifest."""
+    pieces: list[Piece]
+    """Its tokens come from some of these: the cache does not say which."""
+
+
+@dataclass(frozen=True)
 class Rows:
     """Rows that are read when they are asked for. It has no state, so threads may share it."""
 
@@ -41,12 +49,13 @@ class Rows:
     length: int
     isolated: bool
     remote: bool
+    origin: Callable[[int], RowOrigin] | None = None
 
     def __len__(self) -> int:
         return self.count
 
-    def subset(self, count: int, row_of: Callable[[int], int]) -> Self:
-        return replace(self, count=count, read=lambda index: self.read(row_of(index)))
+    def subset(self, count: int, row_of: Callable[[int], int]) -> "Rows":
+        return _drawn_from(self, count, lambda index: (self, row_of(index)))
 
     def batch(self, indices: Sequence[int] | NDArray[np.int64]) -> Batch:
         inputs = np.zeros((len(indices), self.length), np.int64)
@@ -85,8 +94,21 @@ def end_to_end(parts: Sequence[Rows]) -> Rows:
         return parts[0]
     edges = list(accumulate(map(len, parts), initial=0))
 
-    def read(row: int) -> Words:
+    def find(row: int) -> tuple[Rows, int]:
         index = bisect_right(edges, row) - 1
-        return parts[index].read(row - edges[index])
+        return parts[index], row - edges[index]
 
-    return replace(parts[0], count=edges[-1], read=read)
+    return _drawn_from(parts[0], edges[-1], find)
+
+
+def _drawn_from(like: Rows, count: int, find: Callable[[int], tuple[Rows, int]]) -> Rows:
+    def read(row: int) -> Words:
+        rows, index = find(row)
+        return rows.read(index)
+
+    def origin(row: int) -> RowOrigin:
+        rows, index = find(row)
+        assert rows.origin is not None
+        return rows.origin(index)
+
+    return replace(like, count=count, read=read, origin=origin)

@@ -1,0 +1,212 @@
+"""The steps that the device has been given, until the host has read what became of them."""
+
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mptj_api.protocol import Verdicts
+from mptj_api.spec import JobSpec
+from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.model.weights import seed_from
+from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.ranks.faults import DivergedError
+from mptj_trainer.ranks.world import World
+from mptj_trainer.training.feed import Share
+from mptj_trainer.training.layer_watch import LayerWatch
+from mptj_trainer.training.measurements import ComputeTimer, Speedometer
+from mptj_trainer.training.schedule import learning_rate
+from mptj_trainer.training.step import Stepper, StepResult
+from mptj_trainer.training.suspects.gate import Gate
+from mptj_trainer.training.suspects.replay import Replayer, Withheld
+
+
+@dataclass(frozen=True)
+class StepOrder:
+    step: int
+    batch: NDArray[np.int64]
+    """Its rows' numbers. Their tokens would hold pinned memory for as long as it is unread."""
+    targets: int
+    tokens: int
+    """Of the global batch, like `targets`."""
+    logged: bool
+
+
+@dataclass(frozen=True)
+class _Unread:
+    order: StepOrder
+    result: StepResult
+    buffers: dict[str, Tensor]
+    """As they were before the step, whose forward passes may change them."""
+
+
+class StepQueue:
+    """Without a replayer, no step is suspect. All ranks make the same calls."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        total_steps: int,
+        world: World,
+        sharded: ShardedModel,
+        stepper: Stepper,
+        layers: LayerWatch | None,
+        replayer: Replayer | None,
+    ) -> None:
+        self.speed = Speedometer()
+        self.compute = ComputeTimer(sharded.blocks, world.device)
+        self.last: StepResult | None = None
+        """The latest that was read."""
+        self._spec, self._total, self._world = spec, total_steps, world
+        self._stepper, self._layers, self._replayer = stepper, layers, replayer
+        self._buffers = sharded.buffers if replayer and sharded.buffers() else dict[str, Tensor]
+        self._gate = Gate(world.device)
+        self._unread: deque[_Unread] = deque()
+
+    def __len__(self) -> int:
+        return len(self._unread)
+
+    @property
+    def holds_a_suspect(self) -> bool:
+        """As far as this rank knows without waiting."""
+        return bool(self._unread) and self._gate.is_known_shut
+
+    def begin(self, state: RunState) -> None:
+        self._gate.open(state.recent)
+
+    def take(self, order: StepOrder, share: Share, state: RunState) -> None:
+        """`state` need not count the unread steps: a scale that adapts has none."""
+        buffers = {name: buffer.clone() for name, buffer in self._buffers().items()}
+        forgives = state.numerics.can_lower(self._spec.precision.loss_scale)
+        gate = partial(self._gate.withholds, forgives_overflow=forgives)
+        self._rewind(order.step, {}, self._world.rank)
+        with self._measuring(order), self.compute.timing() if order.logged else nullcontext():
+            result = self._stepper.train(
+                share,
+                targets=order.targets,
+                tokens=order.tokens,
+                rate=self._rate(order),
+                scale=state.numerics.scale,
+                sample=order.logged,
+                gate=gate if self._replayer else None,
+            )
+        self._unread.append(_Unread(order, result, buffers))
+
+    def read(self, state: RunState, *, replay: bool = True) -> tuple[RunState, Exception | None]:
+        """Wait for the device. Returns the state, and the error that ends the round, if any.
+
+        Without `replay`, withheld steps are left to the next round.
+        """
+        if not self._unread:
+            return state, None
+        self._unread[-1].result.read()
+        seconds = self.speed.lap(len(self), sum(each.order.tokens for each in self._unread))
+        state, error = state.but(kept_seconds=state.kept_seconds + seconds), None
+        behind: deque[StepOrder] = deque()
+        while self._unread and not error:
+            unread = self._unread.popleft()
+            if not unread.result.was_withheld:
+                state, error = self._count(state, unread.result, measured=unread.order.logged)
+            else:
+                behind.extendleft(each.order for each in reversed(self._unread))
+                self._unread.clear()
+                if not replay:
+                    self._rewind(unread.order.step, unread.buffers, self._world.rank)
+                    break
+                state, error = self._judge(state, unread)
+            if not self._unread:
+                self._gate.open(state.recent)
+                if behind and not error:
+                    order = behind.popleft()
+                    self.take(order, self._share(order), state)
+        self.speed.resume()
+        return state, error
+
+    def read_later(self, state: RunState) -> Callable[[], RunState | None]:
+        """For when the device has come so far. None if a step was withheld, or the run diverged."""
+        results = [each.result.sent_to_host() for each in self._unread]
+        seconds = state.kept_seconds + (self.speed.since_lap() if results else 0)
+
+        def read() -> RunState | None:
+            reached = state.but(kept_seconds=seconds)
+            for result in results:
+                reached, error = self._after(reached, result)
+                if error or result.was_withheld:
+                    return None
+            return reached
+
+        return read
+
+    def _judge(self, state: RunState, unread: _Unread) -> tuple[RunState, Exception | None]:
+        assert self._replayer
+        order = unread.order
+        rewind = partial(self._rewind, order.step, unread.buffers)
+        withheld = Withheld(
+            step=order.step,
+            share=self._share(order),
+            rate=self._rate(order),
+            sample=order.logged,
+            result=unread.result,
+            limits=state.recent.limits(),
+            rewind=rewind,
+        )
+        judged, counts = self._replayer.judge(withheld), dict(state.verdicts or Verdicts())
+        counts[judged.verdict] += 1
+        state = state.but(verdicts=Verdicts(**counts))
+        if judged.fault:
+            rewind(self._world.rank)
+            return state, judged.fault
+        measured = order.logged or not judged.result.figures().isfinite().all()
+        return self._count(
+            state, judged.result, measured=measured, spike=judged.spike, left_out=judged.left_out
+        )
+
+    def _count(
+        self, state: RunState, result: StepResult, *, measured: bool, **judged: bool
+    ) -> tuple[RunState, Exception | None]:
+        state, error = self._after(state, result, **judged)
+        self.last = result
+        if measured and self._layers and not error:
+            state = self._layers.after_step(state, result.scale)
+        return state, error
+
+    def _after(
+        self, state: RunState, result: StepResult, *, spike: bool = False, left_out: bool = False
+    ) -> tuple[RunState, DivergedError | None]:
+        """The state after one more step, and what went wrong if the run has diverged."""
+        loss, grad_norm, _ = result.read()
+        numerics = state.numerics.after(loss, grad_norm, self._spec.precision.loss_scale)
+        state = state.but(
+            step=state.step + 1,
+            numerics=state.numerics.after_left_out() if left_out else numerics,
+            recent=state.recent.after(loss, grad_norm, spike=spike),
+            tokens=state.tokens + result.tokens,
+        )
+        what = state.numerics.divergence(state.step, self._total, loss=loss)
+        return state, DivergedError(what) if what else None
+
+    def _share(self, order: StepOrder) -> Share:
+        assert self._replayer
+        return self._replayer.feed.share(order.batch, self._world.rank)
+
+    def _rate(self, order: StepOrder) -> float:
+        return learning_rate(self._spec.training, order.step, self._total)
+
+    def _measuring(self, order: StepOrder) -> AbstractContextManager[None]:
+        return self._layers.measuring() if order.logged and self._layers else nullcontext()
+
+    def _rewind(self, step: int, buffers: dict[str, Tensor], rank: int) -> None:
+        """Set what a step's passes on a rank depend on, besides weights and rows."""
+        for name, buffer in self._buffers().items() if buffers else ():
+            buffer.copy_(buffers[name])
+        # Unlike `torch.manual_seed`, which formats a traceback for each kind of device not in use.
+        seed = seed_from(self._spec.training.seed, step, rank)
+        torch.default_generator.manual_seed(seed)
+        if self._world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)

@@ -1,0 +1,1 @@
+"""Suspect steps: withheld on the device, replayed, compared, and explained."""

@@ -1,0 +1,106 @@
+"""`suspects/` in the output folder: the one place for the text of a suspect step's rows."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from transformers import PreTrainedTokenizerBase
+
+from mptj_api import uris
+from mptj_api.protocol import SuspectStep
+from mptj_api.wire import Record
+from mptj_trainer.data import IGNORED, Rows
+from mptj_trainer.output.stored import Stored, write_record
+from mptj_trainer.ranks.world import World
+from mptj_trainer.stores.folders import Folder
+from mptj_trainer.training.suspects.explanation import RowFigures
+
+_WRITE_SECONDS = 1
+"""How long training waits for storage to take a case."""
+_FILES_SHOWN = 100
+
+
+class ShownRow(Record):
+    """Figures that are not finite are left out."""
+
+    row: int
+    stands_out: bool
+    targets: int
+    loss: float | None
+    gradient_ratio: float | None
+    source: str
+    files: list[str]
+    more_files: int | None
+    text: str
+
+
+class Case(Stored):
+    step: int
+    verdict: str
+    message: str
+    module: str | None
+    rows: list[ShownRow]
+
+
+def case_name(step: int) -> str:
+    return f"suspects/step-{step:08d}.json"
+
+
+def _finite(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+class Casebook:
+    """The lead writes, on a thread of its own, so that storage that is away holds up no step."""
+
+    def __init__(
+        self, world: World, output: Folder, rows: Rows, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        self._world, self._output, self._rows, self._tokenizer = world, output, rows, tokenizer
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="casebook")
+        self._writing: Future[None] | None = None
+
+    def add(self, suspect: SuspectStep, rows: list[RowFigures], module: str | None) -> None:
+        if self._world.is_lead:
+            self._writing = self._writer.submit(self._write, suspect, rows, module)
+            wait([self._writing], _WRITE_SECONDS)
+
+    def wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _write(self, suspect: SuspectStep, rows: list[RowFigures], module: str | None) -> None:
+        name = case_name(suspect.step)
+        try:
+            case = Case(
+                step=suspect.step,
+                verdict=suspect.verdict,
+                message=suspect.message,
+                module=module,
+                rows=[self._show(row) for row in rows],
+            )
+            write_record(case, self._output, name)
+        except Exception as error:  # No run is to end for want of an explanation.
+            self._world.warn(f"{name} could not be written: {type(error).__name__}.")
+
+    def _show(self, figures: RowFigures) -> ShownRow:
+        batch = self._rows.batch([figures.row])
+        tokens = [*batch.inputs[0, : batch.tokens], batch.targets[0, batch.tokens - 1]]
+        known = len(self._tokenizer)  # Files of tokens need not be this tokenizer's.
+        assert self._rows.origin is not None
+        origin = self._rows.origin(figures.row)
+        files = [
+            uris.redact(piece.file.uri)
+            + f", bytes {piece.start} to {piece.end}" * (not piece.whole)
+            for piece in origin.pieces
+        ]
+        return ShownRow(
+            row=figures.row,
+            stands_out=figures.stands_out,
+            targets=figures.targets,
+            loss=_finite(figures.loss),
+            gradient_ratio=_finite(figures.gradient),
+            source=origin.place,
+            files=files[:_FILES_SHOWN],
+            more_files=len(files[_FILES_SHOWN:]) or None,
+            text=str(self._tokenizer.decode([int(t) for t in tokens if IGNORED < t < known])),
+        )

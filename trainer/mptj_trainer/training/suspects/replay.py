@@ -1,0 +1,159 @@
+"""Doing a withheld step again, on other ranks and on its own, and acting on what comes out."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mptj_api.protocol import SuspectStep
+from mptj_trainer.data import IGNORED
+from mptj_trainer.model.evidence import Excess, ModuleRanges
+from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.ranks.faults import PeerAtFaultError, WrongResultError
+from mptj_trainer.ranks.world import World
+from mptj_trainer.training.feed import Feed, Share
+from mptj_trainer.training.step import Stepper, StepResult
+from mptj_trainer.training.suspects import explanation
+from mptj_trainer.training.suspects.attempts import Attempt, culprit
+from mptj_trainer.training.suspects.casebook import Casebook, case_name
+
+_TRIES = 2
+
+
+@dataclass(frozen=True)
+class Withheld:
+    step: int
+    share: Share
+    rate: float
+    sample: bool
+    result: StepResult
+    limits: tuple[float, float]
+    rewind: Callable[[int], None]
+    """Puts buffers and dropout as they were, for the share of the given rank."""
+
+
+@dataclass(frozen=True)
+class Judgement:
+    result: StepResult
+    verdict: str
+    spike: bool
+    """The result is finite, and above a limit."""
+    left_out: bool
+    fault: Exception | None
+    """A rank errs every time. The step is not taken, and the round is to end with this."""
+
+
+@dataclass(frozen=True)
+class Replayer:
+    """All ranks make the same calls at the same steps."""
+
+    world: World
+    sharded: ShardedModel
+    stepper: Stepper
+    feed: Feed
+    casebook: Casebook
+    measuring: Callable[[], AbstractContextManager[None]]
+    compiled: bool
+    skips_spikes: bool
+
+    def judge(self, withheld: Withheld) -> Judgement:
+        """Only an attempt on the step's own ranks is applied: it alone adds up in the same order,
+        so that the run is the undisturbed one to the bit."""
+        attempts = [self._gather(withheld.result, shift=0)]
+        for tries_left in reversed(range(_TRIES)):
+            elsewhere, excess = self._on_other_ranks(withheld)
+            with self.measuring():
+                result = self._compute(withheld, withheld.share, self.world.rank)
+                attempts += [elsewhere, here := self._gather(result, shift=0)]
+                settled, rank = here.agrees_with(elsewhere), culprit(attempts)
+                totals = here.totals.tolist()
+                spike = math.isfinite(sum(totals)) and any(map(_above, totals, withheld.limits))
+                left_out = spike and (self.skips_spikes or not settled)
+                unhealed = not settled and rank is not None and self.world.size > 1
+                again = not settled and tries_left > 0
+                self.stepper.update(result, withheld.rate, left_out or unhealed or again)
+            if settled:
+                break
+        self.world.confirm()  # A failed collective gives rubbish too, and that is no rank's fault.
+        symptom = explanation.describe_symptom(attempts[0].totals, withheld.limits)
+        opening = f"Step {withheld.step} was withheld, since {symptom}."
+        if unhealed:
+            message = f"{opening} Rank {rank} keeps getting other results than its peers do."
+            error = WrongResultError if rank == self.world.rank else PeerAtFaultError
+            return Judgement(result, "hardware", spike, left_out, error(message))
+        rows = explanation.worst_rows(withheld.share.batch, here.rows, self._targets(withheld))
+        verdict, worker, words = explanation.verdict_on(here.totals, rows), None, [opening]
+        healed = settled and not all(map(here.agrees_with, attempts))
+        if healed:
+            verdict, worker = "hardware", self._worker_of(rank)
+            where = "an unknown GPU" if rank is None else f"rank {rank}"
+            words.append(f"A replay disagreed: {where} computed a wrong result, now healed.")
+        elif settled:
+            words.append("It repeats, so the hardware is not at fault.")
+        else:
+            verdict = "unexplained"
+            words.append("Each replay gave another result, and no one rank is behind that.")
+        if healed and not (spike or here.totals.isinf().any()):
+            rows, excess = [], None
+        else:
+            words.append(explanation.describe_findings(rows, excess))
+            words.append(self._outcome(here.totals, left_out=left_out))
+            words.append(f"Its rows are in {case_name(withheld.step)} in the output folder.")
+        message = " ".join(words)
+        suspect = SuspectStep(step=withheld.step, verdict=verdict, message=message, worker=worker)
+        self.casebook.add(suspect, rows, excess.module if excess else None)
+        self.world.channel.send(suspect=suspect)
+        return Judgement(result, verdict, spike, left_out, None)
+
+    def _on_other_ranks(self, withheld: Withheld) -> tuple[Attempt, Excess | None]:
+        """On another worker, if there is one. Shares stay whole, as FP8's scales span a pass."""
+        world, ranges = self.world, ModuleRanges(self.sharded, compiled=self.compiled)
+        shift = world.local_size if world.size > world.local_size else 1
+        owner = (world.rank + shift) % world.size
+        share = self.feed.share(withheld.share.batch, owner)
+        with ranges.watching():
+            result = self._compute(withheld, share, owner)
+        self.stepper.update(result, withheld.rate, True)
+        tables = self._from_all(ranges.table(len(share.batch[owner :: world.size])))
+        return self._gather(result, shift), ranges.first_excess(tables)
+
+    def _compute(self, withheld: Withheld, share: Share, owner: int) -> StepResult:
+        withheld.rewind(owner)
+        first = withheld.result
+        return self.stepper.compute(
+            share, first.targets, first.tokens, first.scale, sample=withheld.sample
+        )
+
+    def _gather(self, result: StepResult, shift: int) -> Attempt:
+        assert result.rows is not None
+        rows = self._from_all(result.rows.cpu()).double().roll(shift, 0)
+        totals = result.figures().cpu().nan_to_num(math.inf, math.inf)
+        return Attempt(totals, rows.nan_to_num(math.inf, math.inf), shift)
+
+    def _targets(self, withheld: Withheld) -> Tensor:
+        return self._from_all((withheld.share.targets != IGNORED).sum(2).flatten())
+
+    def _from_all(self, own: Tensor) -> Tensor:
+        parts = [own.clone() for _ in range(self.world.size)]
+        dist.all_gather(parts, own)
+        return torch.stack(parts)
+
+    def _worker_of(self, rank: int | None) -> int | None:
+        if rank is None:
+            return 0 if self.world.size == self.world.local_size else None
+        return rank // self.world.local_size
+
+    def _outcome(self, totals: Tensor, *, left_out: bool) -> str:
+        if totals.isinf().any():
+            return "It is skipped. If that goes on, see precision.fallback."
+        if left_out:
+            return "It is left out."
+        return "It is applied. To leave such steps out, set training.spikes to skip."
+
+
+def _above(value: float, limit: float) -> bool:
+    return value > limit
