@@ -927,7 +927,7 @@ spec:
                     type:
                       description: '`Running`, `Succeeded`, `Failed`, `FullSize`,
                         `Reachable`, `StorageAvailable`, `Optimised`, `Snapshots`,
-                        `UpToDate` or `Understood`.'
+                        `EvenPace`, `UpToDate` or `Understood`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -1247,7 +1247,8 @@ spec:
                       type: string
                     type: array
                   faultyNodes:
-                    description: 'Nodes to stay off: a GPU there is missing or broken.'
+                    description: 'Nodes to stay off: a GPU there is missing, is broken
+                      or computes wrongly.'
                     items:
                       type: string
                     type: array
@@ -1277,6 +1278,28 @@ spec:
                       - until
                       type: object
                     type: array
+                  wrongResults:
+                    additionalProperties:
+                      format: date-time
+                      type: string
+                    description: 'By node: when it computed a step wrongly. It is
+                      left the second time.'
+                    type: object
+                  slowNodes:
+                    description: Those of replaced stragglers. The job stays off them
+                      if there are others.
+                    items:
+                      type: string
+                    type: array
+                  stragglersReplaced:
+                    description: Since all workers last kept pace, an hour or more
+                      after the last replacement.
+                    type: integer
+                  noSuccessorUntil:
+                    format: date-time
+                    type: string
+                    description: No pod is started in a straggler's place until then,
+                      since the last came to nothing.
                 type: object
               totals:
                 description: Counters. They never go down, not even when steps are
@@ -1397,6 +1420,13 @@ spec:
                   snapshots:
                     type: boolean
                     description: '`spec.recovery.snapshots` when the round began.'
+                  preflight:
+                    type: boolean
+                    description: '`spec.recovery.preflight` when the round began.'
+                  replacesStragglers:
+                    description: The workers are told that one whom the preflight
+                      finds slow would be replaced.
+                    type: boolean
                   knownCheckpoint:
                     type: object
                     description: The last checkpoint when the round began, which it
@@ -1434,6 +1464,68 @@ spec:
                   outages:
                     description: How often it has had to wait for storage.
                     type: integer
+                  suspectStepsTold:
+                    description: How many suspect steps have been posted as Events.
+                    type: integer
+                  lastSuspectStep:
+                    type: integer
+                    description: The latest that was posted, or held against a node.
+                  wrongWorkers:
+                    description: Those whose node has computed a second step wrongly.
+                    items:
+                      description: The best explanation so far of why a round is ending.
+                      properties:
+                        ending:
+                          description: The reason and the message.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        worker:
+                          description: The pod that it comes from.
+                          type: string
+                        node:
+                          description: That pod's node.
+                          type: string
+                      required:
+                      - ending
+                      type: object
+                    type: array
+                  straggler:
+                    description: The worker that has been much slower than its peers
+                      at each of the latest looks.
+                    properties:
+                      worker:
+                        description: The pod's name.
+                        type: string
+                      node:
+                        description: Where it runs.
+                        type: string
+                      since:
+                        description: The first of those looks.
+                        format: date-time
+                        type: string
+                      looks:
+                        description: How many there have been.
+                        type: integer
+                      step:
+                        description: The latest logged step in the last of them.
+                        type: integer
+                      slowdown:
+                        type: number
+                        description: Its compute time over its peers'. Absent until
+                          it has been slow for long enough to count.
+                      successor:
+                        type: integer
+                        description: The serial of the pod that is to take its place.
+                      successorSince:
+                        format: date-time
+                        type: string
+                        description: When that was asked for.
+                    required:
+                    - worker
+                    - node
+                    - since
+                    - step
+                    type: object
                   cause:
                     description: The best explanation so far of why a round is ending.
                     properties:

@@ -8,7 +8,9 @@ from mptj_api.reasons import Reason
 
 _FATAL = (Reason.BAD_INPUT, Reason.STORAGE_FULL, Reason.STORAGE_UNAVAILABLE)
 TAKEN_AWAY = (Reason.EVICTED_FOR_USAGE, Reason.PREEMPTED, Reason.EVICTED, Reason.POD_DELETED)
-PLANNED = (*TAKEN_AWAY, Reason.SUSPENDED, Reason.SCALED, Reason.STOPPED)
+PLANNED = (*TAKEN_AWAY, Reason.SUSPENDED, Reason.SCALED, Reason.STRAGGLER, Reason.STOPPED)
+NODE_FAULTS = (Reason.GPU_FAULT, Reason.WRONG_RESULT)
+"""Those for which a node is banned."""
 COUNTED = (
     Reason.CRASHED,
     Reason.STALLED,
@@ -21,8 +23,7 @@ _ROWS: tuple[tuple[Reason, ...], ...] = (
     (Reason.COMPLETED,),
     _FATAL,
     *((reason,) for reason in PLANNED),
-    (Reason.NODE_LOST, Reason.GPU_FAULT, Reason.WRONG_RESULT),
-    (Reason.STRAGGLER,),
+    (Reason.NODE_LOST, *NODE_FAULTS),
     (Reason.OUT_OF_MEMORY,),
     (Reason.DIVERGED,),
     (Reason.CRASHED, Reason.STALLED, Reason.UNREACHABLE, Reason.UNKNOWN),

@@ -2,81 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import partial
 from typing import Literal
 
-from pydantic import Field
-
 from mptj_api import causes
 from mptj_api.causes import Outcome
+from mptj_api.ledger import Ban as Ban
+from mptj_api.ledger import Ledger as Ledger
 from mptj_api.omissions import Omissions
 from mptj_api.protocol import Ending, Remedies, Setup, tidy_message
 from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
-from mptj_api.wire import Record
 
 MAX_BACKOFF_SECONDS = 300
 MAX_GPU_FAULTS = 8
 """GPU faults on so many nodes, with no progress, and the nodes are no longer the likely cause."""
 MAX_PARTITIONS = 20
 """Rounds in a row, with no progress, whose workers can't reach each other: an hour's worth."""
+MAX_STRAGGLERS = 3
+"""So many replaced in a row, and the slowness is not likely to be the nodes'."""
+IF_ALL_COMPUTE_WRONGLY = (
+    "If many nodes do, suspect the image, the driver or a model whose steps don't repeat. "
+    "recovery.preflight: false and training.spikes: ignore turn the checks off."
+)
 _FREE_RETRIES = 2
 _NODES_REMEMBERED = 32
 _STEPS_APART = 2
 """How far apart the workers of a round that has stalled may be."""
-
-
-class Ban(Record):
-    """A node that the job stays off for now."""
-
-    node: str
-    """Its name."""
-    reason: str
-    """Why."""
-    since: datetime | None = None
-    """When the fault was seen."""
-    until: datetime
-    """When it may be tried again."""
-
-
-class Ledger(Record):
-    """What the policy remembers from round to round."""
-
-    failures: int = 0
-    """Faults that count toward `maxFailures`, since the last progress."""
-    gpu_faults: int = 0
-    """GPU faults since the last progress, less those of a node that was tried again."""
-    gpu_fault_nodes: list[str] = Field(default_factory=list)
-    """The node of each, with those that were tried again."""
-    partitions: int = 0
-    """Rounds since the last progress whose workers could not reach each other."""
-    rounds_without_progress: int = 0
-    """Rounds in a row that saved nothing new; the back-off grows with it."""
-    best_checkpoint_step: int = 0
-    """A checkpoint or snapshot beyond this step is progress."""
-    patient_until_step: int = 0
-    """Up to here a pause may last the whole stall timeout, since a round was ended for less."""
-    remedies: Remedies = Field(default_factory=Remedies)
-    omissions: Omissions = Field(default_factory=Omissions)
-    pool: str | None = None
-    """The pool that the remedies were found in."""
-    out_of_memory_workers: int | None = None
-    """The size of the last round that ran out of memory."""
-    suspect_nodes: list[str] = Field(default_factory=list)
-    """Nodes that were once the first to fail."""
-    broken_link_nodes: list[str] = Field(default_factory=list)
-    """Nodes that could not reach a peer."""
-    avoided_nodes: list[str] = Field(default_factory=list)
-    """Nodes to stay off if there are others: lost or cut off once, or twice the first to fail."""
-    faulty_nodes: list[str] = Field(default_factory=list)
-    """Nodes to stay off: a GPU there is missing or broken."""
-    bans: list[Ban] = Field(default_factory=list)
-    """For how long to stay off those, and off nodes that were cut off twice."""
-
-    @property
-    def banned_nodes(self) -> list[str]:
-        return list(dict.fromkeys([*self.faulty_nodes, *(ban.node for ban in self.bans)]))
 
 
 @dataclass(frozen=True)
@@ -89,6 +41,12 @@ class Decision:
     delay_seconds: float = 0
     leave_nodes: frozenset[str] = frozenset()
     """Workers on these nodes are to be replaced."""
+    leave_workers: frozenset[str] = frozenset()
+    """And these, though others on their nodes stay."""
+
+
+def replaces_stragglers(spec: JobSpec, ledger: Ledger) -> bool:
+    return spec.recovery.stragglers != "report" and ledger.stragglers_replaced < MAX_STRAGGLERS
 
 
 def reconsider(ledger: Ledger, pool: str, nodes: Sequence[str]) -> Ledger:
@@ -155,7 +113,7 @@ def _respond(
         case Reason.STORAGE_UNAVAILABLE:
             advice = "When storage is back, run the job again: it resumes from its last checkpoint."
             return Decision("fail", cause, advice, ledger)
-        case Reason.NODE_LOST | Reason.GPU_FAULT:
+        case Reason.NODE_LOST | Reason.GPU_FAULT | Reason.WRONG_RESULT:
             return _leave_broken_nodes(ledger, cause, outcomes)
         case Reason.UNREACHABLE:
             return _leave_cut_off_workers(ledger, cause, outcomes)
@@ -175,7 +133,7 @@ def _respond(
             remedies = ledger.remedies.but(unstaged_saves=frugal)
             return _count_failure(spec, ledger.but(remedies=remedies), cause)
         case _:
-            return _retry(ledger, cause, "Training goes on in the next round.")
+            return _go_on(spec, ledger, cause, outcomes)
 
 
 def _note_progress(ledger: Ledger, checkpoint_step: int) -> Ledger:
@@ -209,23 +167,48 @@ def _remember(nodes: list[str], more: frozenset[str]) -> list[str]:
 
 
 def _leave_broken_nodes(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
-    def nodes(reason: Reason) -> frozenset[str]:
-        return frozenset(o.node for o in outcomes if o.node and o.ending.reason is reason)
+    def nodes(*reasons: Reason) -> frozenset[str]:
+        return frozenset(o.node for o in outcomes if o.node and o.ending.reason in reasons)
 
-    lost, faulty = nodes(Reason.NODE_LOST), nodes(Reason.GPU_FAULT)
-    is_news = cause.ending.reason is Reason.GPU_FAULT and cause.node not in ledger.gpu_fault_nodes
+    lost, faulty = nodes(Reason.NODE_LOST), nodes(*causes.NODE_FAULTS)
+    is_fault = cause.ending.reason in causes.NODE_FAULTS
+    is_news = is_fault and cause.node not in ledger.gpu_fault_nodes
     ledger = ledger.but(
         avoided_nodes=_remember(ledger.avoided_nodes, lost),
         faulty_nodes=_remember(ledger.faulty_nodes, faulty),
         gpu_faults=ledger.gpu_faults + is_news,
         gpu_fault_nodes=[*ledger.gpu_fault_nodes, *sorted(faulty)][-_NODES_REMEMBERED:],
     )
-    nowhere_else = cause.ending.reason is Reason.GPU_FAULT and not cause.node
-    if nowhere_else or ledger.gpu_faults >= MAX_GPU_FAULTS:
-        advice = "No working GPU was found. Check the driver, and that it suits the image's CUDA."
-        return Decision("fail", cause, advice, ledger)
+    if (is_fault and not cause.node) or ledger.gpu_faults >= MAX_GPU_FAULTS:
+        return Decision("fail", cause, _advice_for_no_sound_node(cause), ledger)
     where = ", ".join(sorted(lost | faulty)[:3])
     return _retry(ledger, cause, f"Replacing the workers on {where}.", lost | faulty)
+
+
+def _advice_for_no_sound_node(cause: Outcome) -> str:
+    if cause.ending.reason is not Reason.WRONG_RESULT:
+        return "No working GPU was found. Check the driver, and that it suits the image's CUDA."
+    if cause.node:
+        return f"No node that computes rightly was found. {IF_ALL_COMPUTE_WRONGLY}"
+    return (
+        "This machine computes wrongly. Have its hardware tested, and run the job again on "
+        "another machine or without that GPU: it resumes from its last checkpoint."
+    )
+
+
+def _go_on(spec: JobSpec, ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
+    """After a planned stop, whichever it was, without the workers that were found slow."""
+    slow = [o for o in outcomes if o.node and o.ending.reason is Reason.STRAGGLER]
+    slow = [o for o in slow if not o.ending.echo]
+    if not (slow and replaces_stragglers(spec, ledger)):
+        return _retry(ledger, cause, "Training goes on in the next round.")
+    ledger = ledger.but(
+        slow_nodes=_remember(ledger.slow_nodes, frozenset(o.node for o in slow)),
+        stragglers_replaced=ledger.stragglers_replaced + 1,
+    )
+    workers = frozenset(o.worker for o in slow)
+    decision = _retry(ledger, cause, f"Replacing {', '.join(sorted(workers)[:3])}.")
+    return replace(decision, leave_workers=workers)
 
 
 def _leave_cut_off_workers(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, Self, TypeVar
 from pydantic import Field, WithJsonSchema
 
 from mptj_api.layers import LayerFigures
+from mptj_api.ledger import Ledger
 from mptj_api.protocol import Ending, LiveSettings, Progress, Saved, Setup, Skips, Verdicts
-from mptj_api.recovery import Ledger
 from mptj_api.spec import Mode
 from mptj_api.usage import Usage
 from mptj_api.wire import Record
@@ -41,7 +41,7 @@ class Condition(Record):
 
     type: str
     """`Running`, `Succeeded`, `Failed`, `FullSize`, `Reachable`, `StorageAvailable`, `Optimised`,
-    `Snapshots`, `UpToDate` or `Understood`."""
+    `Snapshots`, `EvenPace`, `UpToDate` or `Understood`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -219,6 +219,27 @@ class Cause(Record):
     """That pod's node."""
 
 
+class Straggler(Record):
+    """The worker that has been much slower than its peers at each of the latest looks."""
+
+    worker: str
+    """The pod's name."""
+    node: str
+    """Where it runs."""
+    since: datetime
+    """The first of those looks."""
+    looks: int = 1
+    """How many there have been."""
+    step: int
+    """The latest logged step in the last of them."""
+    slowdown: float | None = None
+    """Its compute time over its peers'. Absent until it has been slow for long enough to count."""
+    successor: int | None = None
+    """The serial of the pod that is to take its place."""
+    successor_since: datetime | None = None
+    """When that was asked for."""
+
+
 class CurrentRound(Record):
     """A round that has begun and has not been judged."""
 
@@ -232,6 +253,10 @@ class CurrentRound(Record):
     """`spec.workers` when the round began."""
     snapshots: bool | None = None
     """`spec.recovery.snapshots` when the round began."""
+    preflight: bool | None = None
+    """`spec.recovery.preflight` when the round began."""
+    replaces_stragglers: bool = False
+    """The workers are told that one whom the preflight finds slow would be replaced."""
     known_checkpoint: Annotated[Saved, _OPAQUE] | None = None
     """The last checkpoint when the round began, which it must find in the output folder."""
     known_snapshot: Annotated[Saved, _OPAQUE] | None = None
@@ -250,6 +275,13 @@ class CurrentRound(Record):
     """Those of the trainer's that have been posted as Events."""
     outages: int = 0
     """How often it has had to wait for storage."""
+    suspect_steps_told: int = 0
+    """How many suspect steps have been posted as Events."""
+    last_suspect_step: int | None = None
+    """The latest that was posted, or held against a node."""
+    wrong_workers: list[Cause] = Field(default_factory=list)
+    """Those whose node has computed a second step wrongly."""
+    straggler: Straggler | None = None
     cause: Cause | None = None
     ending_since: datetime | None = None
     """When a cause was first seen."""
@@ -427,6 +459,20 @@ class JobStatus(Record):
         return self.but(
             totals=self.totals.but(steps_redone=redone), last_snapshot=None if is_lost else snapshot
         )
+
+    @property
+    def successor(self) -> int | None:
+        """The serial of the pod beyond `spec.workers` that is to take a straggler's place."""
+        straggler = self.current.straggler if self.current else None
+        return straggler.successor if straggler else None
+
+    @property
+    def ruled_out_nodes(self) -> list[str]:
+        """For a pod that is made now. A successor on a slow node would be of no use."""
+        ledger, straggler = self.recovery, self.current.straggler if self.current else None
+        is_successor = straggler and straggler.successor is not None
+        slow = [straggler.node, *ledger.slow_nodes] if straggler and is_successor else []
+        return list(dict.fromkeys([*ledger.banned_nodes, *slow]))
 
     @property
     def kept_step(self) -> int:

@@ -6,7 +6,18 @@ tests/trainer/agent/test_stand_in_contract.py holds them to what the real one do
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from mptj_api.protocol import Activity, Ending, Progress, Report, Roster, Saved, Setup, StorageWait
+from mptj_api.protocol import (
+    MAX_SUSPECT_STEPS,
+    Activity,
+    Ending,
+    Progress,
+    Report,
+    Roster,
+    Saved,
+    Setup,
+    StorageWait,
+    SuspectStep,
+)
 from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec, Mode
 from mptj_api.spec.job import DEFAULT_STORAGE_TIMEOUT_SECONDS
@@ -27,6 +38,10 @@ class Run:
     storage_away_since: float | None = None
     broken_links: set[frozenset[str]] = field(default_factory=set)
     """Pairs of nodes between which nothing passes."""
+    slowdowns: dict[str, float] = field(default_factory=dict)
+    """By node: how many times as long its workers compute."""
+    tokens: dict[int, int] = field(default_factory=dict)
+    """By rank, where it is not 100. Compute time follows it."""
 
     def __post_init__(self) -> None:
         self.last_step = self.spec.training.steps or 1
@@ -87,6 +102,14 @@ class Run:
         if culprit.busy:
             culprit.end(reason, now, message)
             self.break_peers(culprit, now)
+
+    def suspect(self, witness: "Agent", verdict: str, culprit: "Agent | None" = None) -> None:
+        """All workers of the witness's round judge their last step."""
+        place = culprit and culprit.roster.rank
+        step = SuspectStep(step=witness.report.step, verdict=verdict, message="Why.", worker=place)
+        for agent in self._worlds().get(witness.rendezvous, []):
+            judged = [*(agent.report.suspect_steps or ()), step]
+            agent.report = agent.report.but(suspect_steps=judged[-MAX_SUSPECT_STEPS:])
 
     def break_peers(self, culprit: "Agent", now: float) -> None:
         for agent in self._worlds().get(culprit.rendezvous, []):
@@ -174,6 +197,7 @@ class Agent:
             resumed_from_step=step - 1,
             total_steps=self.run.last_step,
         )
+        tokens = self.run.tokens.get(self.roster.rank, 100)
         progress = Progress(
             step=step,
             total_steps=self.run.last_step,
@@ -182,6 +206,8 @@ class Agent:
             tokens_per_second=5000,
             step_seconds=0.2,
             kept_seconds=step * 0.01,
+            compute_seconds=0.0003 * tokens * self.run.slowdowns.get(self.node, 1),
+            compute_tokens=tokens if self.takes_settings else None,
         )
         self.report = self.report.but(
             activity=Activity.TRAINING,

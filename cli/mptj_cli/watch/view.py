@@ -30,6 +30,7 @@ _REASON_COLORS: dict[str, str] = {
     Reason.COMPLETED: "green",
     **dict.fromkeys((Reason.SCALED, Reason.SUSPENDED, Reason.STOPPED), "blue"),
     **dict.fromkeys((Reason.EVICTED, Reason.PREEMPTED, Reason.POD_DELETED), "yellow"),
+    Reason.STRAGGLER: "yellow",
 }
 
 

@@ -1,7 +1,9 @@
 """Between rounds: find a pool with room, and begin a round there or give the pods back."""
 
+from mptj_api.causes import NODE_FAULTS
 from mptj_api.protocol import LiveSettings
 from mptj_api.reasons import Reason
+from mptj_api.recovery import IF_ALL_COMPUTE_WRONGLY
 from mptj_api.status import Phase, Placement
 from mptj_operator.planning import (
     flavors,
@@ -76,7 +78,15 @@ def _let_go(draft: Draft) -> bool:
 
 def _fail_for_gpus(draft: Draft) -> None:
     nodes = ", ".join(draft.status.recovery.faulty_nodes[-5:])
-    last = next((r for r in reversed(draft.status.rounds) if r.reason == Reason.GPU_FAULT), None)
+    last = next((r for r in reversed(draft.status.rounds) if r.reason in NODE_FAULTS), None)
+    if last and last.reason == Reason.WRONG_RESULT:
+        message = (
+            f"Every node of the job's pools has computed wrongly, or has a faulty GPU: {nodes}. "
+            f"Have them tested, then run the job again. {last.message[:400]} "
+            + IF_ALL_COMPUTE_WRONGLY
+        )
+        draft.finish(Phase.FAILED, last.reason, message)
+        return
     message = (
         f"Every node of the job's pools has a missing or faulty GPU: {nodes}. Check the driver and "
         f"the device plugin, then run the job again. {last.message if last else ''}"

@@ -21,6 +21,7 @@ from mptj_operator.planning import (
     rounds,
     scale_ups,
     snapshots,
+    successors,
 )
 from mptj_operator.planning.draft import Draft, after, with_condition
 from mptj_operator.planning.nodes import bans
@@ -105,7 +106,9 @@ def _during_round(draft: Draft) -> None:
         rounds.ask_to_stop(draft, Reason.SUSPENDED, "spec.suspend is set.")
         draft.retire(*replicas.spares(draft))
     elif draft.status.current and not (draft.status.current.cause or progress.storage_away(draft)):
-        resize.resize(draft)
+        successors.replace_straggler(draft)
+        if not draft.status.current.cause:
+            resize.resize(draft)
     scale_ups.remember(draft)
     edits.tell(draft)
     rounds.describe(draft)

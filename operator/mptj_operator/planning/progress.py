@@ -37,6 +37,9 @@ def storage_away(draft: Draft) -> str:
 
 def without_progress(status: JobStatus) -> JobStatus:
     """Status less what changes with every step. A difference only in that can wait."""
+    current = status.current
+    watched = current.straggler if current else None
+    found = watched if watched and watched.slowdown else None
     return status.but(
         progress=status.progress and JobProgress(),
         activity=None,
@@ -44,7 +47,7 @@ def without_progress(status: JobStatus) -> JobStatus:
         usage=Usage(gpus=dict.fromkeys(status.usage.gpus, 0)),
         totals=Totals(rounds=status.totals.rounds),
         clocks=status.clocks.but(kept_seconds=0),
-        current=status.current and status.current.but(step=None),
+        current=current and current.but(step=None, straggler=found),
     )
 
 

@@ -8,7 +8,7 @@ from mptj_api.protocol import Ending, LiveSettings
 from mptj_api.reasons import Reason
 from mptj_api.status import Placement
 from mptj_operator.config import Pool
-from mptj_operator.planning import members, queueing, verdict
+from mptj_operator.planning import members, pools, queueing, verdict
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import bans
 from mptj_operator.planning.pending_reasons import PlacementPods
@@ -107,7 +107,8 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
 def trim(draft: Draft) -> None:
     """Retire the spares beyond `spec.workers`, the least advanced and the newest first."""
     placement = draft.status.placement
-    excess = len(placement.serials) - draft.spec.workers if placement else 0
+    most = draft.spec.workers + (draft.status.successor is not None)
+    excess = len(placement.serials) - most if placement else 0
     if excess > 0:
         pods_by_serial = spares(draft)
 
@@ -120,13 +121,19 @@ def trim(draft: Draft) -> None:
 
 def want_enough(draft: Draft) -> None:
     """Want pods under fresh names, up to `spec.workers`."""
+    assert draft.status.placement
+    want(draft, draft.spec.workers - len(draft.status.placement.serials))
+
+
+def want(draft: Draft, count: int) -> range:
+    """Returns the serials of the further pods."""
     placement = draft.status.placement
     assert placement
-    first = draft.status.next_serial
-    fresh = range(first, first + draft.spec.workers - len(placement.serials))
+    fresh = range(draft.status.next_serial, draft.status.next_serial + count)
     if fresh:
         draft.update_placement(serials=[*placement.serials, *fresh])
         draft.update(next_serial=fresh.stop)
+    return fresh
 
 
 def may_ask_again(draft: Draft, refusal: Refusal) -> bool:
@@ -164,13 +171,22 @@ def _labels_for_bans(draft: Draft) -> list[LabelNode]:
     nodes = draft.seen.nodes
     return [
         LabelNode(name, {NODE_LABEL: node_label(name)})
-        for name in (draft.status.recovery.banned_nodes if draft.config.bad_nodes.label else ())
+        for name in (draft.status.ruled_out_nodes if draft.config.bad_nodes.label else ())
         if name in nodes and nodes[name].labels.get(NODE_LABEL) != node_label(name)
     ]
 
 
 def _spec_changed(draft: Draft) -> bool:
     return draft.job.status.observed_generation != draft.job.generation
+
+
+def current_option(draft: Draft) -> Option | None:
+    """The placement's, if a pod that is made now could join its others."""
+    placement, able = draft.status.placement, pools.options(draft.spec, draft.config)
+    if not placement or not isinstance(able, list):
+        return None
+    option = next((option for option in able if option.pool.name == placement.pool), None)
+    return option if option and is_current(draft, placement, option) else None
 
 
 def is_current(draft: Draft, placement: Placement, option: Option) -> bool:

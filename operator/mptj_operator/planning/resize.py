@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from mptj_api.reasons import Reason
-from mptj_operator.planning import pending_reasons, pools, replicas, rounds, scale_ups
+from mptj_operator.planning import pending_reasons, replicas, rounds, scale_ups
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.pending_reasons import PlacementPods
 from mptj_operator.planning.pools import Option
@@ -30,7 +30,7 @@ def resize(draft: Draft) -> None:
         draft.set_condition("FullSize", True, "AllWorkersTrain")
         return
     replicas.clear_away(draft)
-    option = _option(draft)
+    option = replicas.current_option(draft)
     if option:
         _grow(draft, option)
         return
@@ -40,14 +40,6 @@ def resize(draft: Draft) -> None:
     draft.set_condition("FullSize", False, "PodsOutdated", note)
     if asked > current.asked_workers:
         rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {asked} workers.")
-
-
-def _option(draft: Draft) -> Option | None:
-    placement, able = draft.status.placement, pools.options(draft.spec, draft.config)
-    if not placement or not isinstance(able, list):
-        return None
-    option = next((option for option in able if option.pool.name == placement.pool), None)
-    return option if option and replicas.is_current(draft, placement, option) else None
 
 
 def _grow(draft: Draft, option: Option) -> None:

@@ -12,13 +12,14 @@ from mptj_api.status import Cause, CurrentRound, Member, Phase, Search
 from mptj_operator.planning import members, progress, reminders, snapshots, verdict
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.members import MemberState
-from mptj_operator.planning.nodes import partitions
+from mptj_operator.planning.nodes import partitions, stragglers, wrong_results
 from mptj_operator.planning.pools import Option
 from mptj_operator.resources import pods
 from mptj_operator.state.actions import WriteRoster
 from mptj_operator.state.pod import Pod
 
 _ORDERLY = (Reason.COMPLETED, Reason.STOPPED)
+_HAND_OVERS = (Reason.SCALED, Reason.STRAGGLER)
 _VANISHED_SECONDS = 10
 """Time for peers to finish, after a pod was deleted whose last report we never saw."""
 
@@ -34,6 +35,8 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
         start_time=draft.now,
         asked_workers=draft.spec.workers,
         snapshots=draft.spec.recovery.takes_snapshots,
+        preflight=draft.spec.recovery.preflight is not False,
+        replaces_stragglers=stragglers.would_replace_at_once(draft, chosen),
         known_checkpoint=status.known_checkpoint(),
         known_snapshot=status.last_snapshot.saved if status.last_snapshot else None,
         holders=snapshots.holders(draft, chosen),
@@ -74,13 +77,15 @@ def _reconsider_remedies(draft: Draft, pool: str, nodes: list[str]) -> None:
         draft.drop_conditions("Optimised")
 
 
-def ask_to_stop(draft: Draft, reason: Reason, message: str) -> None:
+def ask_to_stop(
+    draft: Draft, reason: Reason, message: str, worker: str = "", node: str = ""
+) -> None:
     """End the round at a checkpoint, unless it is ending already."""
     assert draft.status.current
     if not draft.status.current.cause:
-        cause = Cause(ending=_ending(draft, reason, message))
+        cause = Cause(ending=_ending(draft, reason, message), worker=worker, node=node)
         draft.update_round(
-            cause=cause, ending_since=draft.now, stop=True, hand_over=reason is Reason.SCALED
+            cause=cause, ending_since=draft.now, stop=True, hand_over=reason in _HAND_OVERS
         )
         draft.wake_at(after(draft.now, draft.spec.recovery.grace_period_seconds))
 
@@ -92,8 +97,10 @@ def follow(draft: Draft) -> None:
     silent = members.called_silent(draft.seen)
     states = [members.state_of(draft.seen, m, m.name in silent) for m in current.members]
     progress.record(draft, states)
+    wrong_results.record(draft, [state.report for state in states if state.report])
     outcomes = [Outcome(c.ending, c.worker, c.node) for c in [current.cause] if c]
     outcomes += [outcome for state in states for outcome in state.outcomes]
+    outcomes = wrong_results.among(draft, outcomes)
     if not outcomes and (late := _yet_to_begin(current, states)):
         outcomes = _time_the_start(draft, late)
     if not outcomes:
@@ -110,6 +117,10 @@ def follow(draft: Draft) -> None:
     ]
     # Only a worker that said its ranks are gone can be trusted with another round.
     unfit |= {s.member.name for s in states if s.fate or not s.ending}
+    # With no node yet, a successor is harder to place than the pod that would be made for it.
+    if (serial := draft.status.successor) is not None:
+        successor = draft.wanted_pods().get(serial)
+        unfit |= set() if successor and successor.node else {draft.job.pod_name(serial)}
     partitions.ban_repeaters(draft, cut, states)
     verdict.close_round(draft, outcomes)
     if not draft.status.phase.finished:
@@ -158,6 +169,8 @@ def rosters(draft: Draft) -> list[WriteRoster]:
             holders=current.holders,
             last_snapshot=current.known_snapshot,
             patient_until_step=status.recovery.patient_until_step,
+            preflight=current.preflight is not False,
+            replaces_stragglers=current.replaces_stragglers,
             stop=current.stop,
             hand_over=current.hand_over,
             abort=current.abort_time is not None,

@@ -11,6 +11,7 @@ from mptj_api.recovery import Decision
 from mptj_api.status import EndedRound, Phase
 from mptj_operator.planning import progress
 from mptj_operator.planning.draft import Draft
+from mptj_operator.planning.nodes import bans
 
 ROUNDS_KEPT = 10
 _ROUTINE = (Reason.COMPLETED, Reason.SCALED, Reason.SUSPENDED, Reason.STOPPED)
@@ -54,9 +55,9 @@ def carry_out(draft: Draft, decision: Decision) -> None:
         draft.update(not_before=draft.now + delay if delay else None)
         pods = filter(None, draft.wanted_pods().values())
         spared = {m.name for m in draft.status.current.members} if draft.status.current else ()
-        draft.retire(
-            *(p.serial for p in pods if p.node in decision.leave_nodes and p.name not in spared)
-        )
+        nodes, workers = decision.leave_nodes, decision.leave_workers
+        leaving = (pod for pod in pods if pod.node in nodes or pod.name in workers)
+        draft.retire(*(pod.serial for pod in leaving if pod.name not in spared))
 
 
 def _log(draft: Draft, cause: Outcome, outcomes: list[Outcome]) -> str | None:
@@ -109,9 +110,12 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
         rounds=[*status.rounds, ended][-ROUNDS_KEPT:],
         totals=status.totals.with_round(reason.value),
     )
-    draft.drop_conditions("FullSize", "Reachable", "StorageAvailable", "UpToDate")
+    draft.drop_conditions("FullSize", "Reachable", "StorageAvailable", "EvenPace", "UpToDate")
     if blamed:
         why = describe_cause(cause)
         text = f"Round {status.round} ended. {why} Steps lost: {lost}. {ended.response}"
         draft.event("RoundEnded", text, warning=reason not in _ROUTINE or lost > 0)
     carry_out(draft, decision)
+    if decision.verdict == "retry":
+        wrong = {each.node for each in outcomes if each.ending.reason is Reason.WRONG_RESULT}
+        bans.impose(draft, wrong & {*decision.ledger.faulty_nodes}, Reason.WRONG_RESULT.value)

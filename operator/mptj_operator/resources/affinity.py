@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from mptj_api import names
-from mptj_api.recovery import Ledger
+from mptj_api.ledger import Ledger
 from mptj_api.status import Placement
 from mptj_operator.config import Config, Json, Pool
 from mptj_operator.state.pod import GROUP_LABEL
@@ -20,15 +20,21 @@ def node_label(name: str) -> str:
 
 
 def affinity(
-    config: Config, pool: Pool, placement: Placement, ledger: Ledger, bad_nodes: Sequence[str]
+    config: Config,
+    pool: Pool,
+    placement: Placement,
+    ledger: Ledger,
+    bad_nodes: Sequence[str],
+    ruled_out: list[str] | None = None,
 ) -> Json:
-    """`bad_nodes` are those that other jobs have had to leave."""
+    """`bad_nodes` are those that other jobs have had to leave. `ruled_out` is by default the
+    banned ones."""
     nodes: Json = {}
-    if terms := _required(config, pool, placement, ledger.banned_nodes):
+    if terms := _required(config, pool, placement, ruled_out or ledger.banned_nodes):
         nodes["requiredDuringSchedulingIgnoredDuringExecution"] = {"nodeSelectorTerms": terms}
     if wishes := [
         {"weight": 100, "preference": {"matchFields": _not_named(avoided)}}
-        for avoided in (ledger.avoided_nodes, bad_nodes)
+        for avoided in (ledger.avoided_nodes, ledger.slow_nodes, bad_nodes)
         if avoided
     ]:
         nodes["preferredDuringSchedulingIgnoredDuringExecution"] = wishes

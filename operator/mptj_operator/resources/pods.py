@@ -92,10 +92,10 @@ def build(
     """The pods with these serials. They differ in name alone, and share their other parts."""
     placement = status.placement
     assert placement
+    where = affinity(config, pool, placement, status.recovery, bad_nodes, status.ruled_out_nodes)
     pod = {
         "metadata": {"labels": {}, "annotations": _DO_NOT_DISRUPT},
-        "spec": _pod_spec(job, status, config, pool)
-        | {"affinity": affinity(config, pool, placement, status.recovery, bad_nodes)},
+        "spec": _pod_spec(job, status, config, pool) | {"affinity": where},
     }
     for layer in (
         pool.pod_template,

@@ -20,7 +20,7 @@ from mptj_operator.state.observation import Contact
 
 TIMEOUT_SECONDS = 5
 _SUSPECT_TIMEOUT_SECONDS = 2
-MAX_BODY_BYTES = 5 * MAX_REPORT_BYTES
+MAX_BODY_BYTES = 8 * MAX_REPORT_BYTES
 _FIRST_INTERVAL = 0.05
 _ENDING_INTERVAL = 0.5
 _FOLLOWER_SLOWDOWN = 5
@@ -87,7 +87,7 @@ def _news(contact: Contact) -> object:
     told = report and (report.round, report.setup, report.checkpoint, report.warning, report.ending)
     begun = report and (report.step is None, report.progress is None, report.startup_seconds)
     troubles = report and (bool(report.storage), report.silent, report.snapshot_trouble)
-    return told, begun, troubles, contact.failing_since
+    return told, begun, troubles, report and report.suspect_steps, contact.failing_since
 
 
 @dataclass

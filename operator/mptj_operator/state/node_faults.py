@@ -7,15 +7,16 @@ from typing import Self
 
 from pydantic import Field
 
+from mptj_api.causes import NODE_FAULTS
+from mptj_api.ledger import Ban
 from mptj_api.reasons import Reason
-from mptj_api.recovery import Ban
 from mptj_api.wire import Record
 from mptj_operator.state.observation import BadNode, Node
 
 MOST_OF_A_NAMESPACE = 64
 _MOST = 2000
 """They are kept in a ConfigMap, which holds 1 MiB."""
-_SHARED = (Reason.GPU_FAULT, Reason.UNREACHABLE)
+_SHARED = (*NODE_FAULTS, Reason.UNREACHABLE)
 
 
 class NodeFault(Record):
@@ -59,11 +60,12 @@ class NodeFaults(Record):
 
 
 def _judge(faults: list[NodeFault], namespaces_to_bar: int) -> BadNode:
-    """A broken link may be a tenant's own NetworkPolicy, so only GPU faults bar a node."""
-    ends = {each.namespace: each.until for each in faults if each.reason == Reason.GPU_FAULT}
+    """A broken link may be a tenant's own NetworkPolicy, so it bars no node."""
+    grave = [each for each in faults if each.reason in NODE_FAULTS]
+    ends = {each.namespace: each.until for each in grave}
     is_barred = 0 < namespaces_to_bar <= len(ends)
     return BadNode(
-        reason=Reason.GPU_FAULT.value if ends else faults[-1].reason,
+        reason=(grave or faults)[-1].reason,
         since=max(each.since for each in faults),
         until=faults[-1].until,
         barred_until=sorted(ends.values())[-namespaces_to_bar] if is_barred else None,

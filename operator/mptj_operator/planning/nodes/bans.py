@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from datetime import datetime
 
+from mptj_api.ledger import Ban
 from mptj_api.reasons import OLD_DRIVER, Reason
-from mptj_api.recovery import Ban
 from mptj_operator.planning.draft import Draft, after
 
 NO_GPU_OFFERED = "UnexpectedAdmissionError"
@@ -16,6 +16,7 @@ _OLD_DRIVER = "DriverTooOld"
 """The node is sound for other images, so other jobs are not told."""
 _SECONDS = {
     Reason.GPU_FAULT.value: 3600,
+    Reason.WRONG_RESULT.value: 3600,
     _OLD_DRIVER: 3600,
     Reason.UNREACHABLE.value: 600,
     NO_GPU_OFFERED: 60,
@@ -54,6 +55,7 @@ def keep_time(draft: Draft) -> None:
         recovery=ledger.but(
             bans=[ban for ban in ledger.bans if ban.node not in over],
             faulty_nodes=[node for node in ledger.faulty_nodes if node not in over],
+            wrong_results={n: time for n, time in ledger.wrong_results.items() if n not in over},
         )
     )
     # The ban is in their affinity.

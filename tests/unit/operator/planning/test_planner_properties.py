@@ -4,8 +4,9 @@ import random
 from collections import Counter
 from datetime import timedelta
 
+from mptj_api.causes import NODE_FAULTS
 from mptj_api.reasons import Reason
-from mptj_api.recovery import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS
+from mptj_api.recovery import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS, MAX_STRAGGLERS
 from mptj_api.status import Phase
 from mptj_operator.planning import planner
 from mptj_operator.state.actions import CreatePod
@@ -15,7 +16,7 @@ from tests.unit.operator.world import World, make_job
 
 SEQUENCES = 2000
 STEPS = 28
-FAULTS = [Reason.CRASHED, Reason.STALLED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT, Reason.DIVERGED]
+FAULTS = [Reason.CRASHED, Reason.STALLED, Reason.OUT_OF_MEMORY, Reason.DIVERGED, *NODE_FAULTS]
 
 
 class Storm:
@@ -37,6 +38,8 @@ class Storm:
         """For each worker, the version of its pod that the operator's cache has."""
         self.planted = self.counted = 0
         self.memberships = {}
+        self.told = set()
+        self.ever_slow = set()
 
     def blow(self):
         world, dice = self.world, self.dice
@@ -58,8 +61,9 @@ class Storm:
                 self.upset,
                 self.outage,
                 self.fault_in_a_stop,
+                self.sicken,
             )
-            dice.choices(kinds, [3, 2, 2, 2, 2, 1])[0]()
+            dice.choices(kinds, [3, 2, 2, 2, 2, 1, 2])[0]()
         self.check_rounds()
 
     def fault(self):
@@ -98,6 +102,37 @@ class Storm:
             world.reboot(dice.choice(nodes))
         elif len(nodes) > 1:
             run.broken_links ^= {frozenset(dice.sample(nodes, 2))}
+
+    def sicken(self):
+        """A node that is slow, or wrong. None of these may count as a failure."""
+        world, dice = self.world, self.dice
+        if not (busy := [w.agent for w in world.members() if w.agent and w.agent.busy]):
+            return
+        agent, kind = dice.choice(busy), dice.randrange(2)
+        if kind == 0 and agent.training:
+            for _ in range(dice.randint(1, 2)):
+                if agent.training:
+                    world.run.suspect(agent, "hardware", agent)
+                    world.run.tick(world.time)
+        elif kind == 0 and agent.roster.replaces_stragglers:
+            self.ever_slow.add(agent.node)
+            world.crash(next(w for w in world.members() if w.agent is agent), Reason.STRAGGLER)
+        else:
+            self.ever_slow.add(agent.node)
+            world.run.slowdowns[agent.node] = 2
+            self.let_it_show()
+
+    def let_it_show(self):
+        """Up to some moment between a straggler's first slow step and its replacement."""
+        world = self.world
+        for _ in range(self.dice.randint(4, 10)):
+            world.now += timedelta(seconds=9)
+            world.run.tick(world.time)
+            for worker in world.members():
+                world.poll(worker)
+            self.operate()
+            for worker in world.present():
+                world.tend(worker)
 
     def fault_in_a_stop(self):
         self.dice.choice([self.disrupt, self.edit])()
@@ -169,6 +204,7 @@ class Storm:
         assert status.totals.tokens >= before.totals.tokens
         self.counted += max(status.recovery.failures - before.recovery.failures, 0)
         assert self.counted <= self.planted
+        self.check_stragglers_and_suspects(before, plan)
         if current := status.current:
             assert self.memberships.setdefault(status.round, current.members) == current.members
             labels = [worker.body["metadata"]["labels"] for worker in self.world.members()]
@@ -184,14 +220,29 @@ class Storm:
             least = min(spec.least_workers, size.least) if scaling_up else spec.least_workers
             assert least <= status.workers <= spec.workers
 
+    def check_stragglers_and_suspects(self, before, plan):
+        status = plan.status
+        assert {*status.recovery.slow_nodes} <= self.ever_slow
+        assert status.recovery.stragglers_replaced <= MAX_STRAGGLERS
+        if status.successor is not None and not status.current.cause:
+            assert len(status.placement.serials) <= len(status.current.members) + 1
+            successor = self.world.workers.get(self.world.job.pod_name(status.successor))
+            assert not successor or successor.pod.node != status.current.straggler.node
+        for event in plan.events:
+            if event.reason == "SuspectStep":
+                assert (before.round, event.message) not in self.told
+                self.told.add((before.round, event.message))
+
     def check_story(self, ended, status):
         """Whatever else ended the round, a broken GPU that the operator heard of is left."""
         story = status.rounds[-1]
         for member in ended.members:
             report = self.world.contacts.get(member.uid, Contact()).report
             ending = report and report.round == story.round and report.ending
-            if ending and ending.reason is Reason.GPU_FAULT and not status.phase.finished:
+            if ending and ending.reason in NODE_FAULTS and not status.phase.finished:
                 assert member.node in status.recovery.faulty_nodes, story
+        if not status.phase.finished:
+            assert {each.node for each in ended.wrong_workers} <= {*status.recovery.faulty_nodes}
 
     def check_rounds(self):
         """Ranks of an earlier round are gone, or cut off, or being killed."""
@@ -241,7 +292,7 @@ class Storm:
     def finale(self):
         """With room for it, the job succeeds; if every round meets one fault, it fails."""
         world, curse = self.world, self.dice.choice([None, None, *FAULTS])
-        world.add_nodes(4 + MAX_GPU_FAULTS * (curse is Reason.GPU_FAULT))
+        world.add_nodes(4 + MAX_GPU_FAULTS * (curse in NODE_FAULTS))
         world.edit(suspend=False, active_deadline_seconds=None)
         world.run.last_step = 1_000_000 if curse else 1
         first = world.status.round

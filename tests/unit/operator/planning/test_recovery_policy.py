@@ -45,9 +45,11 @@ TABLE = {
     Reason.POD_DELETED: ("retry", 0),
     Reason.SUSPENDED: ("retry", 0),
     Reason.SCALED: ("retry", 0),
+    Reason.STRAGGLER: ("retry", 0),
     Reason.STOPPED: ("retry", 0),
     Reason.NODE_LOST: ("retry", 0),
     Reason.GPU_FAULT: ("retry", 0),
+    Reason.WRONG_RESULT: ("retry", 0),
     Reason.OUT_OF_MEMORY: ("retry", 0),
     Reason.DIVERGED: ("retry", 0),
     Reason.CRASHED: ("retry", 1),
@@ -56,8 +58,8 @@ TABLE = {
     Reason.UNKNOWN: ("retry", 1),
     Reason.ABORTED: ("retry", 1),
 }
-PLANNED = list(TABLE)[4:11]
-FAULTS = list(TABLE)[11:-1]
+PLANNED = list(TABLE)[4:12]
+FAULTS = list(TABLE)[12:-1]
 
 
 @pytest.mark.parametrize("reason", Reason)

@@ -1,0 +1,58 @@
+"""How each worker's own compute time compares with its peers', at their last logged steps."""
+
+from dataclasses import dataclass
+
+from mptj_api.protocol import Progress
+from mptj_api.status import Member
+from mptj_operator.planning.draft import Draft
+
+_SLOW = 1.4
+_STILL_SLOW = 1.2
+_LEAST_SHARE = 0.1
+"""Of a step. Where little of it is compute, the ratio of two workers' times is mostly noise."""
+_STEP_TO_FORWARD = 3
+"""Only the forward passes are timed, and the backward ones take twice as long."""
+
+
+@dataclass(frozen=True)
+class WorkerPace:
+    member: Member
+    progress: Progress
+    slowdown: float
+    """Its time over the middle worker's, less all that having more tokens could explain."""
+
+    @property
+    def lost_share(self) -> float:
+        """Of each step, what the job would save if this worker were like the middle one."""
+        step = self.progress.step_seconds
+        compute = min(_STEP_TO_FORWARD * (self.progress.compute_seconds or 0), step)
+        return compute / step * (1 - 1 / self.slowdown) if step and self.slowdown > 1 else 0
+
+    @property
+    def is_slow(self) -> bool:
+        return self.slowdown >= _SLOW and self.lost_share >= _LEAST_SHARE
+
+    @property
+    def keeps_up(self) -> bool:
+        """Well short of slow, so that a worker near the limit is not called each in turn."""
+        return self.slowdown < _STILL_SLOW or self.lost_share < _LEAST_SHARE / 2
+
+
+def paces(draft: Draft) -> list[WorkerPace]:
+    """Empty unless every member tells its time and its tokens, as older agents don't."""
+    assert draft.status.current
+    told = []
+    for member in draft.status.current.members:
+        contact = draft.seen.contacts.get(member.uid)
+        report = contact.report if contact and not contact.failing_since else None
+        progress = report.progress if report and report.round == draft.status.round else None
+        if not (progress and progress.compute_seconds) or progress.compute_tokens is None:
+            return []
+        told.append((member, progress, progress.compute_seconds, progress.compute_tokens))
+    # The lower of two middle ones: the mean of two workers is half made of the slow one.
+    *_, usual_seconds, usual_tokens = sorted(told, key=lambda each: each[2])[(len(told) - 1) // 2]
+
+    def slowdown(seconds: float, tokens: float) -> float:
+        return seconds / usual_seconds * (usual_tokens / tokens if tokens > usual_tokens else 1)
+
+    return [WorkerPace(member, progress, slowdown(*own)) for member, progress, *own in told]

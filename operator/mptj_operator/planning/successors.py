@@ -1,0 +1,164 @@
+"""During a round: start a pod in a straggler's place, and end the round once it is warm."""
+
+from mptj_api.reasons import Reason
+from mptj_api.recovery import MAX_STRAGGLERS, replaces_stragglers
+from mptj_api.status import Straggler
+from mptj_operator.planning import pending_reasons, replicas, rounds
+from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.nodes import stragglers
+from mptj_operator.planning.nodes.pace import WorkerPace
+from mptj_operator.planning.pending_reasons import PlacementPods
+from mptj_operator.planning.pools import Option
+from mptj_operator.resources import schedulers
+from mptj_operator.state.pod import Explanation, Pod
+
+REST_SECONDS = 600
+"""After a successor that came to nothing."""
+_PAYBACK = 2
+"""The steps that are left must save this many times the pause."""
+_POD_START_SECONDS = 120
+"""A guess, for the pause in which a pod is made only once the straggler has gone."""
+_BY_HAND = "To replace it yourself, cordon its node and delete the pod: no step is lost."
+
+
+def replace_straggler(draft: Draft) -> None:
+    assert draft.status.current
+    before = draft.status.current.straggler
+    pace = stragglers.watch(draft)
+    straggler, option = draft.status.current.straggler, replicas.current_option(draft)
+    if not (straggler and straggler.slowdown):
+        if before and before.slowdown:
+            _withdraw(draft, before)
+            draft.drop_conditions("EvenPace")
+            draft.event("StragglerRecovered", f"{before.worker} keeps up with its peers again.")
+    elif obstacle := _obstacle(draft, straggler, pace, option):
+        _withdraw(draft, straggler)
+        _tell(draft, straggler, obstacle)
+    elif _is_one_gang(draft):
+        if pace:
+            _stop(draft, straggler)
+    elif option and (pace or straggler.successor is not None):
+        _bring_successor(draft, straggler, option, may_stop=pace is not None)
+
+
+def _is_one_gang(draft: Draft) -> bool:
+    """An admitted group has one size, so no successor can start beside the straggler."""
+    assert draft.status.placement
+    return schedulers.named(draft.status.placement.gang_scheduler).admits
+
+
+def _obstacle(
+    draft: Draft, straggler: Straggler, pace: WorkerPace | None, option: Option | None
+) -> Explanation | None:
+    if draft.spec.recovery.stragglers == "report":
+        return Explanation("ReportOnly", f"recovery.stragglers is `report`. {_BY_HAND}")
+    if not replaces_stragglers(draft.spec, draft.status.recovery):
+        return Explanation(
+            "TooManyReplaced",
+            f"{MAX_STRAGGLERS} were replaced in a row, so the nodes may not be the cause. Compare "
+            "the pods' CPUs, and the pool's kinds of node.",
+        )
+    if option is None:
+        note = "The pods' settings have changed, so all are replaced when this round ends."
+        return Explanation("PodsOutdated", note)
+    if not _pays(draft, pace):
+        return Explanation("DoesNotPay", "Too few steps are left to pay for a pause, so it stays.")
+    return _lack_of_successor(draft, straggler, option)
+
+
+def _pays(draft: Draft, pace: WorkerPace | None) -> bool:
+    """An earlier no needs twice as much to overturn, or noise would do it at every step."""
+    assert draft.status.current
+    said = draft.condition("EvenPace")
+    did_not = said is not None and said.reason == "DoesNotPay"
+    if pace is None:
+        return not did_not
+    pause = (draft.status.current.startup_seconds or 0) + _POD_START_SECONDS * _is_one_gang(draft)
+    progress = pace.progress
+    left = (progress.total_steps - progress.step) * progress.step_seconds
+    return left * pace.lost_share > _PAYBACK * pause * (1 + did_not)
+
+
+def _lack_of_successor(draft: Draft, straggler: Straggler, option: Option) -> Explanation | None:
+    assert draft.status.current
+    members, until = draft.status.current.members, draft.status.recovery.no_successor_until
+    if len(members) != draft.spec.workers:
+        return Explanation("NoSuccessor", "It stays until the job has all its workers.")
+    if _is_one_gang(draft) and not stragglers.has_spare_node(draft, members):
+        return Explanation("NoSuccessor", "It stays until the pool has a node to spare.")
+    if straggler.successor is not None and (failure := _failure(draft, straggler, option)):
+        return Explanation("NoSuccessor", f"It stays for now: its successor {failure}")
+    draft.wake_at(until)
+    if until and not draft.has_come(until):
+        return Explanation("NoSuccessor", f"The next try at a successor is at {until:%H:%M} UTC.")
+    return None
+
+
+def _failure(draft: Draft, straggler: Straggler, option: Option) -> str:
+    """What has become of the successor, if it is not worth waiting for."""
+    assert straggler.successor is not None
+    assert straggler.successor_since
+    wanted = draft.wanted_pods()
+    pod = wanted.get(straggler.successor)
+    if straggler.successor not in wanted or (pod and _is_lost(draft, pod)):
+        return "failed or was taken away."
+    if pod and pod.placed_at:
+        deadline = after(pod.placed_at, draft.spec.recovery.startup_timeout_seconds)
+        why = pending_reasons.obstacle(pod)
+        failure = f"did not start in time. {why.message if why else ''}"
+    else:
+        deadline = after(straggler.successor_since, draft.config.timeout_of(option.pool))
+        refusal = PlacementPods.of(draft).refusal
+        said = refusal.message if refusal else (pod and pod.unschedulable) or ""
+        failure = f"found no room. Make room for one more worker, on another node. {said[:600]}"
+    draft.wake_at(deadline)
+    return failure if draft.has_come(deadline) else ""
+
+
+def _is_lost(draft: Draft, pod: Pod) -> bool:
+    node = draft.seen.nodes.get(pod.node)
+    is_stranded = node is not None and not (node.ready and not node.leaving_taint_for(pod))
+    return pod.dead or pod.deleting or is_stranded
+
+
+def _bring_successor(draft: Draft, straggler: Straggler, option: Option, *, may_stop: bool) -> None:
+    if (serial := straggler.successor) is None:
+        draft.retire(*replicas.spares(draft))
+        (serial,) = replicas.want(draft, 1)
+        draft.update_round(straggler=straggler.but(successor=serial, successor_since=draft.now))
+        draft.wake_at(after(draft.now, draft.config.timeout_of(option.pool)))
+        note = "A pod is starting on another node, and takes its place once it is warm."
+        _tell(draft, straggler, Explanation("Replacing", note))
+    replicas.create_missing(draft, option)
+    if may_stop and (pod := draft.wanted_pods()[serial]) and pod.up and not pod.importing:
+        _stop(draft, straggler)
+
+
+def _withdraw(draft: Draft, straggler: Straggler) -> None:
+    assert draft.status.current
+    if straggler.successor is None:
+        return
+    draft.retire(straggler.successor)
+    until = after(draft.now, REST_SECONDS)
+    draft.update(recovery=draft.status.recovery.but(no_successor_until=until))
+    draft.wake_at(until)
+    if draft.status.current.straggler:
+        draft.update_round(straggler=straggler.but(successor=None, successor_since=None))
+
+
+def _finding(straggler: Straggler) -> str:
+    return f"computes for {straggler.slowdown} times as long as its peers."
+
+
+def _tell(draft: Draft, straggler: Straggler, response: Explanation) -> None:
+    message = f"{straggler.worker} on {straggler.node} {_finding(straggler)} {response.message}"
+    said = draft.condition("EvenPace")
+    # The first message for a reason has the cause.
+    if not (said and said.reason == response.reason):
+        draft.set_condition("EvenPace", False, response.reason, message)
+        draft.event("Straggler", message, warning=True)
+
+
+def _stop(draft: Draft, straggler: Straggler) -> None:
+    message = f"It {_finding(straggler)}"
+    rounds.ask_to_stop(draft, Reason.STRAGGLER, message, straggler.worker, straggler.node)

@@ -1,0 +1,345 @@
+"""A worker that stays slow is replaced, if and when that helps."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from mptj_api.reasons import Reason
+from mptj_api.recovery import MAX_STRAGGLERS
+from mptj_operator.planning.nodes.stragglers import LOOKS
+from mptj_operator.planning.progress import without_progress
+from mptj_operator.planning.successors import REST_SECONDS
+from mptj_operator.resources.affinity import NODE_LABEL, node_label
+from mptj_operator.state.actions import CreatePod, LabelNode
+from mptj_operator.state.observation import Rival
+from tests.unit.operator.planning.test_gang_schedulers import under_kueue
+from tests.unit.operator.world import START, World, make_config, make_job, training
+
+
+def go_on(world, looks=LOOKS, seconds=10):
+    for _ in range(looks):
+        world.now += timedelta(seconds=seconds)
+        world.train()
+    return world.status
+
+
+def slowed(nodes=3, workers=2, **options):
+    """With its first worker at half speed."""
+    world = training(nodes, workers=workers, **options)
+    world.run.slowdowns["n0"] = 2
+    return world
+
+
+def awaiting_a_successor(**options):
+    world = slowed(**options)
+    world.pulling = True
+    go_on(world)
+    (successor,) = (worker for worker in world.present() if worker not in world.members())
+    return world, successor
+
+
+def nodes_of(world):
+    return [member.node for member in world.status.current.members]
+
+
+def told(world):
+    return [event.message for event in world.events if event.reason == "Straggler"]
+
+
+@pytest.mark.parametrize("scheduler", ["none", "volcano"])
+@pytest.mark.parametrize("workers", [2, 5])
+def test_a_straggler_hands_over_to_its_successor_once_that_is_warm(workers, scheduler):
+    config = make_config(gangScheduler=scheduler)
+    world, successor = awaiting_a_successor(nodes=6, workers=workers, config=config)
+    slow, *others = world.members()
+    successor.set(importing=True)
+    world.pulling = False
+    assert go_on(world, 2).current.cause is None
+    assert (successor.pod.up, world.reason("EvenPace")) == (True, "Replacing")
+
+    successor.set(importing=False)
+    world.settle()
+    assert all(each.pod.roster.stop and each.pod.roster.hand_over for each in (slow, *others))
+    status = world.train()
+    (story,) = status.rounds
+    assert (story.reason, story.worker, story.node) == ("Straggler", slow.pod.name, "n0")
+    assert story.message == "It computes for 2.0 times as long as its peers."
+    assert (story.response, story.steps_lost) == (f"Replacing {slow.pod.name}.", 0)
+    assert world.members() == world.present() == [*others, successor]
+    assert (status.recovery.failures, status.recovery.banned_nodes) == (0, [])
+    assert (go_on(world).round, world.reason("EvenPace"), len(told(world))) == (2, None, 1)
+
+
+def test_a_successor_never_takes_room_on_the_stragglers_node():
+    world, successor = awaiting_a_successor(config=make_config(badNodes={"label": True}))
+    affinity = successor.body["spec"]["affinity"]["nodeAffinity"]
+    (term,) = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    assert term["matchExpressions"] == [
+        {"key": NODE_LABEL, "operator": "NotIn", "values": [node_label("n0")]}
+    ]
+    assert LabelNode("n0", {NODE_LABEL: node_label("n0")}) in world.actions
+
+
+@pytest.mark.parametrize("nodes", [3, 4])
+def test_a_slow_node_is_still_better_than_none(nodes):
+    world = slowed(nodes)
+    go_on(world, LOOKS + 1)
+    world.cut_off("n1")
+    world.notice_dead_nodes()
+    world.partitioned = True
+    world.settle()
+    world.partitioned = False
+    world.train(2)
+    assert nodes_of(world) == ["n2", "n0" if nodes == 3 else "n3"]
+
+
+@pytest.mark.parametrize(
+    ("slowdowns", "tokens"),
+    [
+        pytest.param({"n0": 3, "n1": 3, "n2": 3}, {}, id="all are slow"),
+        pytest.param({"n0": 2, "n1": 2}, {}, id="one is fast"),
+        pytest.param({"n0": 1.3}, {}, id="a little slow"),
+        pytest.param({}, {0: 200}, id="more rows"),
+        pytest.param({}, {1: 1, 2: 1}, id="peers with next to no rows"),
+        pytest.param({"n0": 0.1, "n1": 0.03, "n2": 0.03}, {}, id="compute is little of a step"),
+    ],
+)
+def test_what_is_no_straggler(slowdowns, tokens):
+    world = training(4, workers=3)
+    world.run.slowdowns, world.run.tokens = slowdowns, tokens
+    assert go_on(world, 3 * LOOKS).current.straggler is None
+    assert (len(world.workers), told(world)) == (3, [])
+
+
+def test_having_fewer_tokens_makes_no_worker_look_slower():
+    world = training(3, workers=2)
+    world.run.tokens, world.run.slowdowns = {0: 50}, {"n0": 2.2}  # Its padding takes as long.
+    assert go_on(world).current.straggler is None
+
+
+def test_slowness_must_be_unbroken_and_last_both_in_steps_and_in_time():
+    world = slowed()
+    for _ in range(3):
+        world.run.slowdowns["n0"] = 2
+        go_on(world, LOOKS - 1)
+        world.run.slowdowns["n0"] = 1
+        go_on(world, 1)
+    world.run.slowdowns["n0"] = 2
+    go_on(world, 4 * LOOKS, seconds=1)
+    assert (len(world.workers), told(world)) == (2, [])
+
+    world = slowed()
+    world.train()
+    world.wait(3600)
+    assert world.settle().current.straggler.looks == 1
+
+
+def test_a_peer_that_has_not_been_polled_again_makes_no_look():
+    world = slowed()
+    world.train()
+    for _ in range(2 * LOOKS):
+        world.now += timedelta(seconds=10)
+        world.run.tick(world.time)
+        world.poll(world.members()[0])
+        world.reconcile()
+    assert world.status.current.straggler.looks == 1
+
+
+def test_a_long_start_up_is_only_risked_once_as_much_has_been_lost():
+    world = slowed()
+    status = world.status
+    world.job = replace(
+        world.job, status=status.but(current=status.current.but(startup_seconds=90))
+    )
+    go_on(world, 19)
+    assert not told(world)
+    assert go_on(world, 3).round == 2
+
+
+def test_older_agents_which_do_not_tell_their_tokens_are_left_alone():
+    world = World(make_job(workers=2), old_image=True).add_nodes(3)
+    world.run.slowdowns["n0"] = 2
+    assert go_on(world, 3 * LOOKS).current.straggler is None
+
+
+def test_looks_can_wait_to_be_written_and_a_straggler_that_stays_changes_nothing():
+    world = slowed(recovery={"stragglers": "report"})
+    before = world.status
+    assert without_progress(go_on(world, LOOKS - 1)) == without_progress(before)
+    found = go_on(world, 1)
+    assert without_progress(found) != without_progress(before)
+    world.run.slowdowns["n0"] = 2.5
+    assert without_progress(go_on(world)) == without_progress(found)
+    (message,) = told(world)
+    assert "on n0 computes for 2.0 times as long" in message
+    assert (world.reason("EvenPace"), len(world.workers)) == ("ReportOnly", 2)
+
+    world.edit(recovery=world.job.spec.recovery.but(stragglers=None))
+    assert world.train().rounds[0].reason == "Straggler"
+
+
+@pytest.mark.parametrize("refusing", [None, (403, "exceeded quota: gpus")])
+def test_with_no_room_the_job_says_so_trains_on_and_tries_again_later(refusing):
+    world = slowed(nodes=3 if refusing else 2)
+    world.refusing = refusing
+    go_on(world)
+    waited = world.seconds_until(lambda: world.reason("EvenPace") == "NoSuccessor")
+    assert waited == world.config.timing.placement
+    assert ("exceeded quota" if refusing else "Insufficient") in told(world)[-1]
+    assert world.present() == world.members()
+    assert (go_on(world).round, world.status.current.cause, len(told(world))) == (1, None, 2)
+
+    world.add_nodes(1).refusing = None
+    assert REST_SECONDS / 2 < world.seconds_until(lambda: world.status.current.stop) < REST_SECONDS
+    assert world.train().rounds[0].reason == "Straggler"
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        pytest.param(lambda world, pod: pod.set(phase="Failed"), id="it fails"),
+        pytest.param(lambda world, pod: world.delete(pod), id="it is deleted"),
+        pytest.param(lambda world, pod: world.wait(1800), id="it never starts"),
+    ],
+)
+def test_a_successor_that_comes_to_nothing_costs_the_round_nothing(mishap):
+    world, successor = awaiting_a_successor()
+    mishap(world, successor)
+    status = go_on(world)
+    assert (status.round, status.current.cause, status.recovery.failures) == (1, None, 0)
+    assert (world.present(), world.reason("EvenPace")) == (world.members(), "NoSuccessor")
+
+
+def test_a_straggler_that_recovers_stays_and_its_next_successor_waits():
+    world, successor = awaiting_a_successor()
+    world.run.slowdowns["n0"] = 1.3
+    assert go_on(world, 1).successor == successor.pod.serial
+    world.run.slowdowns["n0"] = 1
+    go_on(world, 1)
+    assert (world.present(), world.reason("EvenPace")) == (world.members(), None)
+    assert world.events[-1].reason == "StragglerRecovered"
+    world.run.slowdowns["n0"] = 2
+    go_on(world)
+    assert (len(world.workers), world.reason("EvenPace")) == (3, "NoSuccessor")
+
+
+def test_a_new_operator_keeps_the_successor_and_stops_only_once_it_has_heard_the_workers():
+    world, successor = awaiting_a_successor()
+    world.contacts.clear()
+    world.pulling = False
+    world.tend(successor)
+    assert successor.pod.up
+    assert not world.reconcile().actions
+    assert world.train().rounds[0].reason == "Straggler"
+    assert sum(isinstance(action, CreatePod) for action in world.actions) == 3
+
+
+def test_the_last_steps_do_not_pay_for_a_pause():
+    world = slowed(training={"steps": 19})
+    go_on(world)
+    assert (world.reason("EvenPace"), len(world.workers)) == ("DoesNotPay", 2)
+
+
+def test_replacing_ends_where_it_does_not_help_until_all_keep_pace_again():
+    world = training(9, workers=2)
+    for _ in range(2 * MAX_STRAGGLERS):
+        world.run.slowdowns = {nodes_of(world)[-1]: 2}
+        go_on(world, LOOKS + 1)
+    assert world.status.totals.rounds == {"Straggler": MAX_STRAGGLERS}
+    assert go_on(world, 2, seconds=3600).round == MAX_STRAGGLERS + 1
+    assert world.reason("EvenPace") == "TooManyReplaced"
+    assert not world.members()[0].pod.roster.replaces_stragglers
+
+    world.run.slowdowns = {}
+    assert go_on(world, 1).recovery.slow_nodes == []
+    world.run.slowdowns = {"n0": 2}
+    assert go_on(world, LOOKS + 1).totals.rounds == {"Straggler": MAX_STRAGGLERS + 1}
+
+
+def test_a_successor_with_no_node_does_not_outlive_the_round():
+    world, successor = awaiting_a_successor(nodes=2)
+    world.pulling = False
+    world.kill(world.members()[0])
+    world.train(2)
+    assert successor.pod.gone
+    assert sorted(nodes_of(world)) == ["n0", "n1"]
+
+
+def test_a_job_that_is_short_of_workers_keeps_its_straggler():
+    world = slowed(nodes=2, workers=3, minWorkers=2)
+    go_on(world)
+    assert (world.reason("EvenPace"), len(world.workers)) == ("NoSuccessor", 3)
+
+
+def test_under_kueue_the_straggler_goes_first_and_the_job_keeps_its_admission():
+    world = under_kueue()
+    group, (slow, other) = world.status.placement.group, world.members()
+    world.run.slowdowns["n0"] = 2
+    status = go_on(world, LOOKS + 1)
+    assert (status.rounds[0].reason, status.rounds[0].steps_lost) == ("Straggler", 0)
+    kept, new = world.present()
+    assert (kept, slow.pod.gone, status.placement.group) == (other, True, group)
+    new.set(gated=False)
+    world.train()
+    assert nodes_of(world) == ["n1", "n2"]
+
+
+def test_under_kueue_a_straggler_with_nowhere_to_go_stays():
+    world = under_kueue(nodes=2)
+    world.run.slowdowns["n0"] = 2
+    assert (go_on(world, 2 * LOOKS).round, world.reason("EvenPace")) == (1, "NoSuccessor")
+
+
+def starting(nodes=3, rivals=(), **spec):
+    world = World(make_job(**{"workers": 2} | spec), rivals=rivals).add_nodes(nodes)
+    world.settle()
+    return world
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"recovery": {"stragglers": "report"}},
+        {"workers": 1},
+        {"nodes": 2},
+        {"rivals": (Rival(START, "another", "h100"),)},
+    ],
+    ids=str,
+)
+def test_the_preflight_is_told_when_a_slow_worker_would_not_be_replaced(options):
+    rosters = [worker.pod.roster for worker in starting(**options).members()]
+    assert {(roster.preflight, roster.replaces_stragglers) for roster in rosters} == {(True, False)}
+
+
+def test_a_worker_that_the_preflight_finds_slow_is_replaced_at_once():
+    world = starting(4, recovery={"maxFailures": 0})
+    other, slow = world.members()
+    assert slow.pod.roster.replaces_stragglers
+    world.crash(slow, Reason.STRAGGLER, "It is slow.")
+    status = world.train()
+    assert (status.rounds[0].reason, status.rounds[0].worker) == ("Straggler", slow.pod.name)
+    assert (world.members()[0], nodes_of(world), slow.pod.gone) == (other, ["n0", "n2"], True)
+
+
+def test_a_worker_that_had_to_go_back_to_the_slow_node_is_not_sent_away_again():
+    world = starting(4)
+    world.nodes["n2"] = world.nodes["n3"] = replace(world.nodes["n2"], ready=False)
+    world.crash(world.members()[1], Reason.STRAGGLER)
+    world.pulling = True
+    world.settle()
+    world.add_nodes(1).pulling = False
+    world.train()
+    assert nodes_of(world) == ["n0", "n1"]
+    assert not world.members()[1].pod.roster.replaces_stragglers
+
+
+def test_a_change_to_the_preflight_applies_from_the_next_round():
+    world = training(1)
+    (worker,) = world.members()
+    world.edit(recovery=world.job.spec.recovery.but(preflight=False))
+    world.settle()
+    assert (worker.pod.roster.preflight, world.reason("UpToDate")) == (True, "WaitsForNextRound")
+    world.crash(worker)
+    assert world.train().round == 2
+    assert (worker.pod.roster.preflight, world.reason("UpToDate")) == (False, None)
