@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import h100, trainer
+from benchmarks import alarms, h100, trainer
 from benchmarks.peer_launch import PeerError, run_peer
 from benchmarks.product import require_tuned, train
 from benchmarks.report import COLUMNS, Failure, Result, Target, measure_all, publish
@@ -166,3 +166,11 @@ def test_each_periodic_checkpoint_is_timed():
     workload = replace(MICRO, ranks=1, steps=5, checkpoint_every_steps=2)
     pause, cycle = trainer.checkpoint_pause(1, workload)
     assert min(pause.ours, pause.theirs, cycle.ours, cycle.theirs) > 0
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("pretraining", "fp16"), ("chats", "bf16")])
+def test_a_healthy_run_raises_no_alarm(kind, mode):
+    wrong, replayed, computed = alarms.false_alarms(kind, mode, steps=200)
+    assert wrong.ours == 0
+    assert replayed.ratio < 0.01
+    assert computed.ours >= 200

@@ -8,8 +8,17 @@ import pytest
 import torch
 
 from mptj_api.protocol import Remedies, Verdicts
-from tests.trainer import plants
-from tests.trainer.harness import attempt, column, curve, history, merged, play_round, train
+from tests.trainer import plants, reference
+from tests.trainer.harness import (
+    attempt,
+    column,
+    curve,
+    from_folder,
+    history,
+    merged,
+    play_round,
+    train,
+)
 from tests.trainer.model.test_precision import metric
 from tests.trainer.plants import around, plant
 from tests.trainer.snapshots.crew import at_every_step
@@ -72,6 +81,27 @@ def test_a_rank_that_errs_every_time_ends_the_round_with_no_step_lost(
     assert train(spec, ranks=3).heard("setup")[0].resumed_from_step == 3
     assert history(spec)[-1]["loss"] == pytest.approx(history(calm)[-1]["loss"], rel=0.01)
     assert workers != 3 or weights(spec) == weights(calm)
+
+
+def test_with_lora_a_flip_in_the_backward_pass_is_pinned_too(new_spec, tmp_path):
+    spec = new_spec(model=from_folder(reference.save_model(tmp_path), lora={}))
+    (suspect,) = train(spec, flip({4}, 1, "backward"), ranks=2).heard("suspect")
+    assert "rank 1 computed a wrong result" in suspect.message
+
+
+@plant
+def own_random_numbers():
+    """A model that no seed makes repeat itself."""
+    around(
+        "transformers.models.llama.modeling_llama:LlamaRMSNorm.forward",
+        lambda original, *args: original(*args) * random.SystemRandom().uniform(1, 9),
+    )
+
+
+def test_a_model_that_never_repeats_itself_blames_nobody(new_spec):
+    spec = new_spec(training={"steps": 2})
+    run = train(spec, own_random_numbers(), flip({2}, 0, "weights"), ranks=2)
+    assert [(each.verdict, each.worker) for each in run.heard("suspect")] == [("unexplained", None)]
 
 
 def test_a_stop_leaves_a_withheld_step_to_the_next_round(new_spec, calm):

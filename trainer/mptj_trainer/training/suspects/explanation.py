@@ -15,6 +15,8 @@ _DEVIATIONS = 6 * 1.4826
 """Six standard ones, in median absolute ones."""
 _LEAST_RATIOS = torch.tensor([1.5, 3])
 """To the median row's loss and gradient. Among few rows, the deviation is often small by chance."""
+_LEAST_SHARE = 0.1
+"""Of the worst row's score: a row far below that one is not the cause."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ def worst_rows(batch: NDArray[np.int64], rows: Tensor, targets: Tensor) -> list[
             targets=int(targets[at]),
             loss=float(figures[at, 0]),
             gradient=float(figures[at, 1] / median[1]),
-            stands_out=bool(scores[at] > 1),
+            stands_out=bool(scores[at] > 1 and scores[at] >= _LEAST_SHARE * scores.max()),
         )
         for at in scores.argsort(descending=True, stable=True)[:ROWS_SHOWN].tolist()
     ]
