@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from mptj_api.layers import LayerFigures
 from mptj_api.protocol import Report
 from mptj_api.reasons import Reason
 from mptj_api.status import JobProgress, JobStatus, Phase
@@ -65,6 +66,28 @@ METRICS: dict[str, Definition] = {
     ),
     "mptj_grad_underflow_ratio": Definition(
         "Share of sampled gradient values below the compute dtype's smallest normal number."
+    ),
+    "mptj_layer_activation_peak": Definition(
+        "The largest magnitude in a block's output, for the 3 highest blocks.", ("layer",)
+    ),
+    "mptj_layer_gradient_peak": Definition(
+        "The same in the gradient of that output, without the loss scale.", ("layer",)
+    ),
+    "mptj_layer_range_ratio": Definition(
+        "Those peaks, as computed, over the compute dtype's largest number; 1 after an overflow. "
+        "`tensor` is `activation` or `gradient`.",
+        ("layer", "tensor"),
+    ),
+    "mptj_layer_underflow_ratio": Definition(
+        "Share of that gradient's non-zero values below the normal range, for the 3 worst blocks.",
+        ("layer",),
+    ),
+    "mptj_layer_fp8_error_ratio": Definition(
+        "How far a linear layer's results in FP8 are from BF16's, for the 3 worst layers.",
+        ("layer",),
+    ),
+    "mptj_bf16_layers": Definition(
+        "Layers that `precision.fp8.adaptive` has moved to BF16; absent in other modes."
     ),
     "mptj_compute_duration_seconds": Definition(
         "A worker's own time in a step's forward passes, without waiting for peers.", ("worker",)
@@ -178,6 +201,24 @@ def _from_training(job: JobSample) -> Iterator[_Point]:
         yield "mptj_grad_norm", now.grad_norm, ()
         yield "mptj_learning_rate", now.learning_rate, ()
         yield "mptj_grad_underflow_ratio", now.grad_underflow_ratio, ()
+        if now.layers:
+            yield from _from_layers(now.layers)
+
+
+def _from_layers(layers: LayerFigures) -> Iterator[_Point]:
+    for tensor, peaks, limit in (
+        ("activation", layers.activations, layers.activation_limit),
+        ("gradient", layers.gradients, layers.gradient_limit),
+    ):
+        for layer, peak in peaks.items():
+            yield f"mptj_layer_{tensor}_peak", peak, (layer,)
+            yield "mptj_layer_range_ratio", peak / limit, (layer, tensor)
+    for layer, share in layers.underflow.items():
+        yield "mptj_layer_underflow_ratio", share, (layer,)
+    for layer, error in layers.fp8_errors.items():
+        yield "mptj_layer_fp8_error_ratio", error, (layer,)
+    if layers.fp8_errors or layers.bf16_layer_count:
+        yield "mptj_bf16_layers", layers.bf16_layer_count, ()
 
 
 def _from_workers(job: JobSample) -> Iterator[_Point]:

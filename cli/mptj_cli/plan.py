@@ -82,7 +82,8 @@ def is_plain_preset(spec: JobSpec) -> bool:
         for name, value in model.config.items()
     )
     bytes_alone = model.tokenizer in (None, BYTE_TOKENIZER) and not model.add_tokens
-    return model.preset is not None and sizes and bytes_alone
+    names_layers = bool(spec.precision.fp8_settings.exclude)
+    return model.preset is not None and sizes and bytes_alone and not names_layers
 
 
 def model_shape(spec: JobSpec) -> Shape:
@@ -90,11 +91,11 @@ def model_shape(spec: JobSpec) -> Shape:
     if spec.model.preset and is_plain_preset(spec):
         return Shape.of(preset_config(spec.model.preset, spec.model.config))
     from mptj_trainer.model.definition import Origin
-    from mptj_trainer.model.shape import shape_of
+    from mptj_trainer.model.shape import job_shape
 
     with tempfile.TemporaryDirectory() as scratch:
         origin = Origin(spec, Path(scratch))
-        return shape_of(origin.empty_model(origin.tokenizer()), spec.model)
+        return job_shape(origin.empty_model(origin.tokenizer()), spec)
 
 
 _FIGURES = (

@@ -74,6 +74,7 @@ BROKEN_RULES = {
     "reduceDtype fp16 needs mode fp16, whose loss scale keeps gradients in range": {
         "precision": {"reduceDtype": "fp16"}
     },
+    "the fp8 settings need mode fp8: set that, or remove them": {"precision": {"fp8": {}}},
 }
 NO_WORKERS = "workers must be at least 1. To stop the job and free its GPUs, set spec.suspend"
 FROZEN = {

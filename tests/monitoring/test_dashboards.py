@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 
+from mptj_api.layers import LayerFigures
 from mptj_api.metrics import JobCollector, JobSample
 from mptj_api.protocol import Activity, Progress, Report, Saved, Skips
 from mptj_api.status import Totals
@@ -71,6 +72,13 @@ def test_panels_fill_the_grid_without_overlap(name):
 
 def planted_job(name, scrape, *, gpu):
     """A job that has made a step and ended a round since the last scrape."""
+    layers = LayerFigures(
+        activations={"layers.1": 40},
+        gradients={"layers.0": 0.01},
+        underflow={"layers.1": 0.1},
+        fp8_errors={"layers.1.mlp.up_proj": 0.03} if gpu else {},
+        bf16_layer_count=2 * gpu,
+    )
     progress = Progress(
         step=100 + scrape,
         total_steps=1000,
@@ -82,6 +90,7 @@ def planted_job(name, scrape, *, gpu):
         loss_scale=4096,
         grad_underflow_ratio=0.002,
         skips=Skips(overflow=4),
+        layers=layers,
         tokens=4096 * (100 + scrape),
         tokens_per_second=50_000 if gpu else 900,
         step_seconds=0.5,
@@ -170,6 +179,13 @@ def test_every_query_has_data_for_a_gpu_job(prometheus):
 def test_only_the_gpu_panels_are_empty_for_a_cpu_job(prometheus):
     empty = queries.panels_without_data(prometheus, "cpu", "cpu", *last_minute())
     assert empty == queries.GPU_ONLY_PANELS
+
+
+@pytest.mark.parametrize("panel", sorted(queries.FP8_ONLY_PANELS))
+def test_the_fp8_panels_have_data_only_for_a_job_in_fp8(prometheus, panel):
+    for job, in_fp8 in (("gpu", True), ("cpu", False)):
+        (query,) = queries.dashboard_queries(job, job)[panel]
+        assert bool(queries.values(prometheus, query, *last_minute())) == in_fp8
 
 
 @pytest.mark.parametrize(("job", "expected"), [("gpu", {2.0, 2.5, 3.0}), ("cpu", {2.5})])

@@ -118,6 +118,8 @@ class Rank:
         if lora := shape.lora:  # A frozen layer keeps no input. Its pair does, and dropout's mask.
             outside -= 0 if lean else size * (2 * shape.width + shape.feed_forward)
             outside += (size + lora.has_dropout) * lora.inputs // shape.layers
+        elif lean and shape.in_bf16:
+            outside += size * shape.in_bf16.inputs // shape.layers
         return outside + inside + self._attention_extras()
 
     def _attention_extras(self) -> int:
@@ -136,7 +138,9 @@ class Rank:
 
     def _gathered(self) -> int:
         shape, size = self.shape, self.value_bytes
-        block = shape.block * (1 if self.gathers_fp8 else size)
+        block = shape.block * size
+        if self.gathers_fp8:
+            block = shape.block + (shape.in_bf16.parameters // shape.layers if shape.in_bf16 else 0)
         whole = 1 if self.reshards else shape.layers
         arriving = 1 if self.shards > 1 else 0
         return size * shape.outside_blocks + (whole + arriving) * block

@@ -137,6 +137,7 @@ class Deployment:
         shape, sharding, fp8 = self.shape, self.spec.sharding, self.mode == "fp8"
         heights = (shape.width, shape.query_width, shape.key_width, shape.feed_forward)
         gathers_fp8 = fp8 and Optimisation.FP8_ALL_GATHER not in self.without
+        gathers_fp8 &= self.spec.precision.fp8_settings.can_gather_in_fp8
         gathers_fp8 &= self.shards > 1 and not any(rows % self.shards for rows in heights)
         return Rank(
             shape=shape,

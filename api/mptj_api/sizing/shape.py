@@ -19,6 +19,15 @@ class LoraShape:
 
 
 @dataclass(frozen=True)
+class Bf16Shape:
+    """The blocks' linear layers that stay in BF16 while the others run in FP8."""
+
+    parameters: int
+    inputs: int
+    """For each token, the values that go into them, in all blocks."""
+
+
+@dataclass(frozen=True)
 class Shape:
     layers: int
     width: int
@@ -37,6 +46,7 @@ class Shape:
     """False where torch's fused kernels lack something, such as Gemma 2's cap on scores."""
     has_flex: bool = True
     lora: LoraShape | None = None
+    in_bf16: Bf16Shape | None = None
 
     @classmethod
     def of(cls, config: dict[str, Any], parameters: int | None = None) -> Self:

@@ -6,6 +6,8 @@ from mptj_api.spec.model import FromCheckpointSpec, LoraSpec, ModelSpec
 from mptj_api.spec.training import (
     Checkpointing,
     Dtype,
+    Fp8Recipe,
+    Fp8Spec,
     LossScaleSpec,
     Mode,
     PrecisionSpec,
@@ -20,6 +22,8 @@ __all__ = [
     "DataSource",
     "DataSpec",
     "Dtype",
+    "Fp8Recipe",
+    "Fp8Spec",
     "FromCheckpointSpec",
     "JobSpec",
     "LoraSpec",

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from mptj_api.spec.base import Count, Natural, Part, Ratio, Rule, at_most_one, exactly_one
+from mptj_api.spec.base import Count, Name, Natural, Part, Ratio, Rule, at_most_one, exactly_one
 
 Mode = Literal["bf16", "fp16", "fp8", "fp32"]
 Dtype = Literal["bf16", "fp16", "fp32"]
+Fp8Recipe = Literal["tensorwise", "rowwise"]
 Strategy = Literal["full", "hybrid", "gradOp", "none"]
 Checkpointing = Literal["none", "selective", "full"]
 
@@ -103,6 +104,24 @@ class LossScaleSpec(Part):
     )
 
 
+class Fp8Spec(Part):
+    """How `mode: fp8` scales values, and which layers it leaves in BF16."""
+
+    recipe: Fp8Recipe | None = None
+    """One scale for each tensor, or for each of its rows, which is slower and keeps an outlier
+    from spoiling the other rows. Default: `tensorwise`."""
+    exclude: list[Name] | None = Field(default=None, max_length=1024)
+    """Linear layers that stay in BF16, by their names or the ends of them. `*` stands for any
+    text, as in `*.down_proj` or `layers.0.*`. Default: none."""
+    adaptive: bool | None = None
+    """Move each layer that FP8 serves badly to BF16, for the rest of the run. Default: false."""
+
+    @property
+    def can_gather_in_fp8(self) -> bool:
+        """torchao gathers with one scale a tensor, and a layer that moves needs its BF16 weight."""
+        return self.recipe != "rowwise" and not self.adaptive
+
+
 class PrecisionSpec(Part):
     """Number formats. Master weights and optimizer state are always FP32."""
 
@@ -119,6 +138,7 @@ class PrecisionSpec(Part):
     """Loss scaling, which applies while the mode in force is `fp16`."""
     fallback: Literal["none", "bf16", "fp16", "fp32"] = "none"
     """The mode to use where the GPU lacks `mode`, and from the moment that `mode` diverges."""
+    fp8: Fp8Spec | None = None
 
     rules = (
         Rule(
@@ -131,7 +151,16 @@ class PrecisionSpec(Part):
             "self.reduceDtype != 'fp16' || self.mode == 'fp16'",
             lambda precision: precision.reduce_dtype != "fp16" or precision.mode == "fp16",
         ),
+        Rule(
+            "the fp8 settings need mode fp8: set that, or remove them",
+            "!has(self.fp8) || self.mode == 'fp8'",
+            lambda precision: precision.fp8 is None or precision.mode == "fp8",
+        ),
     )
+
+    @property
+    def fp8_settings(self) -> Fp8Spec:
+        return self.fp8 or Fp8Spec()
 
     @property
     def fallback_mode(self) -> Mode | None:

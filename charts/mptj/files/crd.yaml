@@ -611,6 +611,33 @@ spec:
                     - fp16
                     - fp32
                     type: string
+                  fp8:
+                    description: 'How `mode: fp8` scales values, and which layers
+                      it leaves in BF16.'
+                    properties:
+                      recipe:
+                        enum:
+                        - tensorwise
+                        - rowwise
+                        type: string
+                        description: 'One scale for each tensor, or for each of its
+                          rows, which is slower and keeps an outlier from spoiling
+                          the other rows. Default: `tensorwise`.'
+                      exclude:
+                        items:
+                          maxLength: 253
+                          minLength: 1
+                          type: string
+                        maxItems: 1024
+                        type: array
+                        description: 'Linear layers that stay in BF16, by their names
+                          or the ends of them. `*` stands for any text, as in `*.down_proj`
+                          or `layers.0.*`. Default: none.'
+                      adaptive:
+                        type: boolean
+                        description: 'Move each layer that FP8 serves badly to BF16,
+                          for the rest of the run. Default: false.'
+                    type: object
                 type: object
                 x-kubernetes-validations:
                 - message: fallback must differ from mode
@@ -618,6 +645,8 @@ spec:
                 - message: reduceDtype fp16 needs mode fp16, whose loss scale keeps
                     gradients in range
                   rule: self.reduceDtype != 'fp16' || self.mode == 'fp16'
+                - message: 'the fp8 settings need mode fp8: set that, or remove them'
+                  rule: '!has(self.fp8) || self.mode == ''fp8'''
                 - rule: self == oldSelf
                   message: 'precision can''t change while the job exists. Delete the
                     job and apply it again: the same run resumes from its output folder'

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from grafana_foundation_sdk.builders import dashboard
+from grafana_foundation_sdk.builders import dashboard, timeseries
 from grafana_foundation_sdk.models import common as style
 
 from scripts.generators.dashboards.board import (
@@ -26,6 +26,53 @@ from scripts.generators.dashboards.panels import (
 def _job(metric: str, by: str = "") -> str:
     """A metric of the chosen job."""
     return f'max by ({by}) ({metric}{{namespace="$namespace", training_job="$training_job"}})'
+
+
+def _layer_panels() -> list[timeseries.Panel]:
+    def by_layer(metric: str) -> dict[str, str]:
+        return {"{{layer}}": _job(metric, "layer")}
+
+    peaks = (
+        graph(
+            "Largest activation",
+            "In a block's output. One that climbs by itself often comes before a divergence.",
+            by_layer("mptj_layer_activation_peak"),
+        ),
+        graph(
+            "Largest gradient",
+            "Of a block's output, without the loss scale.",
+            by_layer("mptj_layer_gradient_peak"),
+            "sci",
+        ),
+        graph(
+            "Range in use",
+            "Those peaks, as computed, over the compute dtype's largest number. 1 is an overflow.",
+            {"{{layer}} {{tensor}}": _job("mptj_layer_range_ratio", "layer, tensor")},
+            "sci",
+        ),
+    )
+    return [
+        *(logarithmic(panel, 10) for panel in peaks),
+        graph(
+            "Underflow by block",
+            "Non-zero values in the gradient of a block's output that are below the normal range.",
+            by_layer("mptj_layer_underflow_ratio"),
+            "percentunit",
+        ).min(0),
+        graph(
+            "FP8 error",
+            "How far a linear layer's results are from BF16's. Rounding alone gives about 3%.",
+            by_layer("mptj_layer_fp8_error_ratio"),
+            "percentunit",
+        ).min(0),
+        counts(
+            graph(
+                "Layers moved to BF16",
+                "By precision.fp8.adaptive, since the run began.",
+                {"layers": _job("mptj_bf16_layers")},
+            )
+        ),
+    ]
 
 
 def _rows() -> Rows:
@@ -95,6 +142,7 @@ def _rows() -> Rows:
                     "In FP16 a sawtooth is healthy, and a staircase down is not. Otherwise 1.",
                     {"scale": _job("mptj_loss_scale")},
                     "none",
+                    width=6,
                 ).line_interpolation(style.LineInterpolation.STEP_AFTER),
                 2,
             ),
@@ -103,6 +151,15 @@ def _rows() -> Rows:
                     "Skipped steps",
                     "Since the run began.",
                     {"{{reason}}": _job("mptj_skipped_steps_total", "reason")},
+                    width=6,
+                )
+            ),
+            counts(
+                graph(
+                    "Suspect steps",
+                    "Steps that were replayed since the run began, by what was behind them.",
+                    {"{{verdict}}": _job("mptj_suspect_steps_total", "verdict")},
+                    width=6,
                 )
             ),
             graph(
@@ -110,8 +167,10 @@ def _rows() -> Rows:
                 "Non-zero gradient values below the compute dtype's smallest normal number.",
                 {"underflow": _job("mptj_grad_underflow_ratio")},
                 "percentunit",
+                width=6,
             ).min(0),
         ],
+        "Worst layers": _layer_panels(),
         "Speed": [
             graph(
                 "Tokens per second", "Of all ranks.", {"tokens/s": _job("mptj_tokens_per_second")}

@@ -2,6 +2,7 @@ import re
 
 from prometheus_client import CollectorRegistry
 
+from mptj_api.layers import LayerFigures
 from mptj_api.metrics import METRICS, OPERATOR_METRICS, JobCollector, JobSample
 from mptj_api.protocol import Activity, Progress, Report, Saved, Setup, Skips, StorageWait
 from mptj_api.status import JobStatus, Totals
@@ -20,6 +21,15 @@ PROGRESS = Progress(
     loss_scale=4096,
     grad_underflow_ratio=0.01,
     skips=Skips(overflow=4),
+    layers=LayerFigures(
+        activations={"layers.1": 512},
+        gradients={"layers.0": 0.5},
+        activation_limit=65_536,
+        gradient_limit=16,
+        underflow={"layers.1": 0.25},
+        fp8_errors={"layers.1.mlp.up_proj": 0.03},
+        bf16_layer_count=2,
+    ),
     tokens=9000,
     tokens_per_second=500,
     mfu=0.4,
@@ -68,6 +78,13 @@ def test_a_training_job_has_every_metric_with_the_reports_values():
         "mptj_storage_wait_seconds": 12,
         "mptj_tokens_per_second": 500,
         "mptj_skipped_steps_total overflow": 4,
+        "mptj_layer_activation_peak layers.1": 512,
+        "mptj_layer_gradient_peak layers.0": 0.5,
+        "mptj_layer_range_ratio layers.1 activation": 1 / 128,
+        "mptj_layer_range_ratio layers.0 gradient": 1 / 32,
+        "mptj_layer_underflow_ratio layers.1": 0.25,
+        "mptj_layer_fp8_error_ratio layers.1.mlp.up_proj": 0.03,
+        "mptj_bf16_layers": 2,
         "mptj_compute_duration_seconds w1": 0.3,
         "mptj_job_phase Running": 1,
         "mptj_job_phase Pending": 0,

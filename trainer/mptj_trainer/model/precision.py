@@ -1,19 +1,21 @@
 """Number formats: which mode a device can run, and putting a model into it."""
 
 from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
 
 from mptj_api.errors import BadInputError
-from mptj_api.spec import Dtype, Mode, PrecisionSpec
+from mptj_api.spec import Dtype, Fp8Recipe, Mode, PrecisionSpec
+from mptj_trainer.model.fp8_layers import FP8_MULTIPLE, suits_fp8
 
 DTYPES: dict[Dtype, torch.dtype] = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
     "fp32": torch.float32,
 }
-_FP8_MULTIPLE = 16
 _ROTARY_NAMES = ("inv_freq", "rotary", "rope", "cos", "sin")
 
 
@@ -58,32 +60,38 @@ def convert_to_fp8(
     *,
     emulate: bool,
     spared: Collection[nn.Module] = (),
+    recipe: Fp8Recipe = "tensorwise",
 ) -> bool:
     """Run the blocks' linear layers in FP8, and say if so many shards will gather them in FP8.
 
     Layers whose sizes FP8 kernels can't take stay in BF16, as do embeddings and the output layer.
     """
     # Importing torchao probes CUDA, which must not happen before the ranks are forked.
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    from torchao.float8 import Float8LinearConfig
+    from torchao.float8.float8_linear_utils import swap_linear_layers
+
+    from mptj_trainer.model.fp8_linear import Fp8Linear
 
     def suits(layer: nn.Module) -> bool:
-        if type(layer) is not nn.Linear or layer in spared:
-            return False
-        return not any(n % _FP8_MULTIPLE for n in layer.weight.shape)
+        return suits_fp8(layer) and layer not in spared
 
     rows = [m.get_parameter("weight").size(0) for b in blocks for m in b.modules() if suits(m)]
     if not rows:
         raise BadInputError(
-            f"FP8 needs linear layers whose sizes divide by {_FP8_MULTIPLE}, and this model has "
+            f"FP8 needs linear layers whose sizes divide by {FP8_MULTIPLE}, and this model has "
             "none. Set precision.mode to bf16."
         )
     # torchao can't gather shards of unequal size, which some numbers of workers give.
     even = gather_over is not None and not any(count % gather_over for count in rows)
-    config = Float8LinearConfig(
-        enable_fsdp_float8_all_gather=even, emulate=emulate, pad_inner_dim=True
+    config = replace(
+        Float8LinearConfig.from_recipe_name(recipe),
+        enable_fsdp_float8_all_gather=even,
+        emulate=emulate,
+        pad_inner_dim=True,
     )
+    convert = partial(Fp8Linear.from_float, config=config)
     for block in blocks:
-        convert_to_float8_training(block, config=config, module_filter_fn=lambda m, _: suits(m))
+        swap_linear_layers(block, convert, module_filter_fn=lambda m, _: suits(m))
     return even
 
 

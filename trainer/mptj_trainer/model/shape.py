@@ -1,13 +1,15 @@
 """A model's sizes and its kinds of attention, as the memory model needs them."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedModel
 
 from mptj_api.errors import BadInputError
-from mptj_api.sizing.shape import LoraShape, Shape
-from mptj_api.spec import ModelSpec
+from mptj_api.sizing.shape import Bf16Shape, LoraShape, Shape
+from mptj_api.spec import JobSpec, ModelSpec
+from mptj_trainer.model.fp8_layers import excluded_layers, linear_layers
 from mptj_trainer.model.lora import adapted_layers
 
 PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
@@ -60,6 +62,21 @@ def shape_of(model: PreTrainedModel, spec: ModelSpec | None = None) -> Shape:
         has_flex=shape.has_flex and model._supports_flex_attn and wants_flex,
         lora=_lora_shape(model, spec) if spec else None,
     )
+
+
+def job_shape(model: PreTrainedModel, spec: JobSpec, moved: Collection[str] = ()) -> Shape:
+    """With the layers that FP8 leaves out: those excluded, and those that the run has `moved`."""
+    fp8 = spec.precision.fp8_settings
+    layers = excluded_layers(model, fp8.exclude or ())
+    if fp8.adaptive:
+        layers |= {name: layer for name, layer in linear_layers(model).items() if name in moved}
+    # Siblings of one width share their input.
+    inputs = {(name.rpartition(".")[0], layer.in_features) for name, layer in layers.items()}
+    in_bf16 = Bf16Shape(
+        parameters=sum(layer.weight.numel() for layer in layers.values()),
+        inputs=sum(width for _, width in inputs),
+    )
+    return replace(shape_of(model, spec.model), in_bf16=in_bf16 if layers else None)
 
 
 def _lora_shape(model: PreTrainedModel, spec: ModelSpec) -> LoraShape | None:

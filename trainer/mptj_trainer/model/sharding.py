@@ -23,6 +23,7 @@ from mptj_api.sizing.footprint import lighter
 from mptj_api.sizing.memory import LOGITS_PER_CHUNK, shard_count
 from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
 from mptj_trainer.model import lora, precision, tuning
+from mptj_trainer.model.fp8_layers import excluded_layers
 from mptj_trainer.model.loss import Objective
 from mptj_trainer.model.replicated_gradients import ReplicatedGradients
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
@@ -215,10 +216,15 @@ def shard_model(
     adapter = lora.adapt(model, spec, dtype, in_fp32) if spec.model.lora else None
     gathers_fp8 = False
     if mode == "fp8":
+        fp8 = spec.precision.fp8_settings
         pays = fp8_all_gather and shards > 1 and not spec.sharding.cpu_offload
-        gather_over = shards if pays else None
+        excluded = excluded_layers(model, fp8.exclude or ()).values()
         gathers_fp8 = precision.convert_to_fp8(
-            blocks, gather_over, emulate=not on_gpu, spared={*owners, *lora.pair_layers(model)}
+            blocks,
+            shards if pays and fp8.can_gather_in_fp8 else None,
+            emulate=not on_gpu,
+            spared={*owners, *lora.pair_layers(model), *excluded},
+            recipe=fp8.recipe or "tensorwise",
         )
     objective = Objective(model, LOGITS_PER_CHUNK[world.device.type])
     reduce_dtype = precision.reduce_dtype(spec.precision, mode)

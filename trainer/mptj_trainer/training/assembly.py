@@ -15,7 +15,7 @@ from mptj_trainer.model import allocator, balance, precision
 from mptj_trainer.model.attention import choose_attention, prefer_cudnn, suits_cudnn
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.optimizer import Optimizer
-from mptj_trainer.model.shape import shape_of
+from mptj_trainer.model.shape import job_shape
 from mptj_trainer.model.sharding import ShardedModel, shard_model
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
 from mptj_trainer.output.checkpoints.checkpoint import RunState
@@ -66,13 +66,14 @@ class Assembly:
         earlier = self._newest or (start.branch_point.newest if start.branch_point else None)
         build = earlier.build if earlier else PLAIN_BUILD
         model = self.origin.empty_model(tokenizer, build)
-        deployment = self._deployment(shape_of(model, spec.model), mode)  # Before any download.
+        moved = earlier.bf16_layers if earlier else []
+        deployment = self._deployment(job_shape(model, spec, moved), mode)  # Before any download.
         pretrained = None if earlier or self.candidates else start.open_pretrained()
         if pretrained:
             build = start.build_for(pretrained, model)
             if build.own_head:
                 model = self.origin.empty_model(tokenizer, build)
-                deployment = self._deployment(shape_of(model, spec.model), mode)
+                deployment = self._deployment(job_shape(model, spec, moved), mode)
         choice = deployment.choose(self.roster.remedies)
         in_fp8 = self._may_use(Optimisation.FP8_ALL_GATHER)
         sharded = shard_model(model, spec, mode, world, fp8_all_gather=in_fp8, build=build)
@@ -129,6 +130,7 @@ class Assembly:
         if staged and crowded:
             world.meet()
             checkpointer.stage()
+        adaptive = bool(spec.precision.fp8_settings.adaptive)
         parts = Parts(
             spec=spec,
             setup=setup,
@@ -142,7 +144,9 @@ class Assembly:
             compiled=deployment.compiled,
             peak_tokens_per_second=self._peak(deployment.shape),
             snapshots=snapshots,
-            layers=LayerWatch(),
+            layers=LayerWatch(
+                sharded, world, state, adaptive=adaptive, compiled=deployment.compiled
+            ),
             tokenizer=tokenizer,
             output=self.fence.guarded,
         )

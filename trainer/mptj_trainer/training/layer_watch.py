@@ -1,22 +1,99 @@
 """Numerics by layer, and the layers that give up FP8."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from heapq import nlargest
 
-from mptj_api.layers import LayerFigures
+import torch
+
+from mptj_api.layers import MAX_NAMED_LAYERS, MAX_WORST_LAYERS, LayerFigures, as_layer_name
+from mptj_api.spec import compute_dtype
+from mptj_trainer.model.block_ranges import BlockRanges, Ranges
+from mptj_trainer.model.fp8_errors import Fp8Errors, LayerError
+from mptj_trainer.model.fp8_moves import Move, next_move
+from mptj_trainer.model.precision import DTYPES
+from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.ranks.world import World
+from mptj_trainer.training.recompiles import Recompiles
+
+_TOLD_LAYERS = 7
 
 
 class LayerWatch:
     """All ranks make the same calls at the same steps."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        sharded: ShardedModel,
+        world: World,
+        state: RunState,
+        *,
+        adaptive: bool,
+        compiled: bool,
+    ) -> None:
+        """Make it before the first step, with the state that the round starts from."""
         self.figures: LayerFigures | None = None
         """Of the last step that `after_step` was called for."""
+        dtype = DTYPES[compute_dtype(sharded.mode)]
+        names = {module: name for name, module in sharded.model.named_modules()}
+        self._world, self._limit = world, torch.finfo(dtype).max
+        self._blocks = [names[block] for block in sharded.blocks]
+        self._fp8 = Fp8Errors(sharded, world.device) if sharded.mode == "fp8" else None
+        self._adaptive = adaptive and self._fp8 is not None
+        self._ranges = BlockRanges(sharded.blocks, dtype, world.device, with_input=self._adaptive)
+        self._recompiles: Recompiles | None = None
+        if self._fp8 and adaptive:
+            self._fp8.move_to_bf16(state.bf16_layers)
+            self._recompiles = Recompiles(sharded.objective, world.channel) if compiled else None
 
-    def measuring(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
         """Around all passes of a step. It forgets what was measured before."""
-        return nullcontext()
+        with self._ranges.measuring(), self._fp8.measuring() if self._fp8 else nullcontext():
+            yield
 
     def after_step(self, state: RunState, scale: float) -> RunState:
         """Once `state` counts the measured step, whose loss scale was `scale`."""
+        ranges, errors = self._ranges.read(), self._fp8.read() if self._fp8 else {}
+        skipped = state.numerics.skipped_in_a_row
+        if self._adaptive and (move := next_move(errors, ranges.first_broken_block(), skipped)):
+            self._make(move, state.step)
+            state = state.but(bf16_layers=[*state.bf16_layers, *move.layers])
+        moved = state.bf16_layers if self._adaptive else []
+        self.figures = self._figures(ranges, errors, moved, scale)
         return state
+
+    def _make(self, move: Move, step: int) -> None:
+        assert self._fp8 is not None
+        self._fp8.move_to_bf16(move.layers)
+        if self._recompiles:
+            self._recompiles.expect()
+        told, more = ", ".join(move.layers[:_TOLD_LAYERS]), len(move.layers) - _TOLD_LAYERS
+        told += f" and {more} more" if more > 0 else ""
+        self._world.note(f"Moving {told} to BF16 after step {step}: {move.why}.")
+
+    def _figures(
+        self, ranges: Ranges, errors: Mapping[str, LayerError], moved: list[str], scale: float
+    ) -> LayerFigures:
+        def by_block(values: list[float]) -> list[tuple[str, float]]:
+            outputs = zip(self._blocks, values[1:], strict=True)
+            return [(name, min(value, self._limit)) for name, value in outputs]
+
+        # What is not finite spreads along the pass, so among equals the earliest in it is told.
+        gradients = reversed(by_block(ranges.gradients))
+        return LayerFigures(
+            activations=_worst(by_block(ranges.activations)),
+            gradients=_worst((name, peak / scale) for name, peak in gradients),
+            activation_limit=self._limit,
+            gradient_limit=self._limit / scale,
+            underflow=_worst(by_block(ranges.underflow)),
+            fp8_errors=_worst((name, error.mean) for name, error in errors.items()),
+            bf16_layers=[as_layer_name(name) for name in moved[-MAX_NAMED_LAYERS:]],
+            bf16_layer_count=len(moved),
+        )
+
+
+def _worst(values: Iterable[tuple[str, float]]) -> dict[str, float]:
+    worst = nlargest(MAX_WORST_LAYERS, values, key=lambda named: named[1])
+    return {as_layer_name(name): value for name, value in worst}

@@ -155,7 +155,9 @@ class Start:
         theirs = self.branch_point.load(slices)
         self.world.note(f"Branching from step {theirs.step} of {source.uri}.")
         state = self._first_state(sharded, theirs.build).but(
-            base=theirs.base, earlier_updates=theirs.updates if with_moments else None
+            base=theirs.base,
+            earlier_updates=theirs.updates if with_moments else None,
+            bf16_layers=theirs.bf16_layers,
         )
         checkpointer.save(state, lambda: None)
         checkpointer.wait()

@@ -17,6 +17,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from pydantic import Field
 
 from mptj_api.protocol import Progress, Saved, Verdicts
 from mptj_api.spec import Mode
@@ -72,6 +73,8 @@ class RunState(Record):
     """Of a branch that took its source's moments: the updates that went into those."""
     recent: Recent = Recent()
     verdicts: Verdicts | None = None
+    bf16_layers: list[str] = Field(default_factory=list)
+    """Those that `precision.fp8.adaptive` has moved, oldest first."""
 
     @property
     def updates(self) -> int:

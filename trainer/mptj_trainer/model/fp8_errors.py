@@ -1,0 +1,120 @@
+"""How far the results of each FP8 layer are from BF16's, on a few tokens of a step's first pass.
+
+A rank checks only outputs whose rows of the weight are in its own shard: it has no others that
+were never rounded to FP8.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from mptj_trainer.model.fp8_layers import linear_layers
+from mptj_trainer.model.sharding import ShardedModel, local_tensor
+from mptj_trainer.stores.tensor_files import shard_rows
+
+if TYPE_CHECKING:
+    from mptj_trainer.model.fp8_linear import Fp8Linear
+
+_TOKENS = 16
+_OUTPUTS = 64
+
+
+@dataclass(frozen=True)
+class LayerError:
+    block: int
+    mean: float
+    """About 0.03 from rounding alone, and up to 1 where outliers leave the rest no range."""
+    broke: bool
+    """It made values that are not finite of ones that are."""
+
+
+class Fp8Errors:
+    """Make it before the blocks are compiled."""
+
+    def __init__(self, sharded: ShardedModel, device: torch.device) -> None:
+        from mptj_trainer.model.fp8_linear import Fp8Linear
+
+        self._sharded, self._device = sharded, device
+        names = {layer: name for name, layer in linear_layers(sharded.model).items()}
+        self._layers: list[dict[str, Fp8Linear]] = [
+            {names[layer]: layer for layer in block.modules() if isinstance(layer, Fp8Linear)}
+            for block in sharded.blocks
+        ]
+        """Those of each block that are still in FP8."""
+        self._sums: dict[str, Tensor] = {}
+        # A block's samples are read before the next block runs, so all can use the same memory.
+        samples: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+        new = partial(torch.zeros, _TOKENS, dtype=torch.bfloat16, device=device)
+        for layers in self._layers:
+            for place, layer in enumerate(layers.values()):
+                if (key := (place, layer.in_features, layer.out_features)) not in samples:
+                    samples[key] = new(layer.in_features), new(layer.out_features)
+                layer.sample = samples[key]
+
+    def move_to_bf16(self, names: Collection[str]) -> None:
+        for layers in self._layers:
+            for name in layers.keys() & names:
+                layers.pop(name).in_bf16 = True
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        self._sums = {}
+        with ExitStack() as hooks:
+            for block, layers in zip(self._sharded.blocks, self._layers, strict=True):
+                hooks.enter_context(block.register_forward_pre_hook(partial(self._clear, layers)))
+                hooks.enter_context(block.register_forward_hook(partial(self._check, layers)))
+            yield
+
+    def read(self) -> dict[str, LayerError]:
+        """Over all ranks, in the model's order. Waits for the device."""
+        blocks = {name: block for block, layers in enumerate(self._layers) for name in layers}
+        if not blocks:
+            return {}
+        nothing = torch.zeros(3, device=self._device)
+        sums = torch.stack([self._sums.pop(name, nothing) for name in blocks])
+        if dist.get_world_size() > 1:
+            dist.all_reduce(sums)
+        return {
+            name: LayerError(block, total / max(count, 1), broken > 0)
+            for (name, block), (total, count, broken) in zip(
+                blocks.items(), sums.tolist(), strict=True
+            )
+        }
+
+    def _clear(self, layers: "dict[str, Fp8Linear]", *_: Any) -> None:
+        """Or a layer that gets no tokens, such as an expert, would show another block's."""
+        if layers.keys() - self._sums.keys():
+            torch._foreach_zero_([kept for layer in layers.values() for kept in layer.sample or ()])
+
+    def _check(self, layers: "dict[str, Fp8Linear]", *_: Any) -> None:
+        for name, layer in layers.items():
+            if name not in self._sums:
+                self._sums[name] = self._compare(name, layer)
+
+    def _compare(self, name: str, layer: "Fp8Linear") -> Tensor:
+        """The sum of the errors, their count, and the count of results that broke."""
+        assert layer.sample is not None
+        (inputs, outputs), sharded = layer.sample, self._sharded
+        rows = shard_rows(layer.out_features, sharded.shard, sharded.shards)
+        every = len(rows) // _OUTPUTS | 1
+
+        def own(kind: str) -> Tensor:
+            master = local_tensor(sharded.parameters[f"{name}.{kind}"])[::every]
+            return master.to(inputs, non_blocking=True)
+
+        weight, got = own("weight"), outputs[:, rows.start : rows.stop : every]
+        wanted = F.linear(inputs, weight, None if layer.bias is None else own("bias")).float()
+        # Each result is held to its own size, or a few huge ones would hide the ruin of the rest.
+        # One whose terms happen to cancel is held to theirs.
+        terms = F.linear(inputs.square(), weight.square()).sqrt()
+        errors = ((got - wanted).abs() / wanted.abs().maximum(terms)).clamp(max=1)
+        sound, finite = (terms > 0) & wanted.isfinite(), got.isfinite()
+        counted = sound & finite
+        return torch.stack((errors.where(counted, 0), counted, sound & ~finite)).sum((1, 2))
