@@ -57,26 +57,17 @@ def outliers(name=LAYER):
 
 @plants.plant
 def breaks_in_fp8(direction):
-    """From the third step on, for as long as the layer is in FP8."""
-    steps = []
+    """For as long as the layer is in FP8."""
 
-    def spoil(layer, _args, output):
-        if layer.in_bf16 or len(steps) < 3 or not output.requires_grad:
-            return output
-        if direction == "backward":
+    def product(broken, original, layer, values):
+        output = original(layer, values)
+        if layer is broken and direction == "backward":
             output.register_hook(lambda gradient: gradient * torch.nan)
-        return output
-
-    def product(original, layer, values):
-        broken = direction == "forward" and len(steps) >= 3 and hasattr(layer, "planted")
-        return original(layer, values) * (torch.nan if broken else 1)
+        return output * torch.nan if layer is broken and direction == "forward" else output
 
     def change(layer):
-        layer.planted = True
-        layer.register_forward_hook(spoil)
-        plants.around("torchao.float8.float8_linear:Float8Linear.forward", product)
+        plants.around("torchao.float8.float8_linear:Float8Linear.forward", partial(product, layer))
 
-    plants.around(plants.STEP, lambda original, *args: (steps.append(None), original(*args))[1])
     _change_module(LAYER, change)
 
 
@@ -221,7 +212,8 @@ def test_rowwise_scales_spare_the_other_tokens_and_exclude_spares_the_layer(new_
 
 @pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("backward", 7)])
 def test_layers_give_way_before_the_whole_job_does(new_spec, direction, count):
-    spec = new_spec(training={"steps": 14}, precision=fp8(adaptive=True) | {"fallback": "bf16"})
+    precision = fp8(adaptive=True) | {"fallback": "bf16"}
+    spec = new_spec(training={"steps": 14, "logEverySteps": 100}, precision=precision)
     run = train(spec, breaks_in_fp8(direction))
     moved = figures(run)[-1].bf16_layers
     assert (LAYER in moved, len(moved)) == (True, count)
