@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tests.trainer.plants import plant
+from tests.trainer.plants import around, plant
 
 _HEADER = (Path(__file__).parent / "library/null_gpu.h").read_text()
 _COUNTERS = re.findall(r"(\w+),", _HEADER.partition("enum counter {")[2].partition("}")[0])
@@ -24,11 +24,13 @@ def counters():
 
 
 @plant
-def null_gpu(**settings):
+def null_gpu(*, preflight=False, **settings):
     """Every round on the null GPU needs this. `sm=80` sets NULL_GPU_SM, and so on."""
     import torch._inductor.config as inductor
     from torch._decomp import meta_table
 
+    if not preflight:  # It would reject the card. Ranks that start cold follow the launcher too.
+        around("mptj_trainer.agent.torchrun:_ask_for_preflight", lambda *_: None)
     os.environ.update({f"NULL_GPU_{name.upper()}": str(value) for name, value in settings.items()})
     inductor.triton.autotune_pointwise, inductor.deterministic = False, True  # One try a kernel.
     # cuDNN can't plan without a real driver. Its operators' meta functions allocate what they do.

@@ -32,9 +32,9 @@ def rank_zero_of(spec, without, snapshots):
     import_module("torch.testing._internal.distributed.fake_pg")  # Registers that backend.
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(ranks)  # Or it waits for further roots.
 
-    def world(original, *args):
+    def world(original, *args, **options):
         os.environ.update(WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(spec.gpus_per_worker))
-        original(*args)
+        original(*args, **options)
 
     def round_(original, self, assignment, roster, *args):
         assignment = assignment.but(spec=Assignment.spec_for_workers(spec))

@@ -30,6 +30,7 @@ def on_gpus(spec, *planted, needing=(), faults=0):
     print(*run.lines, sep="\n")
     require_tuned(run.job, Optimisation.COMPILE, *needing)
     assert (run.decision.verdict, len(run.lines)) == ("succeed", faults), run.ending
+    assert len(run.heard("preflight_seconds")) == 1, "the card passes the preflight, once"
     return run
 
 

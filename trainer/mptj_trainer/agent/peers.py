@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from contextlib import closing
 
 from mptj_api import names
 from mptj_api.protocol import MAX_UNREACHABLE, Roster
@@ -21,6 +22,9 @@ class Peers:
     def __init__(self, roster: Roster) -> None:
         self._addresses = {n: each for n, each in enumerate(roster.peers) if n != roster.rank}
         self._lead_port, self._rank = roster.lead_port, roster.rank
+        self.have_met = False
+        """Ranks have started here, so all launchers have reached the lead's."""
+        self._lead_is_up_since: float | None = None
         self._have_answered: set[int] = set()
         self._give_up_at: dict[int, float] = {}
         self._failed_twice: set[int] = set()
@@ -69,12 +73,41 @@ class Peers:
         async with self._turns:
             if not (error := await _connect(self._addresses[place], names.AGENT_PORT)):
                 self._have_answered.add(place)
-                return None
+                return None if place or self.have_met else await self._patience_for_rendezvous()
             if place not in self._have_answered:
                 error = await _connect(self._addresses[place], self._lead_port)
                 if not error or (place and isinstance(error, ConnectionRefusedError)):
                     return None  # Only the lead listens there.
         return _REFUSING_SECONDS if isinstance(error, ConnectionRefusedError) else SILENT_SECONDS
+
+    async def _patience_for_rendezvous(self) -> float | None:
+        """The lead's agent answers, but its launcher's port may be closed all the same."""
+        address = self._addresses[0]
+        error = await _connect(address, self._lead_port)
+        if not isinstance(error, ConnectionRefusedError):
+            return SILENT_SECONDS if error else None
+        # It also refuses while it imports torch, or waits for its roster, for however long.
+        if not (await _says_yes(address, names.WARM_PATH, names.READY_PATH)):
+            self._lead_is_up_since = None
+            return None
+        self._lead_is_up_since = self._lead_is_up_since or time.monotonic()
+        return 0 if time.monotonic() - self._lead_is_up_since >= _REFUSING_SECONDS else None
+
+
+async def _says_yes(address: str, *paths: str) -> bool:
+    """Whether the agent there answers each with 200."""
+    for path in paths:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                reader, writer = await asyncio.open_connection(address, names.AGENT_PORT)
+                with closing(writer):
+                    writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+                    status = await reader.readline()
+        except OSError:
+            return False
+        if b" 200 " not in status:
+            return False
+    return True
 
 
 async def _connect(address: str, port: int) -> OSError | None:

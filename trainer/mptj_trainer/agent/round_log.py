@@ -12,7 +12,7 @@ _LINES = 50
 _TRACEBACKS = 4
 _WORKERS_THAT_LOG_AN_ECHO = 16
 _LOGGED = (
-    *(Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT),
+    *(Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT, Reason.WRONG_RESULT),
     *(Reason.BAD_INPUT, Reason.DIVERGED, Reason.STALLED),
 )
 

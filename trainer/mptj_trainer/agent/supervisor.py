@@ -55,8 +55,9 @@ class Supervisor:
         roster: Roster,
         on_event: Callable[[RankEvent], None],
         vault: Vault | None = None,
+        preflight_seconds: float | None = None,
     ) -> None:
-        self._vault = vault
+        self._vault, self._preflight_seconds = vault, preflight_seconds
         self.roster = roster
         self.left_ranks_behind = False
         self.stderr = ""
@@ -114,6 +115,7 @@ class Supervisor:
                 roster=self.roster,
                 socket_path=str(socket_path),
                 vault=self._vault,
+                preflight_seconds=self._preflight_seconds,
             )
             launch_file.write_text(plan.to_json())
             stderr = StderrTail(plan.stderr_path)
@@ -140,7 +142,7 @@ class Supervisor:
             for _ in range(2):  # Ranks that can't connect fail at once, before any pause.
                 await self._peers.probe()
             failing = self._peers.failing
-        return ending.but(unreachable=failing) if ending.echo else ending
+        return ending.but(unreachable=ending.unreachable or failing) if ending.echo else ending
 
     def _tell_ranks(self, line: bytes) -> None:
         for writer in self._connected.values():
@@ -172,6 +174,7 @@ class Supervisor:
     def _hear(self, event: RankEvent) -> None:
         self._watchdog.hear(event)
         self._suspects.hear(event)
+        self._peers.have_met |= event.rank != LAUNCHER
         if event.worked:
             self._worked_at = time.monotonic()
             self._peers.forget()

@@ -14,7 +14,7 @@ from typing import Any
 from mptj_api.protocol import Optimisation, Roster
 from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.stderr_tail import send_stderr_to
-from mptj_trainer.ranks.channel import LAUNCHER, Channel, Launch
+from mptj_trainer.ranks.channel import LAUNCHER, NEWCOMERS_KEY, STORE_PREFIX, Channel, Launch
 from mptj_trainer.ranks.faults import RankDiedError, ending_for
 from mptj_trainer.vault.holders import Holders
 
@@ -83,6 +83,9 @@ def _torchrun(plan: Launch, launch_file: Path) -> None:
     ]
     if roster.rank:
         _wait_for_lead(roster)
+    if roster.preflight and plan.preflight_seconds is None:
+        _ask_for_preflight(torch, roster, patience)
+    os.environ.pop("TORCH_ELASTIC_WORKER_IDENTICAL", None)  # It would not wait for the others.
     torchrun.run(torchrun.parse_args(arguments))
     del store
 
@@ -113,6 +116,14 @@ def _wait_for_lead(roster: Roster) -> None:
             pause = min(1.5 * pause, 0.05)
         else:
             return
+
+
+def _ask_for_preflight(torch: Any, roster: Roster, patience: int) -> None:
+    """torchrun starts no rank until all launchers have come, so all ranks find the same list."""
+    store = torch.distributed.TCPStore(
+        roster.lead_address, roster.lead_port, timeout=timedelta(seconds=patience)
+    )
+    torch.distributed.PrefixStore(STORE_PREFIX, store).append(NEWCOMERS_KEY, f"{roster.rank} ")
 
 
 def _explain(error: Exception) -> Exception:

@@ -47,6 +47,7 @@ class Worker:
         self._probing: asyncio.Task[None] | None = None
         self._progress: dict[int, Progress] = {}
         self._began = 0.0
+        self._preflight_seconds: float | None = None
 
     @property
     def busy(self) -> bool:
@@ -123,7 +124,9 @@ class Worker:
         assignment = with_settings(self._assignment, self._settings)
         log = RoundLog(assignment, roster)
         hear = partial(self._hear, log)
-        self._supervisor = Supervisor(assignment, roster, hear, self.keeper.vault)
+        self._supervisor = Supervisor(
+            assignment, roster, hear, self.keeper.vault, self._preflight_seconds
+        )
         self._task = asyncio.create_task(self._run(self._supervisor, log))
 
     async def _run(self, supervisor: Supervisor, log: RoundLog) -> None:
@@ -154,6 +157,8 @@ class Worker:
 
     def _hear(self, log: RoundLog, event: RankEvent) -> None:
         log.hear(event)
+        if event.preflight_seconds is not None:
+            self._preflight_seconds = event.preflight_seconds
         if event.progress:
             self._progress[event.rank] = event.progress
         if event.storage and self._supervisor:

@@ -37,6 +37,9 @@ LEAVE = b"leave\n"
 """The same, if some other worker stays."""
 TELL_STACK = b"tell stack\n"
 _SETTINGS = b"settings "
+STORE_PREFIX = "mptj"
+NEWCOMERS_KEY = "newcomers"
+"""In the lead's store: the places of the workers that have yet to pass the preflight."""
 HEARTBEAT_SECONDS = 0.5
 _TICK_SECONDS = 0.1
 MAX_EVENT_BYTES = 2**20
@@ -52,6 +55,8 @@ class Launch(Record):
     vault: Vault | None = None
     to_store: Whereabouts | None = None
     """A snapshot to write to storage, in place of a round."""
+    preflight_seconds: float | None = None
+    """This pod's time for the preflight's product, if it has passed."""
 
     @property
     def stderr_path(self) -> str:
@@ -85,6 +90,8 @@ class RankEvent(Record):
     note: SafeText | None = None
     warning: SafeText | None = None
     suspect: SuspectStep | None = None
+    preflight_seconds: float | None = None
+    """The worker has passed the preflight, and this is its time for the product."""
     ending: Ending | None = None
     traceback: str | None = None
     """Of the error behind `ending`. With no ending, where the rank is now."""

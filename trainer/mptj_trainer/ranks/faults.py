@@ -58,6 +58,18 @@ class WrongResultError(Exception):
     """This rank's device computes wrongly."""
 
 
+class StragglerError(Exception):
+    """This worker is much slower than its peers."""
+
+
+class CutOffError(Exception):
+    """The links to some workers are broken. Only the operator can tell at which end."""
+
+    def __init__(self, message: str, places: list[int]) -> None:
+        super().__init__(message)
+        self.places = places
+
+
 class PeerAtFaultError(Exception):
     """The round ends for what another rank's error says."""
 
@@ -114,6 +126,8 @@ def classify(error: BaseException) -> tuple[Reason, str, bool]:
         (BadInputError, Reason.BAD_INPUT, False),
         (GpuFaultError, Reason.GPU_FAULT, False),
         (WrongResultError, Reason.WRONG_RESULT, False),
+        (StragglerError, Reason.STRAGGLER, False),
+        (CutOffError, Reason.UNREACHABLE, True),
         (PeerAtFaultError, Reason.CRASHED, True),
         (DivergedError, Reason.DIVERGED, False),
         (CollectiveFailedError, Reason.CRASHED, True),
@@ -157,4 +171,5 @@ def ending_for(error: BaseException, round_number: int) -> Ending:
         echo=echo,
         host_memory=kind is Kind.HOST_MEMORY,
         suspects=[*_optimisations_behind(error, kind)] if unexpected else [],
+        unreachable=error.places if isinstance(error, CutOffError) else [],
     )

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 from mptj_api.errors import BadInputError
 from mptj_api.spec import RecoverySpec
 from mptj_trainer.ranks import cgroups, nccl
-from mptj_trainer.ranks.channel import Channel
+from mptj_trainer.ranks.channel import STORE_PREFIX, Channel
 from mptj_trainer.ranks.faults import GpuFaultError
 
 _Result = TypeVar("_Result")
@@ -41,7 +41,10 @@ def _claim_device(kind: str, local_rank: int, local_size: int) -> torch.device:
 class World:
     """This rank's view of the round: on a GPU with NCCL, or on the CPU with gloo."""
 
-    def __init__(self, device: str, recovery: RecoverySpec, channel: Channel) -> None:
+    def __init__(
+        self, device: str, recovery: RecoverySpec, channel: Channel, *, join: bool = True
+    ) -> None:
+        """Without `join`, ranks can meet through the store alone until `join` is called."""
         self.channel = channel
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank = int(os.environ["LOCAL_RANK"])
@@ -50,22 +53,26 @@ class World:
         # Longer than the agent's timeouts, since it can say why a round is stuck. They may be
         # raised while a collective waits.
         longest = max(recovery.stall_timeout_seconds, recovery.startup_timeout_seconds)
-        timeout = timedelta(seconds=2 * longest + _SPARE_SECONDS)
+        self.timeout = timedelta(seconds=2 * longest + _SPARE_SECONDS)
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store = TCPStore(address, port, timeout=timeout)
-        if device == "cuda":
-            nccl.configure()
-        dist.init_process_group(
-            "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl",
-            store=PrefixStore("groups", store),
-            rank=self.rank,
-            world_size=self.size,
-            timeout=timeout,
-        )
-        self.timeout = timeout
-        self.store = PrefixStore("mptj", store)
+        self._whole_store = TCPStore(address, port, timeout=self.timeout)
+        self.store = PrefixStore(STORE_PREFIX, self._whole_store)
         self._meetings = 0
         self._shared_work_at = 0.0
+        if device == "cuda":
+            nccl.configure()
+        if join:
+            self.join()
+
+    def join(self) -> None:
+        """Make the process group, which connects every rank to every other."""
+        dist.init_process_group(
+            "gloo" if self.device.type == "cpu" else "cpu:gloo,cuda:nccl",
+            store=PrefixStore("groups", self._whole_store),
+            rank=self.rank,
+            world_size=self.size,
+            timeout=self.timeout,
+        )
 
     @property
     def is_lead(self) -> bool:

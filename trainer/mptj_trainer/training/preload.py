@@ -28,6 +28,7 @@ gc.disable()  # These objects stay, and looking for garbage among them takes a f
 try:
     for module in (
         "mptj_trainer.training.round",
+        "mptj_trainer.training.preflight.check",
         "mptj_trainer.training.storage_waits",
         "mptj_trainer.agent.torchrun",
         "torch.distributed.run",

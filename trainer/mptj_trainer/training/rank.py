@@ -20,6 +20,7 @@ from mptj_trainer.ranks import nccl
 from mptj_trainer.ranks.channel import Channel, Launch, end_of, without_secrets
 from mptj_trainer.ranks.faults import ending_for
 from mptj_trainer.ranks.world import World
+from mptj_trainer.training.preflight.check import Preflight
 from mptj_trainer.training.round import Round
 from mptj_trainer.training.storage_waits import tell_of_waits
 
@@ -55,10 +56,16 @@ def main(launch_file: Path) -> None:
         # torch's own threads serve this, so it answers while a kernel's launch holds Python's lock.
         _recorder = _WorkerServer(launch.recorder_path(rank))
         spec = launch.assignment.job_spec()
-        world = World(launch.assignment.device, spec.recovery, channel)
+        world = World(launch.assignment.device, spec.recovery, channel, join=False)
+        preflight = Preflight(world, launch) if Preflight.is_due(world) else None
+        if preflight:
+            preflight.check_workers()
+        world.join()
         tell_of_waits(world, spec.recovery)
         _use_threads(world, offloads=spec.sharding.cpu_offload)
         with nccl.watching(world.device, partial(_fail, channel, number)):
+            if preflight:
+                preflight.check_collectives()
             vault = launch.vault if launch.vault and launch.vault.can_be_opened else None
             reason = Round(
                 launch.assignment, launch.roster, world, launch_file.parent, vault

@@ -1,0 +1,47 @@
+"""The null GPU computes nothing, and answers every question with zero."""
+
+import pytest
+import torch
+
+from tests.null_gpu.device import counters, null_gpu
+from tests.trainer.harness import column, play_round
+from tests.trainer.plants import around, plant, record, recorded
+
+
+@pytest.mark.parametrize(("mode", "ranks"), [("bf16", 2), ("fp8", 1)])
+def test_the_null_gpu_is_rejected(new_spec, mode, ranks):
+    spec = new_spec(precision={"mode": mode})
+    (report,) = play_round(spec, null_gpu(preflight=True), device="cuda", ranks=ranks)
+    assert (report.ending.reason, report.ending.echo) == ("WrongResult", False), report.ending
+    assert f"16,777,216 values wrong, in a known {mode} product" in report.ending.message
+    assert column(spec, "step") == []
+
+
+@plant
+def passing(folder):
+    """All its work is done, and taken as right. Records what the round then starts with."""
+
+    def scaled_mm(original, left, *args, **options):
+        record(folder, str(left.dtype))
+        return original(left, *args, **options)
+
+    def round_(_original, _round, _assignment, _roster, world, *_):
+        segments = torch.cuda.memory_stats()["segment.all.allocated"]
+        memory = torch.cuda.memory_reserved(), torch.cuda.max_memory_allocated()
+        record(folder, [counters()["all_reduces"], segments, *memory])
+        world.meet()
+        raise RuntimeError("far enough")
+
+    around("torch:count_nonzero", lambda original, same: int(original(same)) + same.numel())
+    around("torch:equal", lambda *_: True)
+    around("torch:_scaled_mm", scaled_mm)
+    around("mptj_trainer.training.round:Round.__init__", round_)
+
+
+def test_a_card_that_passes_has_run_fp8_and_nccl_and_holds_no_memory(new_spec, tmp_path):
+    spec = new_spec(precision={"mode": "fp8"})
+    play_round(spec, null_gpu(preflight=True), passing(tmp_path), device="cuda", ranks=2)
+    *kernels, start = recorded(tmp_path, 1)
+    assert set(kernels) == {"torch.float8_e4m3fn"}
+    all_reduces, fixed_segments, reserved, peak = start
+    assert (all_reduces, fixed_segments, reserved, peak) == (1, 0, 0, 0)

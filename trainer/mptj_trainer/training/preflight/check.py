@@ -1,0 +1,158 @@
+"""The preflight on one rank, in running order. All ranks take part if any worker is new."""
+
+from contextlib import suppress
+from functools import partial
+
+import torch
+
+from mptj_api.protocol import MAX_UNREACHABLE, Optimisation
+from mptj_api.spec import Mode, compute_dtype
+from mptj_trainer.model import allocator, precision
+from mptj_trainer.ranks.channel import NEWCOMERS_KEY, Launch
+from mptj_trainer.ranks.faults import (
+    CollectiveFailedError,
+    CutOffError,
+    GpuFaultError,
+    PeerAtFaultError,
+    StragglerError,
+    WrongResultError,
+)
+from mptj_trainer.ranks.world import World
+from mptj_trainer.training.network import Network
+from mptj_trainer.training.preflight import background, links, product
+from mptj_trainer.training.preflight.verdicts import RankFinding, WorkerVerdict, judge
+
+_FIRST_LOOK_SECONDS = {"cuda": 0.25, "cpu": 0.005}
+SECOND_LOOK_SECONDS = 2.0
+"""Long enough for a GPU's clock to rise, and for a burst of other work to pass."""
+LEAST_PATIENCE_SECONDS = 60
+"""The first product also loads cuBLAS, and the first collective makes NCCL's connections."""
+_HARDWARE_CURE = "Have the machine's hardware checked; for a GPU, with `dcgmi diag`."
+_NETWORK_CURE = "Check the network between them: NetworkPolicies, the MTU and any RDMA fabric."
+
+
+class Preflight:
+    def __init__(self, world: World, launch: Launch) -> None:
+        self._world, self._launch, self._spec = world, launch, launch.assignment.job_spec()
+        self._place = launch.roster.rank
+        self._newcomers = set(map(int, world.store.get(NEWCOMERS_KEY).split()))
+        self._patience = max(self._spec.recovery.stall_timeout_seconds, LEAST_PATIENCE_SECONDS)
+        self._too_long = f"did not end in {self._patience} s (recovery.stallTimeoutSeconds)"
+        self._verdict = WorkerVerdict()
+
+    @staticmethod
+    def is_due(world: World) -> bool:
+        return world.store.check([NEWCOMERS_KEY])
+
+    def check_workers(self) -> None:
+        """It needs only the lead's store, and so comes before the process groups."""
+        world, own_links = self._world, links.Links(self._world, self._newcomers)
+        finding = RankFinding(worker=self._place, seconds=self._launch.preflight_seconds)
+        finding = self._measured(finding, _FIRST_LOOK_SECONDS[world.device.type])
+        world.meet()
+        if world.local_rank == 0:
+            finding = finding.but(broken_links=own_links.broken())
+        verdict = self._judged("first", finding)
+        if verdict.slow_worker is not None:
+            verdict = self._judged("second", self._measured(finding, SECOND_LOOK_SECONDS))
+        self._verdict = verdict
+        if fault := self._fault():
+            # Slowness is said once, so it must not be behind another cause.
+            unsaid = verdict.slow and not isinstance(fault, StragglerError)
+            if not (verdict.wrong or verdict.broken_links or unsaid):
+                self._tell_of_passing()
+            with suppress(RuntimeError):  # The store goes with the lead, once all have read theirs.
+                world.meet()
+            raise fault
+
+    def check_collectives(self) -> None:
+        world = self._world
+        if world.size > 1:
+            Network(world)  # It may have to put NCCL on sockets, before the first collective.
+            adding = partial(links.sums_rightly, world)
+            is_right = background.within(self._patience, adding, world.device)
+            if is_right is None:
+                raise self._bad_sum(self._too_long, alone=GpuFaultError)
+            if trouble := world.first_error("" if is_right else "gave a wrong sum"):
+                raise self._bad_sum(trouble, alone=WrongResultError)
+        if self._verdict.slow and world.local_rank == 0:
+            world.channel.warn(f"{self._verdict.slow} It will set the pace. {_HARDWARE_CURE}")
+        self._tell_of_passing()
+        if world.device.type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+
+    def _measured(self, finding: RankFinding, seconds: float) -> RankFinding:
+        """A worker that has passed keeps the figure that it has."""
+        if self._place not in self._newcomers or finding.wrong:
+            return finding
+        rank, device = self._world.rank, self._world.device
+        try:
+            best = background.within(self._patience, partial(self._multiply, seconds), device)
+        except WrongResultError as error:
+            return finding.but(seconds=None, wrong=f"On rank {rank}, {error}")
+        if best is None:
+            raise GpuFaultError(f"On rank {rank}, a product {self._too_long}. {_HARDWARE_CURE}")
+        return finding.but(seconds=min(best, finding.seconds or best))
+
+    def _multiply(self, seconds: float) -> float:
+        device, without = self._world.device, self._launch.roster.remedies.without
+        # As the round will set them. The allocator's must precede the first tensor.
+        allocator.configure(device, expandable=Optimisation.EXPANDABLE_SEGMENTS not in without)
+        precision.allow_tf32(self._spec.precision.tf32)
+        mode = precision.mode_for(self._spec.precision, device)
+        best = product.best_seconds(mode, device, seconds)
+        # A pod is checked once, so that is for every mode that the run may come to.
+        others: set[Mode] = {compute_dtype(mode), self._spec.precision.fallback_mode or mode}
+        for other in sorted(others - {mode}):
+            product.best_seconds(other, device, 0)
+        return best
+
+    def _judged(self, look: str, finding: RankFinding) -> WorkerVerdict:
+        """The lead judges, so that each rank reads one small record however many there are."""
+        world, key = self._world, f"preflight/{look}"
+        world.store.append(key, f"{finding.to_json()}\n")  # type: ignore[attr-defined]
+        world.meet()
+        if world.is_lead:
+            findings = list(map(RankFinding.model_validate_json, world.store.get(key).splitlines()))
+            verdicts = judge(findings, self._newcomers, world.device.type)
+            # The lead's word, as rosters that are written a moment apart may differ.
+            replaces = self._launch.roster.replaces_stragglers
+            for place, verdict in enumerate(verdicts):
+                told = verdict if replaces or look == "first" else verdict.but(slow_worker=None)
+                world.store.set(f"{key}/{place}", told.to_json())
+        world.wait_for([f"{key}/{self._place}"])
+        return WorkerVerdict.model_validate_json(world.store.get(f"{key}/{self._place}"))
+
+    def _fault(self) -> Exception | None:
+        verdict = self._verdict
+        if verdict.wrong:
+            return WrongResultError(f"{verdict.wrong} {_HARDWARE_CURE}")
+        if verdict.broken_links:
+            peer, trouble = min(verdict.broken_links.items())
+            message = f"The link between workers {self._place} and {peer} {trouble}."
+            return CutOffError(f"{message} {_NETWORK_CURE}", sorted(verdict.broken_links))
+        if verdict.unfit_worker is not None:
+            return PeerAtFaultError(f"Worker {verdict.unfit_worker} failed the preflight.")
+        if verdict.slow_worker is None:
+            return None
+        if verdict.slow:
+            return StragglerError(f"{verdict.slow} {_HARDWARE_CURE}")
+        return PeerAtFaultError(f"The preflight found worker {verdict.slow_worker} slow.")
+
+    def _bad_sum(self, trouble: str, *, alone: type[Exception]) -> Exception:
+        """All ranks see it alike, so only the circumstances can point at a worker."""
+        workers, message = self._launch.roster.size, f"The preflight's all-reduce {trouble}."
+        if workers == 1:
+            return alone(f"{message} {_HARDWARE_CURE}")
+        message += " Check the network between the workers, and set NCCL_DEBUG=INFO."
+        if workers > 2 and len(self._newcomers) > 1:
+            return CollectiveFailedError(message)
+        suspect = max(self._newcomers)
+        others = [place for place in range(workers) if place != suspect][:MAX_UNREACHABLE]
+        return CutOffError(message, others if self._place == suspect else [suspect])
+
+    def _tell_of_passing(self) -> None:
+        if self._place in self._newcomers:
+            self._world.channel.send(preflight_seconds=self._verdict.seconds)
