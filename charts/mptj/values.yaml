@@ -76,8 +76,8 @@ defaultQueue: ""
 openshift: false
 
 badNodes:
-  # -- With GPU faults on a node from jobs in so many namespaces, no job is placed there. With fewer,
-  # jobs only prefer other nodes. 0 means never.
+  # -- With GPU faults or wrong results on a node from jobs in so many namespaces, no job is placed
+  # there. With fewer, jobs only prefer other nodes. 0 means never.
   namespacesToBar: 2
   # -- Stay off a node by a label that the operator gives it, as Karpenter needs. This lets the
   # operator patch nodes.

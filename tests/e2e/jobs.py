@@ -7,11 +7,13 @@ from pathlib import Path
 from mptj_api import names, uris
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus
+from tests.cluster.images import REPOSITORY
 from tests.cluster.local_cluster import SHARED_CLAIM
 from tests.cluster.machine.waiting import wait_for
 from tests.trainer.harness import spec_fields
 
 PATIENCE_SECONDS = 240
+_PLANTS = ("tests/e2e/bad_node.py", "tests/trainer/plants.py", "tests/trainer/training/flips.py")
 
 
 class ClusterJob:
@@ -21,8 +23,11 @@ class ClusterJob:
     def kubectl(self, *arguments, **options):
         return self.cluster.kubectl("--namespace", self.namespace, *arguments, **options).stdout
 
-    def create(self, claim_folder, workers=2, env=(), **changes):
-        """A small job on CPU workers, paced by `planted.py` until `hurry`."""
+    def create(self, claim_folder, workers=2, env=(), fault=None, **changes):
+        """A small job on CPU workers, paced by `planted.py` until `hurry`.
+
+        `fault` is a function of `bad_node.py`.
+        """
         self.planted = claim_folder / f"{self.name}-planted"
         self.planted.mkdir()
         self.planted.chmod(0o777)
@@ -30,6 +35,11 @@ class ClusterJob:
         path = f"{uris.mount_path(SHARED_CLAIM)}/{self.planted.name}"
         output = f"pvc://{SHARED_CLAIM}/{self.name}"
         env = [{"name": "PYTHONPATH", "value": path}, *env]
+        if fault:
+            env.append({"name": "PLANTED_FAULT", "value": f"{fault.__module__}:{fault.__name__}"})
+            for module in _PLANTS:
+                (self.planted / module).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(REPOSITORY / module, self.planted / module)
         fields = spec_fields(
             output, f"{output}/cache", workers=workers, pools=["cpu"], env=env, **changes
         )

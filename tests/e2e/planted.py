@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 from pathlib import Path
+from pkgutil import resolve_name
 
 HERE = Path(__file__).parent
 PACE_SECONDS = 0.25
@@ -38,6 +39,8 @@ def plant():
         return progress(loop, *arguments).but(mfu=0.5, gpu_memory_peak_bytes=2**30)
 
     module.Loop._step, module.Loop._progress = paced_step, with_gpu_figures
+    if fault := os.environ.get("PLANTED_FAULT"):
+        resolve_name(fault)()
 
 
 # Each round's launcher is forked from a process that has imported the trainer.
