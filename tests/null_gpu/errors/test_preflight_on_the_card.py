@@ -21,9 +21,9 @@ def test_the_null_gpu_is_rejected(new_spec, mode, ranks):
 def passing(folder):
     """All its work is done, and taken as right. Records what the round then starts with."""
 
-    def scaled_mm(original, left, *args, **options):
-        record(folder, str(left.dtype))
-        return original(left, *args, **options)
+    def scaled_mm(original, left, right, scale, *args, **options):
+        record(folder, f"{left.dtype}, {scale.numel()}")
+        return original(left, right, scale, *args, **options)
 
     def round_(_original, _round, _assignment, _roster, world, *_):
         segments = torch.cuda.memory_stats()["segment.all.allocated"]
@@ -38,10 +38,13 @@ def passing(folder):
     around("mptj_trainer.training.round:Round.__init__", round_)
 
 
-def test_a_card_that_passes_has_run_fp8_and_nccl_and_holds_no_memory(new_spec, tmp_path):
-    spec = new_spec(precision={"mode": "fp8"})
+@pytest.mark.parametrize(("recipe", "scales"), [("tensorwise", 1), ("rowwise", 4096)])
+def test_a_card_that_passes_has_run_fp8_and_nccl_and_holds_no_memory(
+    new_spec, tmp_path, recipe, scales
+):
+    spec = new_spec(precision={"mode": "fp8", "fp8": {"recipe": recipe}})
     play_round(spec, null_gpu(preflight=True), passing(tmp_path), device="cuda", ranks=2)
     *kernels, start = recorded(tmp_path, 1)
-    assert set(kernels) == {"torch.float8_e4m3fn"}
+    assert set(kernels) == {f"torch.float8_e4m3fn, {scales}"}
     all_reduces, fixed_segments, reserved, peak = start
     assert (all_reduces, fixed_segments, reserved, peak) == (1, 0, 0, 0)

@@ -19,8 +19,8 @@ ECHO = ("Crashed", True)
 
 @plant
 def wrong_product(on_rank, dtype="torch.float32"):
-    def multiply(original, left, right, result):
-        original(left, right, result)
+    def multiply(original, left, right, result, scales):
+        original(left, right, result, scales)
         result[5, 7] += rank() == on_rank and str(result.dtype) == dtype
 
     around(f"{PREFLIGHT}.product:_multiply", multiply)
@@ -31,7 +31,7 @@ def products_take(seconds_by_rank, at_first=None):
     """Each rank's time. `at_first` is for the first look alone."""
     looks = [at_first or seconds_by_rank, seconds_by_rank]
 
-    def best_seconds(original, mode, device, _seconds):
+    def best_seconds(original, mode, device, _seconds, **_options):
         original(mode, device, 0)
         return looks.pop(0)[rank()]
 
@@ -41,7 +41,7 @@ def products_take(seconds_by_rank, at_first=None):
 @plant
 def record_work(folder):
     def noting(word):
-        return lambda original, *args: record(folder, word) or original(*args)
+        return lambda original, *a, **k: record(folder, word) or original(*a, **k)
 
     around(f"{PREFLIGHT}.check:Preflight.__init__", noting("takes part"))
     around(f"{PREFLIGHT}.product:best_seconds", noting("multiplies"))

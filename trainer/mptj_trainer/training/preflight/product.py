@@ -21,16 +21,21 @@ _LARGEST = 15
 _TERMS = 17
 """So no sum, however it is split or ordered, passes 256, up to which BF16 holds them all."""
 _LEAST_RUNS = 3
+_QUEUED = 4
 
 
-def best_seconds(mode: Mode, device: torch.device, seconds: float) -> float:
+def best_seconds(
+    mode: Mode, device: torch.device, seconds: float, *, rowwise: bool = False
+) -> float:
     """Multiply for about so long, and give the shortest time. Each result must be exact."""
     left, right, answer = _problem(mode, device)
     result = torch.empty_like(answer)
+    shapes = ((len(result), 1), (1, len(result))) if rowwise else ((), ())
+    scales = [torch.ones(shape, device=device) for shape in shapes]
     best, runs, deadline = math.inf, 0, time.monotonic() + seconds
     while runs < _LEAST_RUNS or time.monotonic() < deadline:
         result.zero_()
-        best = min(best, _timed(partial(_multiply, left, right, result), device))
+        best = min(best, _timed(partial(_multiply, left, right, result, scales), device))
         # Counting the wrong ones would pass a device that answers every question with zero.
         if wrong := answer.numel() - int(torch.count_nonzero(result == answer)):
             raise WrongResultError(
@@ -73,12 +78,11 @@ def _fp8_of(device: torch.device) -> torch.dtype:
     return torch.float8_e4m3fnuz if is_mi300 else torch.float8_e4m3fn
 
 
-def _multiply(left: Tensor, right: Tensor, result: Tensor) -> None:
+def _multiply(left: Tensor, right: Tensor, result: Tensor, scales: list[Tensor]) -> None:
     if left.dtype == result.dtype:
         torch.mm(left, right, out=result)
     else:
-        scale = torch.ones((), device=left.device)
-        torch._scaled_mm(left, right, scale, scale, out_dtype=result.dtype, out=result)
+        torch._scaled_mm(left, right, scales[0], scales[1], out_dtype=result.dtype, out=result)
 
 
 def _timed(work: Callable[[], None], device: torch.device) -> float:
@@ -88,8 +92,10 @@ def _timed(work: Callable[[], None], device: torch.device) -> float:
         work()
         return time.thread_time() - began
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()  # The host queues the rest meanwhile, so its own speed does not count.
     start.record()
-    work()
+    for _ in range(_QUEUED):
+        work()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / 1000
+    return float(start.elapsed_time(end)) / 1000 / _QUEUED
