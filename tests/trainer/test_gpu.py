@@ -73,6 +73,12 @@ def test_cpu_offload_and_a_crash_change_nothing(new_spec, on_cpu, tmp_path, offl
     assert history(spec)[-1]["eval_loss"] == pytest.approx(on_cpu, rel=0.02)
 
 
+def test_the_card_passes_the_preflight_with_rowwise_scales(new_spec):
+    precision = {"mode": "fp8", "fallback": "bf16", "fp8": {"recipe": "rowwise"}}
+    spec = new_spec(training={"steps": 1, "compile": False}, precision=precision)
+    assert train(spec, device="cuda").heard("preflight_seconds")
+
+
 def test_ranks_are_forked_warm(new_spec, tmp_path):
     """A rank that is spawned cold, because some import has started CUDA, has no plants."""
     spec = new_spec(training={"steps": 1, "compile": False})
