@@ -126,3 +126,31 @@ def full_logits(_folder: Path) -> None:
         return original(objective, *args)
 
     around("mptj_trainer.model.loss:Objective.forward", forward)
+
+
+@plant
+def checks_in_turns(folder: Path) -> None:
+    """Times each step. Half of them have no gate, no rows' gradients and no numerics by layer."""
+    on = [True]
+
+    def step(original: Original, loop: Any, number: int, *args: Any) -> None:
+        queue, on[0] = loop._steps, number % 4 < 2
+        queue._layers, queue._replayer = (
+            (loop._parts.layers, loop._replayer) if on[0] else (None, None)
+        )
+        began = time.perf_counter()
+        original(loop, number, *args)
+        record(folder, ["checked" if on[0] else "unchecked", time.perf_counter() - began])
+
+    def only_if_on(original: Original, *args: Any) -> None:
+        if on[0]:
+            original(*args)
+
+    around(STEP, step)
+    around("mptj_trainer.model.evidence:RowGradients._hook_input", only_if_on)
+    around(
+        "mptj_trainer.model.spikes:Recent.after",
+        lambda original, recent, *args, **kwargs: (
+            original(recent, *args, **kwargs) if on[0] else recent
+        ),
+    )

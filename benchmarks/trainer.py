@@ -52,6 +52,14 @@ def step_time(repeats: int, workload: Workload = SPEED) -> Iterator[Result]:
     yield Result(what, ours * 1000, "a bare FSDP2 loop", theirs * 1000, "ms", Target(at_most=1.03))
 
 
+def cost_of_checks(repeats: int, workload: Workload = SPEED) -> Iterator[Result]:
+    """Within one run, since two runs differ by more than the checks cost."""
+    run = train(replace(workload, steps=80 * repeats), gauges.checks_in_turns)
+    ours, theirs = (1000 * median(run.readings[side][2:]) for side in ("checked", "unchecked"))
+    what = "Step time with suspect steps and numerics by layer"
+    yield Result(what, ours, "the same without", theirs, "ms", Target(at_most=1.01))
+
+
 def throughput(repeats: int, workload: Workload = SPEED) -> Iterator[Result]:
     seconds = step_seconds(replace(workload, strategy="none"), "hugging_face", repeats)
     ours, theirs = (workload.tokens_per_step / each for each in seconds)
@@ -106,12 +114,16 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "rows", nargs="*", metavar="ROW", help="step, throughput, memory, bytes or checkpoint"
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help="step, checks, throughput, memory, bytes or checkpoint",
     )
     parser.add_argument("--repeats", type=int, default=5, help="runs of each side of a timed row")
     args = parser.parse_args()
     rows = {
         "step": partial(step_time, args.repeats),
+        "checks": partial(cost_of_checks, args.repeats),
         "throughput": partial(throughput, args.repeats),
         "memory": peak_memory,
         "bytes": bf16_bytes,

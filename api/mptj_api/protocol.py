@@ -457,5 +457,5 @@ class Report(OpenRecord):
             last = last.but(progress=less)
         if last.progress and len(last.to_json().encode()) > MAX_REPORT_BYTES:
             less = last.progress.but(eval_step=None, eval_losses=None, best_step=None, epoch=None)
-            last = last.but(progress=less.but(verdicts=None))
+            last = last.but(progress=less.but(verdicts=None, grad_underflow_ratio=None))
         return last.to_json()

@@ -174,3 +174,8 @@ def test_a_healthy_run_raises_no_alarm(kind, mode):
     assert wrong.ours == 0
     assert replayed.ratio < 0.01
     assert computed.ours >= 200
+
+
+def test_the_checks_are_timed_on_and_off_in_one_run():
+    (row,) = trainer.cost_of_checks(1, replace(MICRO, ranks=1))
+    assert 0 < row.ours != row.theirs > 0

@@ -64,6 +64,7 @@ class Suspects:
         elif self._assignment.device == "cuda":
             # These are at work while the model is put together, before the rank says what it uses.
             used.update((Optimisation.EXPANDABLE_SEGMENTS, Optimisation.CUDNN_ATTENTION))
-        if not self._setup and self._assignment.job_spec().precision.mode == "fp8":
+        precision = self._assignment.job_spec().precision
+        if not self._setup and precision.mode == "fp8" and precision.fp8_settings.can_gather_in_fp8:
             used.add(Optimisation.FP8_ALL_GATHER)
         return [name.value for name in _ORDER_OF_TRIAL if name in used - {*self._without}]

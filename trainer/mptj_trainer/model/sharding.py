@@ -39,6 +39,10 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(local, "_tensor", local).detach()  # FP8 weights have a wrapper of their own.
 
 
+def is_gathered_in_fp8(parameter: torch.Tensor) -> bool:
+    return hasattr(getattr(parameter, "_local_tensor", None), "fsdp_pre_all_gather")
+
+
 @dataclass(frozen=True)
 class ShardedModel:
     """The model as one rank has it."""

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from mptj_api.spec import JobSpec, Mode, compute_dtype
 from mptj_trainer.model import precision
-from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.model.sharding import ShardedModel, is_gathered_in_fp8
 from mptj_trainer.ranks import rdma
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.loop import Parts
@@ -85,7 +85,7 @@ def bytes_sent_in_step(sharded: ShardedModel, spec: JobSpec, ranks: int, passes:
     if sharded.strategy in ("hybrid", "none"):
         return 2 * _sent_share(ranks // sharded.shards) * gradients
     width = _compute_width(sharded.mode)
-    blocks = [_count(block) * (1 if sharded.gathers_fp8 else width) for block in sharded.blocks]
+    blocks = [_gathered_bytes(block, width) for block in sharded.blocks]
     weights = (values - sum(map(_count, sharded.blocks))) * width
     if sharded.strategy == "full":
         # Each pass gathers a block for the backward pass too, but for the last block.
@@ -136,6 +136,12 @@ def _sent_share(ranks: int) -> float:
 
 def _count(module: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _gathered_bytes(block: torch.nn.Module, width: int) -> int:
+    return sum(
+        each.numel() * (1 if is_gathered_in_fp8(each) else width) for each in block.parameters()
+    )
 
 
 def _compute_width(mode: Mode) -> int:

@@ -109,7 +109,9 @@ class Stepper:
             sums[1] += norms.double().square().sum() / replicas
         if sample:
             sampled = (gradient for name, gradient in gradients.items() if name in self._sampled)
-            sums[2], sums[3] = count_underflow(sampled, DTYPES[compute_dtype(sharded.mode)])
+            underflowed, count = count_underflow(sampled, DTYPES[compute_dtype(sharded.mode)])
+            sums[2] += underflowed  # Assigning a number would wait for the device.
+            sums[3] += count
         # Over the whole world and not the shards alone, so that replicas can't decide apart.
         if world.size > 1:
             dist.all_reduce(sums)

@@ -2,11 +2,12 @@ import errno
 
 import pytest
 
-from mptj_api import uris
+from mptj_api import layers, uris
 from mptj_api.protocol import (
     MAX_EARLIER_WARNINGS,
     MAX_NAMED_LOSSES,
     MAX_REPORT_BYTES,
+    MAX_SUSPECT_STEPS,
     Ending,
     Optimisation,
     Position,
@@ -16,6 +17,8 @@ from mptj_api.protocol import (
     Saved,
     Setup,
     Skips,
+    SuspectStep,
+    Verdicts,
 )
 from mptj_operator.runtime.polling import MAX_BODY_BYTES
 from mptj_trainer.ranks.faults import classify
@@ -57,7 +60,13 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
     big, real, text = 2**62, 1.2345678901234567e-100, character * 10_000
     numbers = {name: real for name in Progress.model_fields if name != "skips"}
     numbers |= dict.fromkeys(("step", "total_steps", "tokens", "gpu_memory_peak_bytes"), big)
-    numbers |= {"eval_step": big, "best_step": big}
+    numbers |= {"eval_step": big, "best_step": big, "compute_tokens": big}
+    numbers["verdicts"] = Verdicts(**dict.fromkeys(Verdicts.model_fields, big))
+    names = [f"{index:0{layers.MAX_NAME_LENGTH}}" for index in range(layers.MAX_NAMED_LAYERS)]
+    worst = dict.fromkeys(names[: layers.MAX_WORST_LAYERS], real)
+    numbers["layers"] = layers.LayerFigures(
+        activations=worst, gradients=worst, underflow=worst, fp8_errors=worst, bf16_layers=names
+    )
     numbers["eval_losses"] = {f"{index:032}": real for index in range(MAX_NAMED_LOSSES)}
     report = Report(
         round=big,
@@ -88,10 +97,13 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
     )
     assert len(report.as_termination_message().encode()) <= MAX_REPORT_BYTES
     told = {"earlier_warnings": [report.warning] * MAX_EARLIER_WARNINGS}
+    suspect = SuspectStep(step=big, verdict="v" * 32, message=text, worker=9999)
+    told["suspect_steps"] = [suspect] * MAX_SUSPECT_STEPS
     served = report.but(**told, snapshot_trouble=report.warning)
     assert len(served.to_json().encode()) <= MAX_BODY_BYTES
     completed = report.but(warning=None, ending=Ending(round=big, reason="Completed", time=real))
-    assert Report.model_validate_json(completed.as_termination_message()) == completed
+    last = Report.model_validate_json(completed.as_termination_message())
+    assert last == completed.but(progress=completed.progress.but(layers=None, compute_tokens=None))
 
 
 @pytest.mark.parametrize(
