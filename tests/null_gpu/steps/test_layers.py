@@ -71,7 +71,7 @@ def test_a_logged_step_runs_the_same_graphs_and_leaves_nothing_behind(
     assert counts(after) == counts(before)
     assert (logged["graphs"], logged["graph_breaks"]) == (0, 0)
     assert logged["all_reduces"] == before["all_reduces"] + 2, "the ranges, and the errors"
-    assert max(plants.recorded(waits)[1:]) <= 1, "for the weights' underflow, and for no layer"
+    assert max(plants.recorded(waits)[1:]) == 0
     assert after["allocated"] == pytest.approx(before["allocated"], rel=0.002)
     assert_as_planned(spec, after)
     shape = model_shape(spec)

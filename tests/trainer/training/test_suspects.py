@@ -104,10 +104,11 @@ def test_a_model_that_never_repeats_itself_blames_nobody(new_spec):
     assert [(each.verdict, each.worker) for each in run.heard("suspect")] == [("unexplained", None)]
 
 
-def test_a_stop_leaves_a_withheld_step_to_the_next_round(new_spec, calm):
+@pytest.mark.parametrize("step", [3, 6], ids=["unread", "logged"])
+def test_a_stop_leaves_a_withheld_step_to_the_next_round(new_spec, calm, step):
     spec = new_spec(**UNREAD)
-    play_round(spec, flip({3}, 0, "forward"), plants.stop_after(3), ranks=3)
-    assert train(spec, ranks=3).heard("setup")[0].resumed_from_step == 2
+    play_round(spec, flip({step}, 0, "forward"), plants.stop_after(step), ranks=3)
+    assert train(spec, ranks=3).heard("setup")[0].resumed_from_step == step - 1
     assert weights(spec) == weights(calm)
 
 
@@ -120,15 +121,15 @@ def test_no_snapshot_counts_a_withheld_step_as_taken(new_spec, calm, tmp_path):
 
 @plant
 def counting_buffer():
-    """One that each forward pass changes, and that changes each forward pass."""
+    """One that each rank's rows change, and that changes each forward pass."""
 
     def init(original, norm, *args, **kwargs):
         original(norm, *args, **kwargs)
         norm.register_buffer("calls", torch.zeros(1))
 
     def forward(original, norm, hidden):
-        norm.calls += norm.training
-        return original(norm, hidden) * (1 + norm.calls / 100)
+        norm.calls += norm.training * hidden.detach()[0, 0].argmax()
+        return original(norm, hidden) * (1 + norm.calls / 10)
 
     around("transformers.models.llama.modeling_llama:LlamaRMSNorm.__init__", init)
     around("transformers.models.llama.modeling_llama:LlamaRMSNorm.forward", forward)
@@ -136,8 +137,9 @@ def counting_buffer():
 
 def test_a_replay_leaves_no_trace_in_buffers(new_spec):
     calm, spec = new_spec(**UNREAD), new_spec(**UNREAD)
-    train(calm, counting_buffer())
-    assert train(spec, counting_buffer(), flip({3}, 0, "backward")).heard("suspect")
+    train(calm, counting_buffer(), ranks=2)
+    (suspect,) = train(spec, counting_buffer(), flip({3}, 0, "backward"), ranks=2).heard("suspect")
+    assert "rank 0 computed a wrong result" in suspect.message
     assert (curve(spec), weights(spec)) == (curve(calm), weights(calm))
 
 

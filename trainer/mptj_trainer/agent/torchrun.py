@@ -123,7 +123,9 @@ def _ask_for_preflight(torch: Any, roster: Roster, patience: int) -> None:
     store = torch.distributed.TCPStore(
         roster.lead_address, roster.lead_port, timeout=timedelta(seconds=patience)
     )
-    torch.distributed.PrefixStore(STORE_PREFIX, store).append(NEWCOMERS_KEY, f"{roster.rank} ")
+    store = torch.distributed.PrefixStore(STORE_PREFIX, store)
+    store.append(NEWCOMERS_KEY, f"{roster.rank} ")
+    store.get(NEWCOMERS_KEY)  # `append` waits for no answer.
 
 
 def _explain(error: Exception) -> Exception:

@@ -4,7 +4,7 @@ import gc
 import math
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from itertools import chain, pairwise
 
@@ -33,6 +33,7 @@ from mptj_trainer.training.snapshots import Describe, Snapshots
 from mptj_trainer.training.step import Stepper, StepResult
 from mptj_trainer.training.step_logging import Journal
 from mptj_trainer.training.step_queue import StepOrder, StepQueue
+from mptj_trainer.training.step_queue import StopAgreed as StopAgreed
 from mptj_trainer.training.suspects.casebook import Casebook
 from mptj_trainer.training.suspects.replay import Replayer
 
@@ -42,10 +43,6 @@ _COLLECT_EVERY_STEPS = 200
 _LONG_STEP_SHARE_OF_GRACE = 0.05
 """Agreeing a step ahead delays a stop by one step. Steps above this share of the grace period don't
 do it, so that the checkpoint has the time."""
-
-
-class StopAgreed(Exception):
-    """Some rank was asked to stop, or can't be trusted, and now all know."""
 
 
 @dataclass(frozen=True)
@@ -138,7 +135,8 @@ class Loop:
             with fastest_kernels(self._world.device):
                 self._train()
         except StopAgreed:
-            self._read_results(replay=False)  # That could take longer than the grace period.
+            with suppress(StopAgreed):  # A withheld step is left to the next round.
+                self._read_results()
             finished = False
         else:
             finished = True
@@ -157,8 +155,8 @@ class Loop:
         if self._fault:
             self._world.meet()
             raise self._fault
-        if finished and self._replayer:
-            self._replayer.casebook.wait()
+        if self._replayer:
+            self._replayer.casebook.wait(patiently=finished)
         return finished
 
     @property
@@ -288,15 +286,15 @@ class Loop:
         self._world.channel.send(warming_up=False)
         self._world.channel.begin(Activity.TRAINING)
 
-    def _read_results(self, *, replay: bool = True) -> None:
+    def _read_results(self) -> None:
         """Catch up with the device: the only place where the loop waits for it."""
-        self.state, error = self._steps.read(self.state, replay=replay)
+        self.state, error = self._steps.read(self.state)
         if isinstance(error, DivergedError):
             self._world.confirm()
             self._parts.checkpointer.roll_back(self._best_step)
             raise error
         if error:
-            self._fault = error
+            self._fault = None if isinstance(error, StopAgreed) else error
             raise StopAgreed
 
     def _capture(self) -> Describe:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -25,6 +26,10 @@ from mptj_trainer.training.schedule import learning_rate
 from mptj_trainer.training.step import Stepper, StepResult
 from mptj_trainer.training.suspects.gate import Gate
 from mptj_trainer.training.suspects.replay import Replayer, Withheld
+
+
+class StopAgreed(Exception):
+    """Some rank was asked to stop, or can't be trusted, and now all know."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,9 @@ class StepQueue:
         """The latest that was read."""
         self._spec, self._total, self._world = spec, total_steps, world
         self._stepper, self._layers, self._replayer = stepper, layers, replayer
-        self._buffers = sharded.buffers if replayer and sharded.buffers() else dict[str, Tensor]
+        self._sharded, self._has_read = sharded, False
+        self._changing = list(sharded.buffers()) if replayer else []
+        """The buffers that a forward pass may change."""
         self._gate = Gate(world.device)
         self._unread: deque[_Unread] = deque()
 
@@ -98,14 +105,12 @@ class StepQueue:
             )
         self._unread.append(_Unread(order, result, buffers))
 
-    def read(self, state: RunState, *, replay: bool = True) -> tuple[RunState, Exception | None]:
-        """Wait for the device. Returns the state, and the error that ends the round, if any.
-
-        Without `replay`, withheld steps are left to the next round.
-        """
+    def read(self, state: RunState) -> tuple[RunState, Exception | None]:
+        """Wait for the device. Returns the state, and the error that ends the round, if any."""
         if not self._unread:
             return state, None
         self._unread[-1].result.read()
+        self._find_changing_buffers()
         seconds = self.speed.lap(len(self), sum(each.order.tokens for each in self._unread))
         state, error = state.but(kept_seconds=state.kept_seconds + seconds), None
         behind: deque[StepOrder] = deque()
@@ -116,9 +121,6 @@ class StepQueue:
             else:
                 behind.extendleft(each.order for each in reversed(self._unread))
                 self._unread.clear()
-                if not replay:
-                    self._rewind(unread.order.step, unread.buffers, self._world.rank)
-                    break
                 state, error = self._judge(state, unread)
             if not self._unread:
                 self._gate.open(state.recent)
@@ -146,7 +148,10 @@ class StepQueue:
     def _judge(self, state: RunState, unread: _Unread) -> tuple[RunState, Exception | None]:
         assert self._replayer
         order = unread.order
-        rewind = partial(self._rewind, order.step, unread.buffers)
+        rewind, world = partial(self._rewind, order.step), self._world
+        if world.add_up([world.channel.stop_requested])[0]:  # Replays may outlast the grace period.
+            rewind(unread.buffers, world.rank)
+            return state, StopAgreed()
         withheld = Withheld(
             step=order.step,
             share=self._share(order),
@@ -154,13 +159,14 @@ class StepQueue:
             sample=order.logged,
             result=unread.result,
             limits=state.recent.limits(),
+            buffers=unread.buffers,
             rewind=rewind,
         )
         judged, counts = self._replayer.judge(withheld), dict(state.verdicts or Verdicts())
         counts[judged.verdict] += 1
         state = state.but(verdicts=Verdicts(**counts))
         if judged.fault:
-            rewind(self._world.rank)
+            rewind(unread.buffers, world.rank)
             return state, judged.fault
         measured = order.logged or not judged.result.figures().isfinite().all()
         return self._count(
@@ -190,6 +196,18 @@ class StepQueue:
         )
         what = state.numerics.divergence(state.step, self._total, loss=loss)
         return state, DivergedError(what) if what else None
+
+    def _buffers(self) -> dict[str, Tensor]:
+        found = self._sharded.buffers() if self._changing else {}
+        return {name: found[name] for name in self._changing}
+
+    def _find_changing_buffers(self) -> None:
+        """By the round's first step. Others may be large, like a mask, and need no copies."""
+        if self._changing and not self._has_read:
+            before, now = self._unread[0].buffers, self._buffers()
+            changed = self._world.add_up([not now[name].equal(before[name]) for name in now])
+            self._changing = list(compress(now, changed))
+        self._has_read = True
 
     def _share(self, order: StepOrder) -> Share:
         assert self._replayer

@@ -35,10 +35,22 @@ def test_one_wrong_result_names_its_rank(ranks, factor):
         assert culprit(attempts) == rank
 
 
-@pytest.mark.parametrize(("ranks", "shift"), [(2, 1), (3, 1), (16, 8), (24, 8)])
-def test_a_rank_that_is_always_wrong_is_told_from_the_one_that_it_swaps_with(ranks, shift):
+@pytest.mark.parametrize("factor", [0, 0.5, 9, math.inf])
+@pytest.mark.parametrize(("ranks", "shift"), [(3, 1), (16, 8), (24, 8)])
+def test_a_rank_that_is_always_wrong_is_told_from_those_that_it_swaps_with(ranks, shift, factor):
     for rank in range(ranks):
-        assert culprit([attempt(ranks, by, {rank: 9}) for by in (0, shift, 0)]) == rank
+        shifts = 0, shift, 0, shift + 1, 0
+        assert culprit([attempt(ranks, by, {rank: factor}) for by in shifts]) == rank
+
+
+@pytest.mark.parametrize(
+    ("factor", "named"), [(0, 1), (0.5, None), (9, None), (1e9, 1), (math.inf, 1)]
+)
+def test_of_two_ranks_only_an_absurd_one_is_named_though_a_row_spikes(factor, named):
+    attempts = [attempt(2, by, {1: factor}) for by in (0, 1, 0)]
+    for each in attempts:
+        each.rows[0, 0] *= 1000
+    assert culprit(attempts) == named
 
 
 def test_nobody_is_blamed_where_several_ranks_disagree_with_themselves():

@@ -1,6 +1,7 @@
 """Comparing several attempts at one step. Pure: every rank comes to the same answer."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -9,7 +10,9 @@ import torch
 from torch import Tensor
 
 _TOLERANCE = torch.tensor([0.01, 0.1])
-"""Of a loss, and of a gradient's norm: a GPU's kernels add up in no fixed order."""
+"""Of a loss and of a gradient's norm, and again of the mean row's: a GPU's kernels add up in no
+fixed order."""
+_ABSURD_RATIO = 100
 
 
 def _apart(one: Tensor, other: Tensor) -> Tensor:
@@ -40,19 +43,22 @@ class Attempt:
 def culprit(attempts: Sequence[Attempt]) -> int | None:
     """The rank without whose work all rows would agree with themselves.
 
-    Two ranks that each stick to their answer both fit. The step was suspect for being too high, so
-    the one with the far higher answer is taken.
+    Of only two ranks that each stick to their answer, both fit. One is then named only if its
+    answers are absurd for both shares, as the step may be suspect for the data of one.
     """
+    values = torch.cat([each.rows.flatten(0, 1) for each in attempts])
+    typical = values.masked_fill((values == 0) | values.isinf(), math.nan).nanmedian(0).values
     suspects: set[int] | None = None
-    highest, its_rank = 0.0, None
-    for one, other in combinations(attempts, 2):
-        ratios = (one.rows / other.rows).masked_fill(~_apart(one.rows, other.rows), 1).flatten(1)
-        for share in (ratios != 1).any(1).nonzero().flatten().tolist():
-            ranks = one.rank_of(share), other.rank_of(share)
-            suspects = {*ranks} if suspects is None else suspects & {*ranks}
-            for rank, ratio in zip(ranks, (ratios[share], 1 / ratios[share]), strict=True):
-                if float(ratio.max()) > highest:
-                    highest, its_rank = float(ratio.max()), rank
-    if not suspects:
-        return None
-    return its_rank if len(suspects) > 1 else suspects.pop()
+    absurd_for: dict[int, set[int]] = defaultdict(set)
+    for pair in combinations(attempts, 2):
+        apart = _apart(pair[0].rows, pair[1].rows)
+        for share in apart.flatten(1).any(1).nonzero().flatten().tolist():
+            ranks = {each.rank_of(share) for each in pair}
+            suspects = ranks if suspects is None else suspects & ranks
+            for each in pair:
+                distances = (each.rows[share] / typical).log().abs()[apart[share]]
+                if (distances > math.log(_ABSURD_RATIO)).any():
+                    absurd_for[each.rank_of(share)].add(share)
+    if suspects and len(suspects) > 1:
+        suspects = {rank for rank in suspects if len(absurd_for[rank]) > 1}
+    return suspects.pop() if suspects and len(suspects) == 1 else None

@@ -16,6 +16,8 @@ from mptj_trainer.training.suspects.explanation import RowFigures
 
 _WRITE_SECONDS = 1
 """How long training waits for storage to take a case."""
+_LAST_WRITE_SECONDS = 10
+"""And how long a stop does."""
 _FILES_SHOWN = 100
 
 
@@ -64,9 +66,9 @@ class Casebook:
             self._writing = self._writer.submit(self._write, suspect, rows, module)
             wait([self._writing], _WRITE_SECONDS)
 
-    def wait(self) -> None:
+    def wait(self, *, patiently: bool) -> None:
         if self._writing:
-            self._writing.result()
+            wait([self._writing], None if patiently else _LAST_WRITE_SECONDS)
 
     def _write(self, suspect: SuspectStep, rows: list[RowFigures], module: str | None) -> None:
         name = case_name(suspect.step)

@@ -57,9 +57,9 @@ def worst_rows(batch: NDArray[np.int64], rows: Tensor, targets: Tensor) -> list[
     ]
 
 
-def verdict_on(totals: Tensor, rows: list[RowFigures]) -> str:
-    """For a result that repeats."""
-    if totals.isinf().any():
+def verdict_on(totals: Tensor, limits: tuple[float, float], rows: list[RowFigures]) -> str:
+    """For a result that repeats. A spike in the loss explains a gradient that overflows."""
+    if totals.isinf().any() and not limits[0] < totals[0] < math.inf:
         return "precision"
     return "data" if any(row.stands_out for row in rows) else "unexplained"
 

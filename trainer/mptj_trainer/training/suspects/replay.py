@@ -21,8 +21,6 @@ from mptj_trainer.training.suspects import explanation
 from mptj_trainer.training.suspects.attempts import Attempt, culprit
 from mptj_trainer.training.suspects.casebook import Casebook, case_name
 
-_TRIES = 2
-
 
 @dataclass(frozen=True)
 class Withheld:
@@ -32,8 +30,10 @@ class Withheld:
     sample: bool
     result: StepResult
     limits: tuple[float, float]
-    rewind: Callable[[int], None]
-    """Puts buffers and dropout as they were, for the share of the given rank."""
+    buffers: dict[str, Tensor]
+    """This rank's, before the step."""
+    rewind: Callable[[dict[str, Tensor], int], None]
+    """Sets these buffers, and the dropout of the given rank."""
 
 
 @dataclass(frozen=True)
@@ -64,17 +64,18 @@ class Replayer:
         """Only an attempt on the step's own ranks is applied: it alone adds up in the same order,
         so that the run is the undisturbed one to the bit."""
         attempts = [self._gather(withheld.result, shift=0)]
-        for tries_left in reversed(range(_TRIES)):
-            elsewhere, excess = self._on_other_ranks(withheld)
+        for shift, is_last in zip(self._shifts(), (False, True), strict=True):
+            elsewhere, excess = self._on_other_ranks(withheld, shift)
             with self.measuring():
-                result = self._compute(withheld, withheld.share, self.world.rank)
+                withheld.rewind(withheld.buffers, self.world.rank)
+                result = self._compute(withheld, withheld.share)
                 attempts += [elsewhere, here := self._gather(result, shift=0)]
                 settled, rank = here.agrees_with(elsewhere), culprit(attempts)
                 totals = here.totals.tolist()
                 spike = math.isfinite(sum(totals)) and any(map(_above, totals, withheld.limits))
                 left_out = spike and (self.skips_spikes or not settled)
                 unhealed = not settled and rank is not None and self.world.size > 1
-                again = not settled and tries_left > 0
+                again = not (settled or is_last)
                 self.stepper.update(result, withheld.rate, left_out or unhealed or again)
             if settled:
                 break
@@ -86,14 +87,18 @@ class Replayer:
             error = WrongResultError if rank == self.world.rank else PeerAtFaultError
             return Judgement(result, "hardware", spike, left_out, error(message))
         rows = explanation.worst_rows(withheld.share.batch, here.rows, self._targets(withheld))
-        verdict, worker, words = explanation.verdict_on(here.totals, rows), None, [opening]
+        verdict, worker, words = (
+            explanation.verdict_on(here.totals, withheld.limits, rows),
+            None,
+            [opening],
+        )
         healed = settled and not all(map(here.agrees_with, attempts))
         if healed:
             verdict, worker = "hardware", self._worker_of(rank)
             where = "an unknown GPU" if rank is None else f"rank {rank}"
             words.append(f"A replay disagreed: {where} computed a wrong result, now healed.")
         elif settled:
-            words.append("It repeats, so the hardware is not at fault.")
+            words.append("It repeats in each replay.")
         else:
             verdict = "unexplained"
             words.append("Each replay gave another result, and no one rank is behind that.")
@@ -109,20 +114,26 @@ class Replayer:
         self.world.channel.send(suspect=suspect)
         return Judgement(result, verdict, spike, left_out, None)
 
-    def _on_other_ranks(self, withheld: Withheld) -> tuple[Attempt, Excess | None]:
-        """On another worker, if there is one. Shares stay whole, as FP8's scales span a pass."""
+    def _shifts(self) -> tuple[int, int]:
+        """To another worker, if there is one. A second partner tells which of two is wrong."""
+        size, local_size = self.world.size, self.world.local_size
+        first = local_size if size > local_size else 1
+        return first, first + 1 if first + 1 < size else first
+
+    def _on_other_ranks(self, withheld: Withheld, shift: int) -> tuple[Attempt, Excess | None]:
+        """Shares stay whole, as FP8's scales span a pass."""
         world, ranges = self.world, ModuleRanges(self.sharded, compiled=self.compiled)
-        shift = world.local_size if world.size > world.local_size else 1
         owner = (world.rank + shift) % world.size
         share = self.feed.share(withheld.share.batch, owner)
+        theirs = {name: self._from_all(own.cpu())[owner] for name, own in withheld.buffers.items()}
+        withheld.rewind(theirs, owner)
         with ranges.watching():
-            result = self._compute(withheld, share, owner)
+            result = self._compute(withheld, share)
         self.stepper.update(result, withheld.rate, True)
         tables = self._from_all(ranges.table(len(share.batch[owner :: world.size])))
         return self._gather(result, shift), ranges.first_excess(tables)
 
-    def _compute(self, withheld: Withheld, share: Share, owner: int) -> StepResult:
-        withheld.rewind(owner)
+    def _compute(self, withheld: Withheld, share: Share) -> StepResult:
         first = withheld.result
         return self.stepper.compute(
             share, first.targets, first.tokens, first.scale, sample=withheld.sample
