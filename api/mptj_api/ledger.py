@@ -61,6 +61,8 @@ class Ledger(Record):
     """Those of replaced stragglers. The job stays off them if there are others."""
     stragglers_replaced: int = 0
     """Since all workers last kept pace, an hour or more after the last replacement."""
+    successors_withdrawn: int = 0
+    """Successors in a row that came to nothing. Each doubles the wait for the next."""
     no_successor_until: datetime | None = None
     """No pod is started in a straggler's place until then, since the last came to nothing."""
 

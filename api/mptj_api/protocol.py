@@ -269,7 +269,7 @@ class Skips(Record):
     nonfinite_grad: WholeNumber = 0
     """Gradients were not finite, though the loss was and no scale was in use."""
     spike: WholeNumber = 0
-    """With `training.spikes: skip`."""
+    """With `training.spikes: skip`, or because its replays disagreed."""
 
 
 class Verdicts(Record):

@@ -7,7 +7,6 @@ from typing import Literal
 
 from mptj_api import causes
 from mptj_api.causes import Outcome
-from mptj_api.ledger import Ban as Ban
 from mptj_api.ledger import Ledger as Ledger
 from mptj_api.omissions import Omissions
 from mptj_api.protocol import Ending, Remedies, Setup, tidy_message
@@ -199,12 +198,12 @@ def _advice_for_no_sound_node(cause: Outcome) -> str:
 def _go_on(spec: JobSpec, ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
     """After a planned stop, whichever it was, without the workers that were found slow."""
     slow = [o for o in outcomes if o.node and o.ending.reason is Reason.STRAGGLER]
-    slow = [o for o in slow if not o.ending.echo]
     if not (slow and replaces_stragglers(spec, ledger)):
         return _retry(ledger, cause, "Training goes on in the next round.")
     ledger = ledger.but(
         slow_nodes=_remember(ledger.slow_nodes, frozenset(o.node for o in slow)),
         stragglers_replaced=ledger.stragglers_replaced + 1,
+        successors_withdrawn=0,
     )
     workers = frozenset(o.worker for o in slow)
     decision = _retry(ledger, cause, f"Replacing {', '.join(sorted(workers)[:3])}.")

@@ -281,6 +281,10 @@ class CurrentRound(Record):
     """The latest that was posted, or held against a node."""
     wrong_workers: list[Cause] = Field(default_factory=list)
     """Those whose node has computed a second step wrongly."""
+    wrong_nodes_kept: list[str] = Field(default_factory=list)
+    """Such nodes that the job does not leave, as posted in Events."""
+    layer_moves_told: int = 0
+    """How many moves of layers from FP8 to BF16 have been posted as Events."""
     straggler: Straggler | None = None
     cause: Cause | None = None
     ending_since: datetime | None = None

@@ -1324,6 +1324,10 @@ spec:
                     description: Since all workers last kept pace, an hour or more
                       after the last replacement.
                     type: integer
+                  successorsWithdrawn:
+                    description: Successors in a row that came to nothing. Each doubles
+                      the wait for the next.
+                    type: integer
                   noSuccessorUntil:
                     format: date-time
                     type: string
@@ -1518,6 +1522,16 @@ spec:
                       - ending
                       type: object
                     type: array
+                  wrongNodesKept:
+                    description: Such nodes that the job does not leave, as posted
+                      in Events.
+                    items:
+                      type: string
+                    type: array
+                  layerMovesTold:
+                    description: How many moves of layers from FP8 to BF16 have been
+                      posted as Events.
+                    type: integer
                   straggler:
                     description: The worker that has been much slower than its peers
                       at each of the latest looks.

@@ -10,6 +10,7 @@ from mptj_operator.planning.members import MemberState
 
 WARNINGS_A_ROUND = 10
 OUTAGES_TOLD_A_ROUND = 5
+LAYER_MOVES_TOLD_A_ROUND = 20
 
 
 def record(draft: Draft, states: list[MemberState]) -> None:
@@ -43,6 +44,7 @@ def without_progress(status: JobStatus) -> JobStatus:
     return status.but(
         progress=status.progress and JobProgress(),
         activity=None,
+        bf16_layers=None,
         last_snapshot=None,
         usage=Usage(gpus=dict.fromkeys(status.usage.gpus, 0)),
         totals=Totals(rounds=status.totals.rounds),
@@ -86,12 +88,16 @@ def _record_steps(draft: Draft, reports: list[Report]) -> None:
 
 
 def _tell_of_moved_layers(draft: Draft, latest: Progress) -> None:
+    assert draft.status.current
+    if (told := draft.status.current.layer_moves_told) >= LAYER_MOVES_TOLD_A_ROUND:
+        return
     known = draft.status.bf16_layers or ()
     now = draft.status.with_progress(latest).bf16_layers or ()
     if latest.layers and (fresh := [name for name in now if name not in known]):
         count = latest.layers.bf16_layer_count
         message = f"Moved from FP8 to BF16, which makes {count} in all: {', '.join(fresh)}."
         draft.event("LayersMoved", message)
+        draft.update_round(layer_moves_told=told + 1)
 
 
 def _record_checkpoint(draft: Draft, reports: list[Report]) -> None:

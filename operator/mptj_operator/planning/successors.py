@@ -6,14 +6,14 @@ from mptj_api.status import Straggler
 from mptj_operator.planning import pending_reasons, replicas, rounds
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import stragglers
-from mptj_operator.planning.nodes.pace import WorkerPace
+from mptj_operator.planning.nodes.pace import WorkerPace, paces
 from mptj_operator.planning.pending_reasons import PlacementPods
 from mptj_operator.planning.pools import Option
-from mptj_operator.resources import schedulers
 from mptj_operator.state.pod import Explanation, Pod
 
 REST_SECONDS = 600
-"""After a successor that came to nothing."""
+"""After a successor that came to nothing. It doubles with each further one."""
+_MOST_DOUBLINGS = 5
 _PAYBACK = 2
 """The steps that are left must save this many times the pause."""
 _POD_START_SECONDS = 120
@@ -23,6 +23,8 @@ _BY_HAND = "To replace it yourself, cordon its node and delete the pod: no step 
 
 def replace_straggler(draft: Draft) -> None:
     assert draft.status.current
+    if draft.spec.workers < len(draft.status.current.members):
+        return  # The round is about to end for that.
     before = draft.status.current.straggler
     pace = stragglers.watch(draft)
     straggler, option = draft.status.current.straggler, replicas.current_option(draft)
@@ -30,21 +32,17 @@ def replace_straggler(draft: Draft) -> None:
         if before and before.slowdown:
             _withdraw(draft, before)
             draft.drop_conditions("EvenPace")
-            draft.event("StragglerRecovered", f"{before.worker} keeps up with its peers again.")
+            if not straggler:
+                message = f"{before.worker} keeps up with its peers again."
+                draft.event("StragglerRecovered", message)
     elif obstacle := _obstacle(draft, straggler, pace, option):
         _withdraw(draft, straggler)
         _tell(draft, straggler, obstacle)
-    elif _is_one_gang(draft):
+    elif stragglers.is_one_gang(draft):
         if pace:
             _stop(draft, straggler)
     elif option and (pace or straggler.successor is not None):
         _bring_successor(draft, straggler, option, may_stop=pace is not None)
-
-
-def _is_one_gang(draft: Draft) -> bool:
-    """An admitted group has one size, so no successor can start beside the straggler."""
-    assert draft.status.placement
-    return schedulers.named(draft.status.placement.gang_scheduler).admits
 
 
 def _obstacle(
@@ -61,19 +59,38 @@ def _obstacle(
     if option is None:
         note = "The pods' settings have changed, so all are replaced when this round ends."
         return Explanation("PodsOutdated", note)
+    if pace and (slow := _about_as_slow(draft, pace)) > (left := _replacements_left(draft)):
+        note = f"It stays, since {slow} workers are slow and only {left} more may be replaced."
+        return Explanation("DoesNotPay", note)
     if not _pays(draft, pace):
         return Explanation("DoesNotPay", "Too few steps are left to pay for a pause, so it stays.")
     return _lack_of_successor(draft, straggler, option)
 
 
+def _replacements_left(draft: Draft) -> int:
+    return MAX_STRAGGLERS - draft.status.recovery.stragglers_replaced
+
+
+def _did_not_pay(draft: Draft) -> bool:
+    said = draft.condition("EvenPace")
+    return said is not None and said.reason == "DoesNotPay"
+
+
+def _about_as_slow(draft: Draft, pace: WorkerPace) -> int:
+    """The workers that must all go before a step is much faster."""
+    did_not = _did_not_pay(draft)
+    slow = (each for each in paces(draft) if each.is_slow or (did_not and not each.keeps_up))
+    return sum(not pace.is_far_behind(each) for each in slow)
+
+
 def _pays(draft: Draft, pace: WorkerPace | None) -> bool:
     """An earlier no needs twice as much to overturn, or noise would do it at every step."""
     assert draft.status.current
-    said = draft.condition("EvenPace")
-    did_not = said is not None and said.reason == "DoesNotPay"
+    did_not = _did_not_pay(draft)
     if pace is None:
         return not did_not
-    pause = (draft.status.current.startup_seconds or 0) + _POD_START_SECONDS * _is_one_gang(draft)
+    pause = draft.status.current.startup_seconds or 0
+    pause += _POD_START_SECONDS * stragglers.is_one_gang(draft)
     progress = pace.progress
     left = (progress.total_steps - progress.step) * progress.step_seconds
     return left * pace.lost_share > _PAYBACK * pause * (1 + did_not)
@@ -82,9 +99,13 @@ def _pays(draft: Draft, pace: WorkerPace | None) -> bool:
 def _lack_of_successor(draft: Draft, straggler: Straggler, option: Option) -> Explanation | None:
     assert draft.status.current
     members, until = draft.status.current.members, draft.status.recovery.no_successor_until
-    if len(members) != draft.spec.workers:
+    if len(members) < draft.spec.workers:
         return Explanation("NoSuccessor", "It stays until the job has all its workers.")
-    if _is_one_gang(draft) and not stragglers.has_spare_node(draft, members):
+    if stragglers.is_one_gang(draft) and not stragglers.has_spare_node(draft, members):
+        if again := stragglers.no_room_until(draft, members):
+            draft.wake_at(again)
+            note = f"The last new pod found only a slow node. It stays until {again:%H:%M} UTC."
+            return Explanation("CameBack", note)
         return Explanation("NoSuccessor", "It stays until the pool has a node to spare.")
     if straggler.successor is not None and (failure := _failure(draft, straggler, option)):
         return Explanation("NoSuccessor", f"It stays for now: its successor {failure}")
@@ -102,17 +123,26 @@ def _failure(draft: Draft, straggler: Straggler, option: Option) -> str:
     pod = wanted.get(straggler.successor)
     if straggler.successor not in wanted or (pod and _is_lost(draft, pod)):
         return "failed or was taken away."
+    if pod and _is_warm(pod):
+        return ""
+    patience = draft.spec.recovery.startup_timeout_seconds
     if pod and pod.placed_at:
-        deadline = after(pod.placed_at, draft.spec.recovery.startup_timeout_seconds)
+        deadline = after(pod.placed_at, patience)
         why = pending_reasons.obstacle(pod)
         failure = f"did not start in time. {why.message if why else ''}"
     else:
-        deadline = after(straggler.successor_since, draft.config.timeout_of(option.pool))
+        # Pods that were preempted for it take their grace period to go.
+        timeout = draft.config.timeout_of(option.pool) + (patience if pod and pod.nominated else 0)
+        deadline = after(straggler.successor_since, timeout)
         refusal = PlacementPods.of(draft).refusal
         said = refusal.message if refusal else (pod and pod.unschedulable) or ""
         failure = f"found no room. Make room for one more worker, on another node. {said[:600]}"
     draft.wake_at(deadline)
     return failure if draft.has_come(deadline) else ""
+
+
+def _is_warm(pod: Pod) -> bool:
+    return pod.up and not pod.importing
 
 
 def _is_lost(draft: Draft, pod: Pod) -> bool:
@@ -130,7 +160,7 @@ def _bring_successor(draft: Draft, straggler: Straggler, option: Option, *, may_
         note = "A pod is starting on another node, and takes its place once it is warm."
         _tell(draft, straggler, Explanation("Replacing", note))
     replicas.create_missing(draft, option)
-    if may_stop and (pod := draft.wanted_pods()[serial]) and pod.up and not pod.importing:
+    if may_stop and (pod := draft.wanted_pods()[serial]) and _is_warm(pod):
         _stop(draft, straggler)
 
 
@@ -138,12 +168,17 @@ def _withdraw(draft: Draft, straggler: Straggler) -> None:
     assert draft.status.current
     if straggler.successor is None:
         return
-    draft.retire(straggler.successor)
-    until = after(draft.now, REST_SECONDS)
-    draft.update(recovery=draft.status.recovery.but(no_successor_until=until))
-    draft.wake_at(until)
     if draft.status.current.straggler:
         draft.update_round(straggler=straggler.but(successor=None, successor_since=None))
+    pod = draft.wanted_pods().get(straggler.successor)
+    if pod and pod.node and draft.spec.workers > len(draft.status.current.members):
+        return  # It is one of the further workers now.
+    draft.retire(straggler.successor)
+    ledger = draft.status.recovery
+    count = ledger.successors_withdrawn
+    until = after(draft.now, REST_SECONDS * 2 ** min(count, _MOST_DOUBLINGS))
+    draft.update(recovery=ledger.but(no_successor_until=until, successors_withdrawn=count + 1))
+    draft.wake_at(until)
 
 
 def _finding(straggler: Straggler) -> str:

@@ -25,12 +25,11 @@ def affinity(
     placement: Placement,
     ledger: Ledger,
     bad_nodes: Sequence[str],
-    ruled_out: list[str] | None = None,
+    ruled_out: list[str],
 ) -> Json:
-    """`bad_nodes` are those that other jobs have had to leave. `ruled_out` is by default the
-    banned ones."""
+    """`bad_nodes` are those that other jobs have had to leave."""
     nodes: Json = {}
-    if terms := _required(config, pool, placement, ruled_out or ledger.banned_nodes):
+    if terms := _required(config, pool, placement, ruled_out):
         nodes["requiredDuringSchedulingIgnoredDuringExecution"] = {"nodeSelectorTerms": terms}
     if wishes := [
         {"weight": 100, "preference": {"matchFields": _not_named(avoided)}}

@@ -83,6 +83,7 @@ def parse_pod(body: Json) -> Pod | None:
         unschedulable=(
             scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else None
         ),
+        nominated=bool(status.get("nominatedNodeName")),
         address=status.get("podIP", ""),
         phase=status.get("phase", "Pending"),
         waiting=_waiting([*status.get("initContainerStatuses", ()), trainer]),

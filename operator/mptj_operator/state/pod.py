@@ -84,6 +84,8 @@ class Pod:
     """When this operator saw its gates lifted. The pod itself does not say."""
     roster_time: datetime | None = None
     """When its roster was last written."""
+    nominated: bool = False
+    """The scheduler has preempted other pods for it, and waits for them to go."""
 
     @property
     def finished(self) -> bool:

@@ -66,6 +66,16 @@ class Worker:
     def pod(self) -> Pod:
         return self.versions[-1]
 
+    @property
+    def node_affinity(self) -> Json:
+        return self.body["spec"]["affinity"].get("nodeAffinity", {})
+
+    @property
+    def ruled_out(self) -> set[str]:
+        required = self.node_affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
+        terms = required.get("nodeSelectorTerms", ())
+        return {test["values"][0] for term in terms for test in term.get("matchFields", ())}
+
     def set(self, **changes: object) -> None:
         if any(getattr(self.pod, name) != value for name, value in changes.items()):
             self.versions.append(replace(self.pod, version=self.pod.version + 1, **changes))
@@ -317,12 +327,9 @@ class World:
 
     def _schedule(self, worker: Worker) -> None:
         pool = worker.body["metadata"]["labels"]["mptj.dev/pool"]
-        affinity = worker.body["spec"]["affinity"].get("nodeAffinity", {})
-        required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {})
         taken = {w.pod.node for w in self.workers.values() if not w.pod.finished}
-        for term in required.get("nodeSelectorTerms", ()):
-            taken |= {test["values"][0] for test in term.get("matchFields", ())}
-        wishes = affinity.get("preferredDuringSchedulingIgnoredDuringExecution", ())
+        taken |= worker.ruled_out
+        wishes = worker.node_affinity.get("preferredDuringSchedulingIgnoredDuringExecution", ())
         avoided = {
             test["values"][0] for each in wishes for test in each["preference"]["matchFields"]
         }

@@ -96,3 +96,13 @@ def heed_others(draft: Draft, pool: str) -> list[str]:
             avoided.append(name)
     draft.update(recovery=ledger.but(bans=[*ledger.bans, *fresh]))
     return avoided
+
+
+def usable_nodes(draft: Draft, pool: str) -> set[str]:
+    """Those that a new pod of the job may be placed on. They may be full."""
+    barred = (name for name, bad in draft.seen.bad_nodes.items() if bad.barred_until)
+    return {
+        name
+        for name, node in draft.seen.nodes.items()
+        if pool in node.pools and node.ready and not (node.cordoned or node.leaving_taints)
+    }.difference(draft.status.recovery.banned_nodes, barred)

@@ -8,6 +8,8 @@ from mptj_operator.planning.draft import Draft
 
 _SLOW = 1.4
 _STILL_SLOW = 1.2
+_SLOWEST = 1000
+"""The ratio of two reported times need not be finite."""
 _LEAST_SHARE = 0.1
 """Of a step. Where little of it is compute, the ratio of two workers' times is mostly noise."""
 _STEP_TO_FORWARD = 3
@@ -37,6 +39,9 @@ class WorkerPace:
         """Well short of slow, so that a worker near the limit is not called each in turn."""
         return self.slowdown < _STILL_SLOW or self.lost_share < _LEAST_SHARE / 2
 
+    def is_far_behind(self, other: "WorkerPace") -> bool:
+        return self.is_slow and self.slowdown >= _SLOW * other.slowdown
+
 
 def paces(draft: Draft) -> list[WorkerPace]:
     """Empty unless every member tells its time and its tokens, as older agents don't."""
@@ -53,6 +58,7 @@ def paces(draft: Draft) -> list[WorkerPace]:
     *_, usual_seconds, usual_tokens = sorted(told, key=lambda each: each[2])[(len(told) - 1) // 2]
 
     def slowdown(seconds: float, tokens: float) -> float:
-        return seconds / usual_seconds * (usual_tokens / tokens if tokens > usual_tokens else 1)
+        ratio = min(seconds / usual_seconds, _SLOWEST)
+        return ratio * (usual_tokens / tokens if tokens > usual_tokens else 1)
 
     return [WorkerPace(member, progress, slowdown(*own)) for member, progress, *own in told]

@@ -1,9 +1,12 @@
 """Finding the worker that stays slow, and whether there is another node for it."""
 
+from datetime import datetime
+
 from mptj_api.reasons import Reason
 from mptj_api.recovery import replaces_stragglers
 from mptj_api.status import Member, Straggler
 from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.nodes import bans
 from mptj_operator.planning.nodes.pace import WorkerPace, paces
 from mptj_operator.resources import schedulers
 
@@ -20,6 +23,9 @@ def watch(draft: Draft) -> WorkerPace | None:
         return None
     watched = current.straggler
     own = next((p for p in everyone if watched and p.member.name == watched.worker), None)
+    if own and draft.status.successor is None and any(p.is_far_behind(own) for p in everyone):
+        _watch_the_slowest(draft, everyone)
+        return None
     if watched and own and watched.slowdown:
         draft.update_round(straggler=None if own.keeps_up else watched)
         return None if own.keeps_up else own
@@ -55,10 +61,25 @@ def _patience(draft: Draft, pace: WorkerPace) -> float:
     return min(max((draft.status.current.startup_seconds or 0) / pace.lost_share, least), most)
 
 
+def _remembered_until(draft: Draft) -> datetime | None:
+    """None if the last replacement is long past."""
+    ends = [ended.end_time for ended in draft.status.rounds if ended.reason == Reason.STRAGGLER]
+    until = after(ends[-1], _FORGET_SECONDS) if ends else None
+    return None if draft.has_come(until) else until
+
+
 def _forget_old_replacements(draft: Draft) -> None:
-    ends = (ended.end_time for ended in draft.status.rounds if ended.reason == Reason.STRAGGLER)
-    if all(draft.has_come(after(end, _FORGET_SECONDS)) for end in ends):
-        draft.update(recovery=draft.status.recovery.but(stragglers_replaced=0, slow_nodes=[]))
+    if not _remembered_until(draft):
+        ledger = draft.status.recovery
+        draft.update(
+            recovery=ledger.but(stragglers_replaced=0, slow_nodes=[], successors_withdrawn=0)
+        )
+
+
+def no_room_until(draft: Draft, members: list[Member]) -> datetime | None:
+    """A worker that is back on a slow node shows that the pool is full. That holds for a while."""
+    came_back = any(member.node in draft.status.recovery.slow_nodes for member in members)
+    return _remembered_until(draft) if came_back else None
 
 
 def has_spare_node(draft: Draft, members: list[Member]) -> bool:
@@ -70,20 +91,25 @@ def has_spare_node(draft: Draft, members: list[Member]) -> bool:
     status, ledger = draft.status, draft.status.recovery
     assert status.placement
     pool, used = status.placement.pool, {member.node for member in members}
-    keeps_its_quota = schedulers.named(status.placement.gang_scheduler).admits
     rivals = any(rival.pool == pool and rival.uid != draft.job.uid for rival in draft.seen.rivals)
-    came_back = not used.isdisjoint(ledger.slow_nodes)
-    if came_back or len(members) < draft.spec.workers or (rivals and not keeps_its_quota):
+    is_full = no_room_until(draft, members) or (rivals and not is_one_gang(draft))
+    if is_full or len(members) < draft.spec.workers:
         return False
-    unfit = {*used, *ledger.banned_nodes, *ledger.slow_nodes, *draft.seen.bad_nodes}
-    return any(
-        pool in node.pools and node.ready and not (node.cordoned or node.leaving_taints)
-        for name, node in draft.seen.nodes.items()
-        if name not in unfit
-    )
+    unfit = {*used, *ledger.slow_nodes, *draft.seen.bad_nodes}
+    return bool(bans.usable_nodes(draft, pool) - unfit)
 
 
-def would_replace_at_once(draft: Draft, members: list[Member]) -> bool:
-    """A worker that the preflight of a round with these members finds slow."""
+def is_one_gang(draft: Draft) -> bool:
+    """An admitted group keeps its quota, and has one size: no successor can start beside it."""
+    assert draft.status.placement
+    return schedulers.named(draft.status.placement.gang_scheduler).admits
+
+
+def would_replace_at_once(draft: Draft, members: list[Member], least: int) -> bool:
+    """A worker that the preflight of a round with these members finds slow.
+
+    Any pod may take the room that it frees, unless that is in the job's quota.
+    """
     allowed = replaces_stragglers(draft.spec, draft.status.recovery)
-    return allowed and len(members) > 1 and has_spare_node(draft, members)
+    can_spare_one = len(members) > (1 if is_one_gang(draft) else least)
+    return allowed and can_spare_one and has_spare_node(draft, members)

@@ -1,14 +1,21 @@
 """Suspect steps: telling of each, and leaving a node the second time that it is behind one."""
 
+from collections import Counter
+
 from mptj_api.causes import Outcome
 from mptj_api.protocol import Ending, Report, SuspectStep
 from mptj_api.reasons import Reason
+from mptj_api.recovery import IF_ALL_COMPUTE_WRONGLY
 from mptj_api.status import Cause, Member
-from mptj_operator.planning import progress
+from mptj_operator.planning import pools, progress
 from mptj_operator.planning.draft import Draft
+from mptj_operator.planning.nodes import bans
+from mptj_operator.planning.pools import Option
 
 TOLD_A_ROUND = 10
 """As many again are told if they name a worker, so that noisy data can't hide those."""
+MOST_BANNED = 3
+"""With so many banned for wrong results, no more are left for steps that were healed."""
 _NODES_REMEMBERED = 32
 
 
@@ -41,11 +48,14 @@ def _blame(draft: Draft, suspect: SuspectStep, member: Member) -> None:
     assert current
     if any(each.node == member.node for each in current.wrong_workers):
         return
-    draft.update_round(last_suspect_step=suspect.step)
     first, node = ledger.wrong_results.get(member.node), draft.seen.nodes.get(member.node)
     if first is None or (node and node.is_repaired_after(first)):
         seen = sorted((ledger.wrong_results | {member.node: draft.now}).items(), key=lambda x: x[1])
         draft.update(recovery=ledger.but(wrong_results=dict(seen[-_NODES_REMEMBERED:])))
+        draft.update_round(last_suspect_step=suspect.step)
+        return
+    if why := _reason_to_stay(draft, member):
+        _warn_of_staying(draft, member, why)
         return
     ending = Ending(
         round=draft.status.round,
@@ -54,7 +64,39 @@ def _blame(draft: Draft, suspect: SuspectStep, member: Member) -> None:
         time=draft.now.timestamp(),
     )
     cause = Cause(ending=ending, worker=member.name, node=member.node)
-    draft.update_round(wrong_workers=[*current.wrong_workers, cause])
+    wrong = [*current.wrong_workers, cause]
+    draft.update_round(wrong_workers=wrong, last_suspect_step=suspect.step)
+
+
+def _reason_to_stay(draft: Draft, member: Member) -> str:
+    """Healed steps do the run no harm, so they must not keep it from finishing."""
+    assert draft.status.current
+    left = {ban.node for ban in draft.status.recovery.bans if ban.reason == Reason.WRONG_RESULT}
+    left |= {each.node for each in draft.status.current.wrong_workers}
+    if len(left) >= MOST_BANNED:
+        return f"it has left {len(left)} nodes for that already. {IF_ALL_COMPUTE_WRONGLY}"
+    able = pools.options(draft.spec, draft.config)
+    if isinstance(able, list) and any(_would_do(draft, o, {*left, member.node}) for o in able):
+        return ""
+    return "its pools have too few other nodes. Add one, and have this one tested."
+
+
+def _would_do(draft: Draft, option: Option, without: set[str]) -> bool:
+    """A node is taken to hold as many workers as one does in this round or, on CPUs, all."""
+    assert draft.status.current
+    pool, sharing = option.pool, Counter(each.node for each in draft.status.current.members)
+    each = max(sharing.values()) if pool.name == draft.status.pool else 1
+    nodes = len(bans.usable_nodes(draft, pool.name) - without)
+    return pool.autoscaled or nodes * (each if pool.gpu else option.least) >= option.least
+
+
+def _warn_of_staying(draft: Draft, member: Member, why: str) -> None:
+    assert draft.status.current
+    told = draft.status.current.wrong_nodes_kept
+    if member.node not in told and len(told) < TOLD_A_ROUND:
+        found = f"{member.node} has computed another step wrongly, which was healed."
+        draft.event("WrongNodeKept", f"{found} The job stays there, since {why}", warning=True)
+        draft.update_round(wrong_nodes_kept=[*told, member.node])
 
 
 def among(draft: Draft, outcomes: list[Outcome]) -> list[Outcome]:

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from mptj_api.ledger import Ban
 from mptj_api.names import REPAIRED_ANNOTATION
 from mptj_api.reasons import OLD_DRIVER, Reason
-from mptj_api.recovery import Ban
 from mptj_api.status import Phase
 from mptj_operator.state.node_faults import MOST_OF_A_NAMESPACE, NodeFaults
 from mptj_operator.state.observation import BadNode, Node

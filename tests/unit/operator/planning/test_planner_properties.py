@@ -227,7 +227,7 @@ class Storm:
         if status.successor is not None and not status.current.cause:
             assert len(status.placement.serials) <= len(status.current.members) + 1
             successor = self.world.workers.get(self.world.job.pod_name(status.successor))
-            assert not successor or successor.pod.node != status.current.straggler.node
+            assert not successor or status.current.straggler.node in successor.ruled_out
         for event in plan.events:
             if event.reason == "SuspectStep":
                 assert (before.round, event.message) not in self.told

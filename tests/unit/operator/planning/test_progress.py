@@ -4,7 +4,7 @@ import pytest
 
 from mptj_api.layers import LayerFigures
 from mptj_api.reasons import Reason
-from mptj_operator.planning.progress import without_progress
+from mptj_operator.planning.progress import LAYER_MOVES_TOLD_A_ROUND, without_progress
 from tests.unit.operator.world import training
 
 
@@ -54,3 +54,15 @@ def test_status_keeps_the_layers_that_left_fp8_and_tells_of_each_once():
         "Moved from FP8 to BF16, which makes 2 in all: a, b.",
         "Moved from FP8 to BF16, which makes 3 in all: c.",
     ]
+
+
+def test_ever_new_layer_names_flood_neither_events_nor_status():
+    world = training(1)
+    agent = world.members()[0].agent
+    for count in range(1, LAYER_MOVES_TOLD_A_ROUND + 3):
+        before = without_progress(world.status)
+        layers = LayerFigures(bf16_layers=[f"layer{count}"], bf16_layer_count=count)
+        agent.report = agent.report.but(progress=agent.report.progress.but(layers=layers))
+        assert (without_progress(world.settle()) == before) == (count > LAYER_MOVES_TOLD_A_ROUND)
+        assert world.status.bf16_layers[-1] == f"layer{count}"
+    assert sum(event.reason == "LayersMoved" for event in world.events) == LAYER_MOVES_TOLD_A_ROUND

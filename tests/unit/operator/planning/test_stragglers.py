@@ -5,14 +5,16 @@ from datetime import timedelta
 
 import pytest
 
+from mptj_api.ledger import Ban
 from mptj_api.reasons import Reason
 from mptj_api.recovery import MAX_STRAGGLERS
 from mptj_operator.planning.nodes.stragglers import LOOKS
 from mptj_operator.planning.progress import without_progress
 from mptj_operator.planning.successors import REST_SECONDS
 from mptj_operator.resources.affinity import NODE_LABEL, node_label
+from mptj_operator.resources.parsing import parse_pod
 from mptj_operator.state.actions import CreatePod, LabelNode
-from mptj_operator.state.observation import Rival
+from mptj_operator.state.observation import BadNode, Rival
 from tests.unit.operator.planning.test_gang_schedulers import under_kueue
 from tests.unit.operator.world import START, World, make_config, make_job, training
 
@@ -37,6 +39,16 @@ def awaiting_a_successor(**options):
     go_on(world)
     (successor,) = (worker for worker in world.present() if worker not in world.members())
     return world, successor
+
+
+def lose(world, node):
+    world.cut_off(node)
+    world.notice_dead_nodes()
+
+
+def remember(world, **changes):
+    status = world.status
+    world.job = replace(world.job, status=status.but(recovery=status.recovery.but(**changes)))
 
 
 def nodes_of(world):
@@ -200,6 +212,7 @@ def test_with_no_room_the_job_says_so_trains_on_and_tries_again_later(refusing):
     [
         pytest.param(lambda world, pod: pod.set(phase="Failed"), id="it fails"),
         pytest.param(lambda world, pod: world.delete(pod), id="it is deleted"),
+        pytest.param(lambda world, pod: lose(world, pod.pod.node), id="its node is lost"),
         pytest.param(lambda world, pod: world.wait(1800), id="it never starts"),
     ],
 )
@@ -208,7 +221,9 @@ def test_a_successor_that_comes_to_nothing_costs_the_round_nothing(mishap):
     mishap(world, successor)
     status = go_on(world)
     assert (status.round, status.current.cause, status.recovery.failures) == (1, None, 0)
-    assert (world.present(), world.reason("EvenPace")) == (world.members(), "NoSuccessor")
+    assert world.reason("EvenPace") == "NoSuccessor"
+    assert successor.pod.gone or (successor.pod.deleting and successor.pod.node in world.dead_nodes)
+    assert [worker for worker in world.present() if worker is not successor] == world.members()
 
 
 def test_a_straggler_that_recovers_stays_and_its_next_successor_waits():
@@ -291,8 +306,170 @@ def test_under_kueue_a_straggler_with_nowhere_to_go_stays():
     assert (go_on(world, 2 * LOOKS).round, world.reason("EvenPace")) == (1, "NoSuccessor")
 
 
+def test_under_kueue_a_useless_pause_is_risked_again_after_an_hour():
+    world = under_kueue()
+    world.run.slowdowns["n0"] = 2
+    go_on(world, LOOKS + 1)
+    world.present()[-1].set(gated=False, node="n0", placed_at=world.now)
+    go_on(world, LOOKS + 2)
+    assert (world.status.round, world.reason("EvenPace")) == (2, "CameBack")
+    assert "found only a slow node" in told(world)[-1]
+    assert 3500 < world.seconds_until(lambda: world.status.current.stop) < 3600
+
+
+def test_under_kueue_other_jobs_that_wait_cannot_take_the_room():
+    world = under_kueue(rivals=(Rival(START, "another", "h100"),))
+    assert world.members()[0].pod.roster.replaces_stragglers
+
+
+@pytest.mark.parametrize("flaw", ["banned", "slow", "bad"])
+def test_under_kueue_only_a_sound_node_is_one_to_spare(flaw):
+    world = under_kueue()
+    world.run.slowdowns["n0"] = 2
+    world.train()
+    until = world.now + timedelta(hours=1)
+    if flaw == "banned":
+        remember(world, bans=[Ban(node="n2", reason="GpuFault", until=until)])
+    elif flaw == "slow":
+        remember(world, slow_nodes=["n2"])
+    else:
+        world.bad_nodes["n2"] = BadNode(reason="GpuFault", since=world.now, until=until)
+    assert (go_on(world, 2 * LOOKS).round, world.reason("EvenPace")) == (1, "NoSuccessor")
+
+
+def test_under_kueue_the_pause_is_longer_and_a_no_takes_twice_the_gain_to_overturn():
+    world = under_kueue()
+    world.run.last_step = 2600
+    for slowdown in (2, 4):  # They lose 233 s and 388 s, against a pause of 120 s.
+        world.run.slowdowns["n0"] = slowdown
+        assert (go_on(world).current.cause, world.reason("EvenPace")) == (None, "DoesNotPay")
+    world.run.slowdowns["n0"] = 50
+    assert go_on(world, 1).current.stop
+
+
+def test_a_successor_that_has_preempted_other_pods_waits_for_their_room():
+    world, successor = awaiting_a_successor(nodes=2)
+    meta = {"uid": "u", "resourceVersion": "1", "creationTimestamp": START.isoformat()}
+    body = successor.body | {"metadata": successor.body["metadata"] | meta}
+    successor.set(nominated=parse_pod(body | {"status": {"nominatedNodeName": "n2"}}).nominated)
+    waited = world.seconds_until(lambda: successor.pod.gone)
+    assert waited > world.job.spec.recovery.startup_timeout_seconds
+
+
+def test_each_successor_that_comes_to_nothing_doubles_the_wait_for_the_next():
+    world, _ = awaiting_a_successor(nodes=2)
+    rests = []
+    for _ in range(7):
+        world.seconds_until(lambda: world.status.successor is None)
+        rests.append(world.seconds_until(lambda: world.status.successor) / REST_SECONDS)
+    assert rests == [1, 2, 4, 8, 16, 32, 32]
+    world.add_nodes(1).pulling = False
+    assert world.train().recovery.successors_withdrawn == 0
+
+
+def test_a_warm_successor_outlasts_a_long_time_in_which_no_worker_is_heard():
+    world, successor = awaiting_a_successor()
+    world.partitioned, world.pulling = True, False
+    world.settle()
+    world.wait(2 * world.job.spec.recovery.startup_timeout_seconds)
+    world.settle()
+    world.partitioned = False
+    world.train()
+    assert successor in world.members()
+
+
+def test_a_successor_keeps_off_the_nodes_of_earlier_stragglers():
+    world = slowed()
+    go_on(world, LOOKS + 1)
+    world.run.slowdowns["n1"] = 2
+    go_on(world, 2 * LOOKS)
+    assert (nodes_of(world), world.reason("EvenPace")) == (["n1", "n2"], "NoSuccessor")
+
+
+def test_replacements_are_remembered_for_an_hour():
+    world = slowed()
+    assert go_on(world, 2 * LOOKS).recovery.slow_nodes == ["n0"]
+    assert go_on(world, 1, seconds=3600).recovery.slow_nodes == []
+
+
+@pytest.mark.parametrize(("worst", "pauses"), [(2, 0), (6, 1)])
+def test_no_pause_is_made_for_one_of_more_slow_workers_than_may_be_replaced(worst, pauses):
+    world = training(12, workers=8)
+    world.run.slowdowns = {"n0": worst, "n1": 2, "n2": 2, "n3": 2}
+    assert (len(go_on(world, 4 * LOOKS).rounds), world.reason("EvenPace")) == (pauses, "DoesNotPay")
+
+
+def test_a_worker_near_the_limit_does_not_overturn_that():
+    world = training(12, workers=8)
+    world.run.slowdowns = dict.fromkeys(["n0", "n1", "n2", "n3"], 1.5)
+    go_on(world)
+    world.run.slowdowns["n3"] = 1.35
+    assert (go_on(world).round, world.reason("EvenPace")) == (1, "DoesNotPay")
+
+
+def test_a_straggler_that_stays_does_not_hide_a_worse_one():
+    world = slowed(nodes=5, workers=5)
+    go_on(world, 2 * LOOKS)
+    world.run.slowdowns = {"n0": 1.3, "n1": 6}
+    go_on(world.add_nodes(1), LOOKS + 1)
+    world.wait(REST_SECONDS)
+    assert world.train().rounds[0].node == "n1"
+    assert "StragglerRecovered" not in [event.reason for event in world.events]
+
+
+def test_a_worse_one_does_not_undo_a_replacement_that_is_under_way():
+    world, successor = awaiting_a_successor(nodes=6, workers=5)
+    world.run.slowdowns["n1"] = 6
+    assert go_on(world).successor == successor.pod.serial
+
+
+def test_a_time_next_to_zero_makes_no_slowdown_infinite():
+    world = slowed(recovery={"stragglers": "report"})
+    world.run.slowdowns["n1"] = 1e-318
+    assert go_on(world).current.straggler.slowdown == 1000
+
+
+def test_no_successor_is_made_that_could_not_join_the_others():
+    world = slowed()
+    world.edit(image="own:2")
+    go_on(world)
+    assert (world.reason("EvenPace"), len(world.workers)) == ("PodsOutdated", 2)
+
+
+def test_a_scale_up_takes_the_successor_as_a_further_worker():
+    world, successor = awaiting_a_successor()
+    world.edit(workers=3)
+    world.pulling = False
+    status = world.train(2)
+    assert (world.members()[-1], len(world.workers)) == (successor, 3)
+    assert status.recovery.no_successor_until is None
+
+
+def test_a_scale_down_during_a_replacement_warns_of_nothing():
+    world, successor = awaiting_a_successor(nodes=4, workers=3)
+    world.edit(workers=2)
+    assert (world.train().rounds[0].reason, len(told(world))) == ("Scaled", 1)
+    assert successor.pod.gone
+
+
+def test_no_successor_is_made_for_a_round_that_a_scale_down_ends():
+    world = slowed(nodes=4, workers=3, recovery={"stragglers": "report"})
+    go_on(world)
+    world.edit(workers=2, recovery=world.job.spec.recovery.but(stragglers=None))
+    assert (world.train().rounds[0].reason, len(world.workers)) == ("Scaled", 3)
+
+
+def test_a_pod_that_a_scale_down_leaves_over_does_not_crowd_out_the_successor():
+    world = slowed(nodes=2, workers=3, minWorkers=2)
+    go_on(world)
+    world.edit(workers=2)
+    assert world.settle().successor == world.present()[-1].pod.serial
+
+
 def starting(nodes=3, rivals=(), **spec):
-    world = World(make_job(**{"workers": 2} | spec), rivals=rivals).add_nodes(nodes)
+    world = World(make_job(**{"workers": 2, "minWorkers": 1} | spec), rivals=rivals).add_nodes(
+        nodes
+    )
     world.settle()
     return world
 
@@ -302,6 +479,7 @@ def starting(nodes=3, rivals=(), **spec):
     [
         {"recovery": {"stragglers": "report"}},
         {"workers": 1},
+        {"minWorkers": None},
         {"nodes": 2},
         {"rivals": (Rival(START, "another", "h100"),)},
     ],
@@ -319,6 +497,8 @@ def test_a_worker_that_the_preflight_finds_slow_is_replaced_at_once():
     world.crash(slow, Reason.STRAGGLER, "It is slow.")
     status = world.train()
     assert (status.rounds[0].reason, status.rounds[0].worker) == ("Straggler", slow.pod.name)
+    world.wait(10)
+    world.train()
     assert (world.members()[0], nodes_of(world), slow.pod.gone) == (other, ["n0", "n2"], True)
 
 
@@ -329,7 +509,7 @@ def test_a_worker_that_had_to_go_back_to_the_slow_node_is_not_sent_away_again():
     world.pulling = True
     world.settle()
     world.add_nodes(1).pulling = False
-    world.train()
+    go_on(world, 2)
     assert nodes_of(world) == ["n0", "n1"]
     assert not world.members()[1].pod.roster.replaces_stragglers
 

@@ -8,11 +8,11 @@ from mptj_api.causes import Outcome
 from mptj_api.ledger import Ledger
 from mptj_api.protocol import Ending, SuspectStep
 from mptj_api.reasons import Reason
-from mptj_api.recovery import MAX_GPU_FAULTS, decide
-from mptj_operator.planning.nodes.wrong_results import TOLD_A_ROUND
+from mptj_api.recovery import IF_ALL_COMPUTE_WRONGLY, MAX_GPU_FAULTS, decide
+from mptj_operator.planning.nodes.wrong_results import MOST_BANNED, TOLD_A_ROUND
 from mptj_operator.planning.progress import without_progress
 from mptj_operator.state.node_faults import NodeFaults
-from tests.unit.operator.world import World, make_job, training
+from tests.unit.operator.world import World, make_config, make_job, training
 
 
 def err(world, node="n1"):
@@ -77,6 +77,74 @@ def test_a_node_is_left_by_hand_over_the_second_time(in_a_later_round):
 
     assert world.seconds_until(lambda: not world.status.recovery.bans) == pytest.approx(3600, abs=2)
     assert list(world.status.recovery.wrong_results) == ["n0"]
+
+
+def kept(world):
+    return [event.message for event in world.events if event.reason == "WrongNodeKept"]
+
+
+def test_healed_steps_on_every_node_ban_only_a_few_and_the_run_finishes():
+    world = training(20, workers=2)
+    for _ in range(8 * MOST_BANNED):
+        world.train()
+        err(world, world.members()[1].pod.node)
+    assert len(world.status.recovery.bans) == MOST_BANNED
+    (message,) = kept(world)
+    assert IF_ALL_COMPUTE_WRONGLY in message
+    world.run.last_step = 1
+    assert world.train().phase == "Succeeded"
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_node_that_the_job_needs_is_kept_until_there_is_another(workers):
+    world = training(workers, workers=workers)
+    for _ in range(2 * TOLD_A_ROUND):
+        before = err(world, "n0")
+    assert without_progress(err(world, "n0")) == without_progress(before)
+    assert (world.status.round, world.status.current.cause) == (1, None)
+    (message,) = kept(world)
+    assert "too few other nodes" in message
+    agent = world.add_nodes(1).members()[0].agent
+    world.run.suspect(agent, "hardware", agent)
+    assert world.train().recovery.banned_nodes == ["n0"]
+
+
+def test_of_two_wrong_nodes_only_one_is_left_if_one_is_spare():
+    world = training(3, workers=2)
+    world.run.storage_away_since = world.time
+    for place in (0, 0, 1, 1):
+        agent = world.members()[0].agent
+        step = world.status.current.last_suspect_step or 0
+        suspect = SuspectStep(step=step + 1, verdict="hardware", message="Why.", worker=place)
+        agent.report = agent.report.but(suspect_steps=[suspect])
+        world.train()
+    current = world.status.current
+    assert ([c.node for c in current.wrong_workers], current.wrong_nodes_kept) == (["n0"], ["n1"])
+
+
+@pytest.mark.parametrize(
+    ("pool", "spec", "other_nodes"),
+    [
+        pytest.param({"gpu": "h100"}, {"minWorkers": 1}, 0, id="it can shrink"),
+        pytest.param({"gpu": "h100", "autoscaled": True}, {}, 0, id="the pool can grow"),
+        pytest.param({"gpu": "h100"}, {}, 2, id="another pool will do"),
+        pytest.param({}, {"pools": ["h100"]}, 0, id="workers on CPUs share a node"),
+    ],
+)
+def test_a_node_is_left_with_none_to_spare_if_the_job_can_go_on(pool, spec, other_nodes):
+    config = make_config(pools=[{"name": "h100"} | pool, {"name": "a100", "gpu": "a100-80gb"}])
+    world = training(2, config=config, workers=2, **spec).add_nodes(other_nodes, "a100")
+    err(world)
+    assert err(world).current.stop
+
+
+def test_workers_that_share_a_node_show_that_another_would_hold_as_many():
+    world = World(make_job(workers=2)).add_nodes(2)
+    world.reconcile()
+    for worker in world.present():
+        worker.set(node="n1", placed_at=world.now)
+    err(world)
+    assert err(world).current.stop
 
 
 def test_a_repair_clears_a_first_wrong_result():
