@@ -43,7 +43,8 @@ RUN echo 'mptj:x:65532:65532:mptj:/tmp:/usr/sbin/nologin' >> /etc/passwd \
 FROM runtime AS package
 RUN pip install --no-cache-dir -c /requirements/constraints.txt -r /requirements/build.txt
 COPY . /source
-RUN pip install --no-cache-dir --no-compile --no-deps --no-build-isolation --root /package /source \
+RUN pip wheel --no-cache-dir --no-deps --no-build-isolation --wheel-dir /wheel /source \
+ && pip install --no-cache-dir --no-compile --no-deps --root /package /wheel/*.whl \
  && python3 -m compileall -q --invalidation-mode unchecked-hash -s /package -p / /package
 
 
@@ -82,6 +83,8 @@ RUN pip install --no-cache-dir --no-compile -c /requirements/constraints.txt -r 
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "mptj_trainer.agent"]
 COPY --from=package /package/opt/venv /opt/venv
+# For users' own images to install: docs/scripts.md has the line.
+COPY --from=package /wheel /opt/mptj
 
 
 # AWS's installer adds libfabric, its own verbs libraries and the NCCL plugin. AWS tests that plugin

@@ -8,7 +8,7 @@ from pydantic_core import core_schema
 
 from mptj_api import names
 from mptj_api.protocol import LiveSettings
-from mptj_api.spec import JobSpec, Manifest
+from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_api.spec.base import Part
 from mptj_api.spec.job import MAX_NAME_LENGTH
 from mptj_api.status import JobStatus
@@ -108,9 +108,11 @@ def _unchanged(name: str, node: OpenApiSchema) -> tuple[str, str]:
 
 
 def _root_schema() -> OpenApiSchema:
-    spec, status = schema_of(JobSpec), schema_of(JobStatus)
-    for name in map(to_camel, JobSpec.immutable):
+    spec, status = schema_of(AnyJobSpec), schema_of(JobStatus)
+    for name in map(to_camel, AnyJobSpec.immutable):
         _add_rule(spec["properties"][name], *_unchanged(name, spec["properties"][name]))
+    message = "script can't be added or removed. Delete the job and apply it again"
+    _add_rule(spec, "has(self.script) == has(oldSelf.script)", message)
     message = "workers must be at least 1. To stop the job and free its GPUs, set spec.suspend"
     _add_rule(spec["properties"]["workers"], "self >= 1", message)
     status["properties"]["conditions"] |= {

@@ -188,13 +188,16 @@ def _from_training(job: JobSample) -> Iterator[_Point]:
             yield "mptj_suspect_steps_total", count, (verdict,)
     if lasting := JobProgress.of(now) if now else job.status.progress:
         yield "mptj_step", (now and lead and lead.step) or lasting.step, ()
-        yield "mptj_planned_steps", lasting.total_steps, ()
+        yield "mptj_planned_steps", lasting.total_steps or None, ()
         yield "mptj_loss", (now or lasting).loss, ()
         yield "mptj_eval_loss", (now or lasting).eval_loss, ()
         for name, loss in (lasting.eval_losses or {}).items():
             yield "mptj_named_eval_loss", loss, (name,)
         yield "mptj_loss_scale", lasting.loss_scale, ()
-    if now and now.step:  # Step 0 is an evaluation alone.
+    if now and now.of_script:
+        yield "mptj_tokens_per_second", now.tokens_per_second or None, ()
+        yield "mptj_step_duration_seconds", now.step_seconds or None, ()
+    elif now and now.step:  # Step 0 is an evaluation alone.
         yield "mptj_tokens_per_second", now.tokens_per_second, ()
         yield "mptj_step_duration_seconds", now.step_seconds, ()
         yield "mptj_mfu_ratio", now.mfu, ()

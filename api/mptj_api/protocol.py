@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from copy import deepcopy
 from enum import StrEnum
 from itertools import accumulate
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -25,7 +25,7 @@ from mptj_api import uris
 from mptj_api.layers import LayerFigures
 from mptj_api.reasons import STAND_INS, Reason
 from mptj_api.sizing.hardware import Gpu
-from mptj_api.spec import Checkpointing, JobSpec, Mode
+from mptj_api.spec import AnyJobSpec, Checkpointing, JobSpec, Mode
 from mptj_api.spec.base import FieldAt
 from mptj_api.spec.job import DEFAULT_STORAGE_TIMEOUT_SECONDS
 from mptj_api.wire import OpenRecord, Record
@@ -42,6 +42,7 @@ MAX_WARDS = 2
 _FIRST_PORT = 29500
 _PORTS = 100
 _PARTS_FOR_WORKERS = {*JobSpec.immutable, "recovery"}
+_Spec = TypeVar("_Spec", bound=AnyJobSpec)
 
 
 def tidy_message(text: str) -> str:
@@ -80,7 +81,7 @@ class Assignment(Record):
     """Exit with 143 after a SIGTERM, unless the run is finished: only a failed pod is replaced."""
 
     @staticmethod
-    def spec_for_workers(spec: JobSpec) -> dict[str, Any]:
+    def spec_for_workers(spec: AnyJobSpec) -> dict[str, Any]:
         """The parts that the trainer reads, less defaults, which an older image may not know."""
         recovery = spec.recovery.but(
             storage_timeout_seconds=None, snapshots=None, preflight=None, stragglers=None
@@ -94,11 +95,16 @@ class Assignment(Record):
         return [each for each in fields if each.path[0] in parts]
 
     def job_spec(self) -> JobSpec:
-        JobSpec.model_validate(self.spec)
+        spec = self.any_spec()
+        assert isinstance(spec, JobSpec), "the job runs a script"
+        return spec
+
+    def any_spec(self) -> AnyJobSpec:
+        AnyJobSpec.model_validate(self.spec)
         fields = deepcopy(self.spec)
         for each in self.optional_fields:
             each.put_into(fields)
-        return JobSpec.without_unknown_fields(fields)[0]
+        return AnyJobSpec.without_unknown_fields(fields)[0].narrowed()
 
 
 class Optimisation(StrEnum):
@@ -150,10 +156,10 @@ class LiveSettings(Record):
     startup_timeout_seconds: int
 
     @classmethod
-    def of(cls, spec: JobSpec) -> Self:
+    def of(cls, spec: AnyJobSpec) -> Self:
         return cls.model_validate(dict(spec.output) | dict(spec.recovery))
 
-    def applied_to(self, spec: JobSpec) -> JobSpec:
+    def applied_to(self, spec: _Spec) -> _Spec:
         output, recovery = (
             {name: value for name, value in self if name in type(part).model_fields}
             for part in (spec.output, spec.recovery)
@@ -202,6 +208,8 @@ class Roster(Record):
     """The spec's."""
     replaces_stragglers: bool = False
     """A worker that the preflight finds slow would be replaced, so it may end the round."""
+    kept_seconds: float | None = None
+    """For a script, whose checkpoints don't hold it: status's, as the round began."""
     stop: bool = False
     """Agree on a step, checkpoint it, and end the round."""
     hand_over: bool = False
@@ -238,6 +246,8 @@ class Activity(StrEnum):
     EVALUATING = "evaluating"
     SAVING = "saving"
     EXPORTING = "exporting"
+    RUNNING = "running"
+    """A script that does not say what it does."""
     UNKNOWN = "unknown"
     """What a later release's activity is read as."""
 
@@ -336,6 +346,8 @@ class Progress(Record):
     """Those that the rank behind `compute_seconds` had in that step, padding aside."""
     gpu_memory_peak_bytes: WholeNumber | None = None
     """The highest on this worker."""
+    of_script: bool | None = None
+    """Then a figure that is None or 0 may never have been reported."""
 
 
 class StorageWait(Record):
@@ -409,7 +421,7 @@ class Report(OpenRecord):
     """What an agent serves over HTTP, and leaves as its termination message."""
 
     open_field = "activity"
-    stand_ins: ClassVar = {Activity.UNKNOWN: Activity.STARTING}
+    stand_ins: ClassVar = {Activity.UNKNOWN: Activity.STARTING, Activity.RUNNING: Activity.TRAINING}
 
     version: int = PROTOCOL_VERSION
     round: WholeNumber = 0

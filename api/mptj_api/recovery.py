@@ -11,7 +11,7 @@ from mptj_api.ledger import Ledger as Ledger
 from mptj_api.omissions import Omissions
 from mptj_api.protocol import Ending, Remedies, Setup, tidy_message
 from mptj_api.reasons import Reason
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec, JobSpec
 
 MAX_BACKOFF_SECONDS = 300
 MAX_GPU_FAULTS = 8
@@ -44,7 +44,7 @@ class Decision:
     """And these, though others on their nodes stay."""
 
 
-def replaces_stragglers(spec: JobSpec, ledger: Ledger) -> bool:
+def replaces_stragglers(spec: AnyJobSpec, ledger: Ledger) -> bool:
     return spec.recovery.stragglers != "report" and ledger.stragglers_replaced < MAX_STRAGGLERS
 
 
@@ -59,7 +59,7 @@ def reconsider(ledger: Ledger, pool: str, nodes: Sequence[str]) -> Ledger:
 
 
 def decide(
-    spec: JobSpec,
+    spec: AnyJobSpec,
     ledger: Ledger,
     outcomes: Sequence[Outcome],
     *,
@@ -74,9 +74,10 @@ def decide(
     round's, if it got so far.
     """
     cause = causes.find_cause(outcomes)
-    judge = partial(
-        _respond, spec, _note_progress(ledger, checkpoint_step), outcomes, setup, workers, on_gpus
-    )
+    ledger = _note_progress(ledger, checkpoint_step)
+    if spec.script and not checkpoint_step and cause.ending.reason in causes.PLANNED:
+        ledger = ledger.but(rounds_without_progress=0)  # It may well have saved, and not said so.
+    judge = partial(_respond, spec, ledger, outcomes, setup, workers, on_gpus)
     if cause.ending.reason not in causes.PLANNED:
         return judge(cause)
     leavers = {o.worker for o in outcomes if o.ending.reason in causes.TAKEN_AWAY}
@@ -93,7 +94,7 @@ def decide(
 
 
 def _respond(
-    spec: JobSpec,
+    spec: AnyJobSpec,
     ledger: Ledger,
     outcomes: Sequence[Outcome],
     setup: Setup | None,
@@ -195,7 +196,9 @@ def _advice_for_no_sound_node(cause: Outcome) -> str:
     )
 
 
-def _go_on(spec: JobSpec, ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
+def _go_on(
+    spec: AnyJobSpec, ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]
+) -> Decision:
     """After a planned stop, whichever it was, without the workers that were found slow."""
     slow = [o for o in outcomes if o.node and o.ending.reason is Reason.STRAGGLER]
     if not (slow and replaces_stragglers(spec, ledger)):
@@ -226,8 +229,10 @@ def _leave_cut_off_workers(ledger: Ledger, cause: Outcome, outcomes: Sequence[Ou
 
 
 def _find_memory(
-    spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None, *, on_gpus: bool
+    spec: AnyJobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None, *, on_gpus: bool
 ) -> Decision:
+    if not isinstance(spec, JobSpec):  # A script takes no remedy.
+        return _count_failure(spec, ledger, cause)
     if on_gpus and cause.ending.host_memory:
         return _use_less_host_memory(spec, ledger, cause)
     decision = _use_less_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
@@ -268,7 +273,7 @@ def _use_less_memory(
     return _retry(ledger.but(remedies=remedies), cause, response)
 
 
-def _use_less_host_memory(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+def _use_less_host_memory(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
     if not ledger.remedies.unstaged_saves:
         ledger = ledger.but(remedies=ledger.remedies.but(unstaged_saves=True))
         response = "Taking no snapshots, and saving checkpoints with no copy in host memory."
@@ -283,7 +288,7 @@ def _use_less_host_memory(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Deci
     return replace(counted, response=advice) if counted.verdict == "fail" else counted
 
 
-def _fall_back(spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None) -> Decision:
+def _fall_back(spec: AnyJobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None) -> Decision:
     fallback = spec.precision.fallback_mode
     in_force = ledger.remedies.precision or (setup.precision if setup else spec.precision.mode)
     if fallback and fallback != in_force:
@@ -297,13 +302,13 @@ def _fall_back(spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | Non
     return Decision("fail", cause, advice, ledger)
 
 
-def _calls_for_search(spec: JobSpec, ledger: Ledger, ending: Ending) -> bool:
+def _calls_for_search(spec: AnyJobSpec, ledger: Ledger, ending: Ending) -> bool:
     """At once if the code that failed ran for the first time, and else as a last resort."""
     last_chance = ledger.failures >= spec.recovery.max_failures
     return ending.warming_up or (last_chance and bool(ending.suspects))
 
 
-def _search_for_culprit(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+def _search_for_culprit(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
     """A failure that names no cause may be chance, the node or an optimisation.
 
     They are ruled out in that order. The rounds that this takes are few, and are not counted.
@@ -323,14 +328,14 @@ def _search_for_culprit(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decisi
     return _try_next_guess(spec, ledger, cause)
 
 
-def _try_next_guess(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+def _try_next_guess(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
     if trial := ledger.omissions.next_trial(cause.ending, cause.node):
         response = f"Trying without {', '.join(trial.guesses)}, which may be the cause."
         return _retry(_omitting(ledger, trial), cause, response)
     return _count_failure(spec, _omitting(ledger, ledger.omissions.without_guesses()), cause)
 
 
-def _count_failure(spec: JobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+def _count_failure(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
     ledger = ledger.but(failures=ledger.failures + 1)
     allowed = spec.recovery.max_failures
     if ledger.failures > allowed:

@@ -88,11 +88,15 @@ class JobProgress(Record):
     """1 where none is needed."""
     eta_seconds: int | None = None
     """Time left at the present speed."""
+    of_script: bool | None = None
+    """True if a script reported it, and so a figure that is absent may never have been given."""
 
     @classmethod
     def of(cls, progress: Progress) -> Self:
         left = max(progress.total_steps - progress.step, 0) * progress.step_seconds
-        stepped = progress.step > 0
+        stepped, ours = progress.step > 0, not progress.of_script
+        speed = stepped and (ours or progress.tokens_per_second > 0)
+        ends = stepped and (ours or progress.total_steps * progress.step_seconds > 0)
         return cls(
             step=progress.step,
             total_steps=progress.total_steps,
@@ -101,12 +105,13 @@ class JobProgress(Record):
             eval_step=progress.eval_step,
             eval_losses=progress.eval_losses,
             best_step=progress.best_step,
-            learning_rate=_shortened(progress.learning_rate) if stepped else None,
+            learning_rate=_shortened(progress.learning_rate) if stepped and ours else None,
             grad_norm=_shortened(progress.grad_norm),
             epoch=_shortened(progress.epoch),
-            tokens_per_second=round(progress.tokens_per_second) if stepped else None,
+            tokens_per_second=round(progress.tokens_per_second) if speed else None,
             loss_scale=progress.loss_scale,
-            eta_seconds=round(min(left, _LONGEST_ETA_SECONDS)) if stepped else None,
+            eta_seconds=round(min(left, _LONGEST_ETA_SECONDS)) if ends else None,
+            of_script=progress.of_script,
         )
 
 
@@ -269,6 +274,10 @@ class CurrentRound(Record):
     """From the roster to the end of the first step."""
     step: int | None = None
     """The last finished step, logged or not."""
+    kept_seconds: float | None = None
+    """With a script: the time on steps that were kept, when the round began."""
+    step_seconds: float | None = None
+    """With a script: the time of a step, as last reported."""
     checkpoint_step: int | None = None
     """The latest checkpoint that this round has reported."""
     warnings: list[str] = Field(default_factory=list)
@@ -477,6 +486,13 @@ class JobStatus(Record):
         is_successor = straggler and straggler.successor is not None
         slow = [straggler.node, *ledger.slow_nodes] if straggler and is_successor else []
         return list(dict.fromkeys([*ledger.banned_nodes, *slow]))
+
+    def with_script_steps_lost(self, reached: int, step_seconds: float) -> tuple[Self, int]:
+        """A script is taken to resume from its last `mptj.saved`. With none, nothing is known."""
+        lost = max(reached - self.kept_step, 0) if self.last_checkpoint else 0
+        kept = max(self.clocks.kept_seconds - lost * step_seconds, 0)
+        totals = self.totals.but(steps_redone=self.totals.steps_redone + lost)
+        return self.but(totals=totals, clocks=self.clocks.but(kept_seconds=kept)), lost
 
     @property
     def kept_step(self) -> int:

@@ -83,6 +83,7 @@ def _run_in(output: Folder, as_typed: str) -> Run:
     if RUN_FILE in names and (record := read_record(Run, output, RUN_FILE)):
         return record
     cure = "Name a run's output folder, as in its output.uri."
+    cure += " `mptj export` does not apply to a job with a script, which saves its own model."
     if around := not_models.run_around(as_typed, names):
         cure = f"Name its run: mptj export {shlex.quote(around[0])} --step {around[1]} --to DIR"
     raise BadInputError(f"{output.uri} holds no run: it has no {RUN_FILE}. {cure}")

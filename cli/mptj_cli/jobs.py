@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mptj_api import uris
 from mptj_api.errors import BadInputError
-from mptj_api.spec import JobSpec, Manifest
+from mptj_api.spec import AnyJobSpec, JobSpec, Manifest
 from mptj_api.spec.loading import load_manifests
 
 
@@ -60,18 +60,36 @@ def with_source_model(spec: JobSpec, claims: Mapping[str, Path]) -> JobSpec:
     return with_local_model(as_branched(spec), claims)
 
 
-def localize(job: Manifest, output: str | None, claims: Mapping[str, Path]) -> JobSpec:
+def for_trainer(spec: AnyJobSpec, command: str) -> JobSpec:
+    if not isinstance(spec, JobSpec):
+        raise BadInputError(
+            f"`mptj {command}` does not apply to a job with a script, whose model and data mptj "
+            "knows nothing of. `mptj run` tries it on this machine."
+        )
+    return spec
+
+
+def localize(job: Manifest, output: str | None, claims: Mapping[str, Path]) -> AnyJobSpec:
     """The spec with folders in place of claims. Output on an absent claim goes to `output/NAME`."""
-    spec = with_local_model(job.spec, claims)
+    spec = job.spec
     if output is None:
         here = _is_here(spec.output.uri, claims)
         output = local_uri(spec.output.uri, claims) if here else f"output/{job.metadata.name}"
     elif not re.match(uris.pattern("pvc", "s3", "gs"), output):
         raise BadInputError(f"--output {output} should be a folder, or an s3:// or gs:// URI.")
+    spec = spec.but(output=spec.output.but(uri=output))
+    if isinstance(spec, JobSpec):
+        return _with_local_data(with_local_model(spec, claims), claims)
+    assert spec.script is not None
+    path = spec.script.path
+    return spec.but(script=spec.script.but(path=path and local_uri(path, claims)))
+
+
+def _with_local_data(spec: JobSpec, claims: Mapping[str, Path]) -> JobSpec:
     cache = spec.data.cache_uri
     data = spec.data.but(
         train=[source.but(uri=local_uri(source.uri, claims)) for source in spec.data.train],
         eval=[source.but(uri=local_uri(source.uri, claims)) for source in spec.data.eval],
         cache_uri=local_uri(cache, claims) if cache and _is_here(cache, claims) else None,
     )
-    return spec.but(data=data, output=spec.output.but(uri=output))
+    return spec.but(data=data)

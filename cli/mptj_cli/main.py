@@ -127,7 +127,10 @@ def run(
 
     job = jobs.load_job(file, name, overrides or [])
     spec = jobs.localize(job, output, jobs.parse_claims(claim or []))
-    _need_trainer("Training")
+    if not spec.script:
+        _need_trainer("Training")
+    elif not find_spec("torch"):
+        raise BadInputError("A script runs under torchrun: pip install torch")
     from mptj_cli.run.command import run
 
     raise typer.Exit(run(job, spec, device, ranks, metrics_port))
@@ -159,7 +162,7 @@ def plan(
     disk_bytes = None if disk is None else parse_bytes(disk, "--disk")
     job = jobs.load_job(file, name, overrides or [])
     claims = jobs.parse_claims(claim or [])
-    spec = jobs.with_local_model(job.spec, claims)
+    spec = jobs.with_local_model(jobs.for_trainer(job.spec, "plan"), claims)
     pools = plan.gpus_by_pool(spec, plan.read_values(values), pool or [])
     if not plan.is_plain_preset(spec):
         _need_trainer("Reading this model's config")
@@ -183,7 +186,8 @@ def prepare(
 
     job = jobs.load_job(file, name, overrides or [])
     claims = jobs.parse_claims(claim or [])
-    spec = jobs.localize(job, output, claims)
+    jobs.for_trainer(job.spec, "prepare")  # Before its claims are asked for.
+    spec = jobs.for_trainer(jobs.localize(job, output, claims), "prepare")
     _need_trainer("Tokenizing")
     gc.disable()  # As for a worker's imports: these objects stay.
     from mptj_cli.prepare import prepare

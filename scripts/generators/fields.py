@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 
 from mptj_api import names
 from mptj_api.crd import OpenApiSchema, schema_of
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus
 
 _INTRODUCTION = f"""\
@@ -17,7 +17,7 @@ _INTRODUCTION = f"""\
 A job has `apiVersion: {names.API_VERSION}` and `kind: {names.KIND}`.
 `kubectl explain {names.SHORT_NAME}.spec` shows the same text, and `mptj validate JOB.yaml` checks a
 manifest. These parts of `spec` can't change while the job exists:
-{", ".join(f"`{to_camel(name)}`" for name in JobSpec.immutable)},
+{", ".join(f"`{to_camel(name)}`" for name in AnyJobSpec.immutable)},
 but for the checkpoint interval and count.
 """
 
@@ -61,7 +61,7 @@ def _section(path: str, node: OpenApiSchema, *, defaults: bool = True) -> Iterat
 
 
 def files() -> dict[str, str]:
-    spec = schema_of(JobSpec)
+    spec = schema_of(AnyJobSpec)
     parts = {name: node for name, node in spec["properties"].items() if "properties" in node}
     summary = spec["properties"] | {
         name: {"type": "object", "description": f"See [spec.{name}](#spec{name.lower()})."}

@@ -1,18 +1,23 @@
 """`kubectl apply` and the Python model take and refuse the same manifests."""
 
 import json
+from functools import reduce
 
 import pytest
 from pydantic import ValidationError
 
 from mptj_api.crd import custom_resource_definition
-from mptj_api.spec import JobSpec, Manifest
+from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_operator.config import describe
+from mptj_operator.resources.merge import merge
 from mptj_operator.runtime.kube import ApiError
 from tests.api_server.harness import ROOT
 from tests.api_server.jobs import manifest
 
+SCRIPT = {"model": None, "data": None, "training": None, "script": {"module": "a.b"}}
 ACCEPTED = {
+    "a script": SCRIPT | {"precision": {"mode": "fp16"}, "recovery": {"maxFailures": 9}},
+    "the longest arguments": SCRIPT | {"script": {"path": "pvc://a/b", "args": ["x" * 1024] * 128}},
     "the least": {},
     "a pretrained model": {"model": {"preset": None, "uri": "hf://owner/name@main"}},
     "epochs": {"training": {"steps": None, "epochs": 0.5, "warmupRatio": 0.1}},
@@ -40,6 +45,10 @@ BAD_FIELDS = [
     ({"workers": 0}, "spec.workers"),
     ({"workers": 1025}, "spec.workers"),
     ({"workers": 1.5}, "spec.workers"),
+    ({"training": None}, "training"),
+    (SCRIPT | {"script": {"path": "s3://bucket/train.py"}}, "script.path"),
+    (SCRIPT | {"script": {"module": "a; b"}}, "script.module"),
+    (SCRIPT | {"script": {"module": "a", "args": ["a\0"]}}, "script.args"),
     ({"output": None}, "spec.output"),
     ({"training": {"learningRate": 0}}, "learningRate"),
     ({"training": {"betas": [0.9]}}, "betas"),
@@ -55,6 +64,7 @@ BROKEN_RULES = {
     "lora needs trained weights, and a preset has none: set uri in its place": {
         "model": {"lora": {}}
     },
+    "set exactly one of path and module": SCRIPT | {"script": {}},
     "set exactly one of steps and epochs": {"training": {"steps": None}},
     "set warmupSteps or warmupRatio, not both": {
         "training": {"warmupSteps": 0, "warmupRatio": 0.1}
@@ -76,7 +86,43 @@ BROKEN_RULES = {
     },
     "the fp8 settings need mode fp8: set that, or remove them": {"precision": {"fp8": {}}},
 }
+BROKEN_RULES |= {
+    f"set exactly one of {part} and script": SCRIPT | {part: manifest()["spec"][part]}
+    for part in ("model", "data", "training")
+}
+ONLY_FOR_OUR_TRAINER = {
+    "precision.reduceDtype": "bf16",
+    "precision.bufferDtype": "fp32",
+    "precision.tf32": False,
+    "precision.lossScale.dynamic": False,
+    "precision.lossScale.initial": 2,
+    "precision.lossScale.min": 2,
+    "precision.lossScale.growthInterval": 2,
+    "precision.lossScale.hysteresis": 1,
+    "precision.fp8": {},
+    "sharding.strategy": "none",
+    "sharding.activationCheckpointing": "full",
+    "sharding.cpuOffload": True,
+    "output.checkpointEverySteps": 1,
+    "output.checkpointEverySeconds": 1,
+    "output.keepCheckpoints": 1,
+    "output.keepBest": True,
+    "output.reportTo": ["wandb"],
+    "recovery.storageTimeoutSeconds": 1,
+    "recovery.snapshots": True,
+    "recovery.preflight": True,
+    "recovery.stragglers": "report",
+}
+BROKEN_RULES |= {
+    f"only mptj's own trainer obeys {path}, so remove it beside script": SCRIPT
+    | merge(
+        {"precision": {"mode": "fp8"}},
+        reduce(lambda inner, key: {key: inner}, reversed(path.split(".")), value),
+    )
+    for path, value in ONLY_FOR_OUR_TRAINER.items()
+}
 NO_WORKERS = "workers must be at least 1. To stop the job and free its GPUs, set spec.suspend"
+NO_SWITCH = "script can't be added or removed. Delete the job and apply it again"
 FROZEN = {
     "gpusPerWorker": 2,
     "model": {"config": {"hidden_size": 64}},
@@ -98,7 +144,7 @@ def test_both_accept_and_fill_in_the_same_defaults(harness, case):
     document = manifest(**ACCEPTED[case])
     result = apply(harness, document)
     assert result.returncode == 0, result.stderr
-    stored = JobSpec.model_validate(json.loads(result.stdout)["spec"])
+    stored = AnyJobSpec.model_validate(json.loads(result.stdout)["spec"]).narrowed()
     assert stored == Manifest.model_validate(document).spec
 
 
@@ -129,7 +175,7 @@ def test_the_tables_cover_every_cel_rule():
             yield from messages(child)
 
     rules = {text.partition(" can't change")[0] for text in messages(custom_resource_definition())}
-    assert rules == {*BROKEN_RULES, *FROZEN, NO_WORKERS}
+    assert rules == {*BROKEN_RULES, *FROZEN, "script", NO_SWITCH, NO_WORKERS}
 
 
 def test_what_defines_the_run_is_frozen_and_the_rest_is_not(tenant):
@@ -140,6 +186,15 @@ def test_what_defines_the_run_is_frozen_and_the_rest_is_not(tenant):
     job.edit(workers=2, pools=["cpu"], recovery={"maxFailures": 9}, image="example.test/other")
     job.until("the edit to be seen", lambda status: status.observed_generation == 2)
     assert NO_WORKERS in tenant.kubectl("scale", "mptj/job", "--replicas=0", check=False).stderr
+
+
+def test_a_script_is_frozen_and_cannot_give_way_to_the_trainer(tenant):
+    job = tenant.submit(suspend=True, **SCRIPT)
+    with pytest.raises(ApiError, match="script can't change"):
+        job.edit(script={"args": ["a"]})
+    with pytest.raises(ApiError, match=NO_SWITCH):
+        job.edit(**manifest()["spec"], script=None)
+    job.until("it to be read", lambda status: status.phase == "Suspended")
 
 
 def test_the_crd_fits_a_client_side_apply(harness):

@@ -50,7 +50,7 @@ def test_the_wheel_holds_every_source_file_and_nothing_else(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     sources = {
         path.relative_to(package.parent).as_posix()
-        for package in ROOT.glob("*/mptj_*")
+        for package in (*ROOT.glob("*/mptj_*"), ROOT / "client/mptj")
         for path in (*package.rglob("*.py"), package / "py.typed")
     }
     assert packed == sources

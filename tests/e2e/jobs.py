@@ -72,6 +72,11 @@ class ClusterJob:
     def patch(self, **spec):
         self.kubectl("patch", "mptj", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
 
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{pod}/eviction"
+        self.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+
     def wait(self, description, condition, patience=PATIENCE_SECONDS):
         """The first status that meets a condition. A job that has finished can meet no other."""
 

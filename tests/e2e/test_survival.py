@@ -1,6 +1,5 @@
 """One run, through everything that a cluster can do to it."""
 
-import json
 import os
 import signal
 from pydoc_data.topics import topics
@@ -51,13 +50,7 @@ class Ordeal:
 
     def evict(self):
         victim = self.members[1]
-        eviction = {
-            "apiVersion": "policy/v1",
-            "kind": "Eviction",
-            "metadata": {"name": victim.name},
-        }
-        path = f"/api/v1/namespaces/default/pods/{victim.name}/eviction"
-        self.job.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
+        self.job.evict(victim.name)
         return self.expect("Evicted", 2, keeps=1, blames=victim)
 
     def suspend_and_resume(self):

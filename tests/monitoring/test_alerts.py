@@ -108,6 +108,7 @@ STORIES = {
     **{name: Story(busy(name), until=160) for name in ("tokenizing", "compiling")},
     **{f"stuck {name}": Story(busy(name, 2400), "MptjJobStalled") for name in Activity},
     "tokenizing on the first release's image": Story(busy("tokenizing", None), until=160),
+    "a script that reports nothing": Story(busy("running", None), until=160),
     "stuck before any work": Story(busy("starting", None), "MptjJobStalled"),
     "storage is away": Story(
         {"storage_wait_seconds": lambda minute: 60 * (minute - 40)}, "MptjStorageUnavailable"

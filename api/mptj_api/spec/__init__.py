@@ -1,8 +1,9 @@
 """The manifest. Field docstrings become descriptions in the CRD and the manual."""
 
 from mptj_api.spec.data import DataSource, DataSpec
-from mptj_api.spec.job import JobSpec, Manifest, OutputSpec, RecoverySpec
+from mptj_api.spec.job import AnyJobSpec, JobSpec, Manifest, OutputSpec, RecoverySpec
 from mptj_api.spec.model import FromCheckpointSpec, LoraSpec, ModelSpec
+from mptj_api.spec.script import ScriptSpec
 from mptj_api.spec.training import (
     Checkpointing,
     Dtype,
@@ -18,6 +19,7 @@ from mptj_api.spec.training import (
 )
 
 __all__ = [
+    "AnyJobSpec",
     "Checkpointing",
     "DataSource",
     "DataSpec",
@@ -34,6 +36,7 @@ __all__ = [
     "OutputSpec",
     "PrecisionSpec",
     "RecoverySpec",
+    "ScriptSpec",
     "ShardingSpec",
     "Strategy",
     "TrainingSpec",

@@ -74,7 +74,7 @@ class Part(Record):
 
     rules: ClassVar[tuple[Rule, ...]] = ()
     immutable: ClassVar[tuple[str, ...]] = ()
-    """Fields that the API server keeps from changing. Each must be required or have a default."""
+    """Fields that the API server keeps from changing."""
 
     @classmethod
     def without_unknown_fields(cls, fields: Any) -> tuple[Self, tuple[FieldAt, ...]]:

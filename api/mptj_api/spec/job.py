@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, WithJsonSchema
+from pydantic import AfterValidator, Field, WithJsonSchema
 
 from mptj_api import uris
-from mptj_api.spec.base import Count, Name, Natural, Part, at_most_one
+from mptj_api.spec.base import Count, Name, Natural, Part, at_most_one, exactly_one
 from mptj_api.spec.data import DataSpec, FolderUri
 from mptj_api.spec.model import ModelSpec
+from mptj_api.spec.script import ScriptSpec, refused_beside_script
 from mptj_api.spec.training import PrecisionSpec, ShardingSpec, TrainingSpec
 from mptj_api.wire import Record
 
@@ -105,7 +106,7 @@ class Resources(Part):
     """What each worker may use."""
 
 
-class JobSpec(Part):
+class AnyJobSpec(Part):
     """What to train, and on how many of which GPUs."""
 
     workers: int = Field(default=1, ge=1, le=1024)
@@ -117,9 +118,10 @@ class JobSpec(Part):
     """GPUs, and so ranks, in each pod. On a CPU pool: processes."""
     pools: list[Name] = Field(default_factory=list, max_length=32)
     """Node pools by preference, each a name or a family. Default: every GPU pool."""
-    model: ModelSpec
-    data: DataSpec
-    training: TrainingSpec
+    model: ModelSpec | None = None
+    data: DataSpec | None = None
+    training: TrainingSpec | None = None
+    script: ScriptSpec | None = None
     precision: PrecisionSpec = Field(default_factory=PrecisionSpec)
     sharding: ShardingSpec = Field(default_factory=ShardingSpec)
     output: OutputSpec
@@ -144,7 +146,20 @@ class JobSpec(Part):
     """`metadata` and `spec` to merge over each generated pod; lists merge by name. The trainer's
     container is called `trainer`."""
 
-    immutable = ("gpus_per_worker", "model", "data", "training", "precision", "sharding", "output")
+    immutable = (
+        *("gpus_per_worker", "model", "data", "training", "script"),
+        *("precision", "sharding", "output"),
+    )
+    rules = (
+        *(exactly_one(part, "script") for part in ("model", "data", "training")),
+        *refused_beside_script("precision", PrecisionSpec, "mode", "fallback"),
+        *refused_beside_script("sharding", ShardingSpec),
+        *refused_beside_script("output", OutputSpec, "uri"),
+        *refused_beside_script(
+            *("recovery", RecoverySpec, "max_failures", "grace_period_seconds"),
+            *("stall_timeout_seconds", "startup_timeout_seconds"),
+        ),
+    )
 
     @property
     def least_workers(self) -> int:
@@ -152,11 +167,25 @@ class JobSpec(Part):
 
     def claims(self) -> list[str]:
         """The PersistentVolumeClaims that the spec's URIs name."""
-        sources = [source.uri for source in (*self.data.train, *self.data.eval)]
-        others = [self.output.uri, self.data.cache_uri, self.model.uri, self.model.tokenizer]
-        others.append(self.model.from_checkpoint.uri if self.model.from_checkpoint else None)
-        found = (uris.split_claim(uri) for uri in (*sources, *others) if uri)
+        named = [self.output.uri, self.script.path if self.script else None]
+        if (data := self.data) and (model := self.model):
+            named += [source.uri for source in (*data.train, *data.eval)]
+            named += [data.cache_uri, model.uri, model.tokenizer]
+            named.append(model.from_checkpoint.uri if model.from_checkpoint else None)
+        found = (uris.split_claim(uri) for uri in named if uri)
         return sorted({split[0] for split in found if split})
+
+    def narrowed(self) -> "AnyJobSpec":
+        """As a `JobSpec`, unless it runs a script."""
+        return self if self.script else JobSpec.model_construct(self.model_fields_set, **dict(self))
+
+
+class JobSpec(AnyJobSpec):
+    """A job for mptj's own trainer."""
+
+    model: ModelSpec
+    data: DataSpec
+    training: TrainingSpec
 
 
 class Metadata(Record):
@@ -175,4 +204,4 @@ class Manifest(Part):
     api_version: Literal["mptj.dev/v1alpha1"]
     kind: Literal["MixedPrecisionTrainingJob"]
     metadata: Metadata
-    spec: JobSpec
+    spec: Annotated[AnyJobSpec, AfterValidator(AnyJobSpec.narrowed)]

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from mptj_api import names, uris
 from mptj_api.errors import BadInputError
-from mptj_api.spec import Manifest
+from mptj_api.spec import JobSpec, Manifest
 from mptj_api.spec.base import Part
 from mptj_api.spec.documents import (
     MAX_BYTES,
@@ -72,6 +72,12 @@ class _Metadata(Metadata, Part):
 
 class _Applied(Manifest):
     metadata: _Metadata
+
+
+class _AppliedToTrainer(_Applied):
+    """So that each part that is missing is told with the other problems."""
+
+    spec: JobSpec
 
 
 def load_manifests(
@@ -167,8 +173,11 @@ def _validate(node: LocatedValue, problems: list[_Problem]) -> list[Manifest]:
     if isinstance(metadata := document.get("metadata"), dict):
         unread = [*_SET_BY_KUBERNETES, *["namespace"] * (metadata.get("namespace") == "")]
         document["metadata"] = {key: metadata[key] for key in metadata if key not in unread}
+    has_script = isinstance(spec := document.get("spec"), dict) and "script" in spec
     try:
-        job = _Applied.model_validate(document, strict=True, by_alias=True, by_name=False)
+        job = (_Applied if has_script else _AppliedToTrainer).model_validate(
+            document, strict=True, by_alias=True, by_name=False
+        )
     except ValidationError as failure:
         problems += _explain(node, failure.errors())
         return []
@@ -263,6 +272,7 @@ def _known_paths() -> list[_Path]:
     schema = _Applied.model_json_schema()
 
     def walk(node: dict[str, Any], path: _Path) -> Iterator[_Path]:
+        node = node.get("anyOf", [node])[0]  # The other is null.
         node = schema["$defs"].get(node.get("$ref", "").rpartition("/")[2], node)
         if "items" in node:
             yield from walk(node["items"], (*path, 0))

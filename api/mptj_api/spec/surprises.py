@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec, JobSpec
 
 
-def surprises(spec: JobSpec, total_steps: int | None = None) -> Iterator[str]:
+def surprises(spec: AnyJobSpec, total_steps: int | None = None) -> Iterator[str]:
     """`total_steps` is for a run in epochs, whose length only its data can tell."""
+    if not isinstance(spec, JobSpec):
+        return
     training, steps = spec.training, total_steps or spec.training.steps
     if training.learning_rate > 1:
         yield (

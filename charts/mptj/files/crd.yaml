@@ -519,6 +519,35 @@ spec:
                 - rule: self == oldSelf
                   message: 'training can''t change while the job exists. Delete the
                     job and apply it again: the same run resumes from its output folder'
+              script:
+                description: Your own script, to run under torchrun in place of `model`,
+                  `data` and `training`.
+                properties:
+                  path:
+                    maxLength: 2048
+                    pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|[^:]+|[./][^:]*(:[^/].*)?)$
+                    type: string
+                    description: A Python file on a claim, or in the image.
+                  module:
+                    maxLength: 253
+                    pattern: ^\w+(\.\w+)*$
+                    type: string
+                    description: A module, as for `python -m`, in place of `path`.
+                  args:
+                    items:
+                      maxLength: 1024
+                      pattern: ^[^\x00]*$
+                      type: string
+                    maxItems: 128
+                    type: array
+                    description: Its arguments. No shell reads them.
+                type: object
+                x-kubernetes-validations:
+                - message: set exactly one of path and module
+                  rule: '[has(self.path), has(self.module)].exists_one(given, given)'
+                - rule: self == oldSelf
+                  message: 'script can''t change while the job exists. Delete the
+                    job and apply it again: the same run resumes from its output folder'
               precision:
                 description: Number formats. Master weights and optimizer state are
                   always FP32.
@@ -926,11 +955,86 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
             required:
-            - model
-            - data
-            - training
             - output
             type: object
+            x-kubernetes-validations:
+            - message: set exactly one of model and script
+              rule: '[has(self.model), has(self.script)].exists_one(given, given)'
+            - message: set exactly one of data and script
+              rule: '[has(self.data), has(self.script)].exists_one(given, given)'
+            - message: set exactly one of training and script
+              rule: '[has(self.training), has(self.script)].exists_one(given, given)'
+            - message: only mptj's own trainer obeys precision.reduceDtype, so remove
+                it beside script
+              rule: '!has(self.script) || self.precision.reduceDtype == ''fp32'''
+            - message: only mptj's own trainer obeys precision.bufferDtype, so remove
+                it beside script
+              rule: '!has(self.script) || !has(self.precision.bufferDtype)'
+            - message: only mptj's own trainer obeys precision.tf32, so remove it
+                beside script
+              rule: '!has(self.script) || self.precision.tf32'
+            - message: only mptj's own trainer obeys precision.lossScale.dynamic,
+                so remove it beside script
+              rule: '!has(self.script) || self.precision.lossScale.dynamic'
+            - message: only mptj's own trainer obeys precision.lossScale.initial,
+                so remove it beside script
+              rule: '!has(self.script) || double(self.precision.lossScale.initial)
+                == 65536.0'
+            - message: only mptj's own trainer obeys precision.lossScale.min, so remove
+                it beside script
+              rule: '!has(self.script) || double(self.precision.lossScale.min) ==
+                1.0'
+            - message: only mptj's own trainer obeys precision.lossScale.growthInterval,
+                so remove it beside script
+              rule: '!has(self.script) || double(self.precision.lossScale.growthInterval)
+                == 1000.0'
+            - message: only mptj's own trainer obeys precision.lossScale.hysteresis,
+                so remove it beside script
+              rule: '!has(self.script) || double(self.precision.lossScale.hysteresis)
+                == 2.0'
+            - message: only mptj's own trainer obeys precision.fp8, so remove it beside
+                script
+              rule: '!has(self.script) || !has(self.precision.fp8)'
+            - message: only mptj's own trainer obeys sharding.strategy, so remove
+                it beside script
+              rule: '!has(self.script) || self.sharding.strategy == ''full'''
+            - message: only mptj's own trainer obeys sharding.activationCheckpointing,
+                so remove it beside script
+              rule: '!has(self.script) || self.sharding.activationCheckpointing ==
+                ''auto'''
+            - message: only mptj's own trainer obeys sharding.cpuOffload, so remove
+                it beside script
+              rule: '!has(self.script) || !self.sharding.cpuOffload'
+            - message: only mptj's own trainer obeys output.checkpointEverySteps,
+                so remove it beside script
+              rule: '!has(self.script) || !has(self.output.checkpointEverySteps)'
+            - message: only mptj's own trainer obeys output.checkpointEverySeconds,
+                so remove it beside script
+              rule: '!has(self.script) || !has(self.output.checkpointEverySeconds)'
+            - message: only mptj's own trainer obeys output.keepCheckpoints, so remove
+                it beside script
+              rule: '!has(self.script) || double(self.output.keepCheckpoints) == 3.0'
+            - message: only mptj's own trainer obeys output.keepBest, so remove it
+                beside script
+              rule: '!has(self.script) || !has(self.output.keepBest)'
+            - message: only mptj's own trainer obeys output.reportTo, so remove it
+                beside script
+              rule: '!has(self.script) || !has(self.output.reportTo)'
+            - message: only mptj's own trainer obeys recovery.storageTimeoutSeconds,
+                so remove it beside script
+              rule: '!has(self.script) || !has(self.recovery.storageTimeoutSeconds)'
+            - message: only mptj's own trainer obeys recovery.snapshots, so remove
+                it beside script
+              rule: '!has(self.script) || !has(self.recovery.snapshots)'
+            - message: only mptj's own trainer obeys recovery.preflight, so remove
+                it beside script
+              rule: '!has(self.script) || !has(self.recovery.preflight)'
+            - message: only mptj's own trainer obeys recovery.stragglers, so remove
+                it beside script
+              rule: '!has(self.script) || !has(self.recovery.stragglers)'
+            - rule: has(self.script) == has(oldSelf.script)
+              message: script can't be added or removed. Delete the job and apply
+                it again
           status:
             description: What the job is doing, and why.
             properties:
@@ -1069,6 +1173,10 @@ spec:
                   etaSeconds:
                     type: integer
                     description: Time left at the present speed.
+                  ofScript:
+                    type: boolean
+                    description: True if a script reported it, and so a figure that
+                      is absent may never have been given.
                 type: object
               lastCheckpoint:
                 description: The newest checkpoint in the output folder.
@@ -1486,6 +1594,13 @@ spec:
                   step:
                     type: integer
                     description: The last finished step, logged or not.
+                  keptSeconds:
+                    type: number
+                    description: 'With a script: the time on steps that were kept,
+                      when the round began.'
+                  stepSeconds:
+                    type: number
+                    description: 'With a script: the time of a step, as last reported.'
                   checkpointStep:
                     type: integer
                     description: The latest checkpoint that this round has reported.

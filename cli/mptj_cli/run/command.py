@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -16,9 +17,10 @@ from mptj_api import names, uris
 from mptj_api.errors import BadInputError
 from mptj_api.metrics import JobCollector
 from mptj_api.recovery import Decision
-from mptj_api.spec import JobSpec, Manifest
-from mptj_cli.run.display import audience_for
+from mptj_api.spec import AnyJobSpec, Manifest
+from mptj_cli.run.display import Lines, audience_for
 from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
+from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.lines import figures
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -33,7 +35,9 @@ def _count_gpus() -> int:
     return int(answer.stdout.split()[-1])
 
 
-def choose_devices(spec: JobSpec, device: Device | None, ranks: int | None) -> tuple[Device, int]:
+def choose_devices(
+    spec: AnyJobSpec, device: Device | None, ranks: int | None
+) -> tuple[Device, int]:
     """GPUs, if there are any and the job may use them. A job that names GPU pools needs one."""
     wanted = spec.workers * spec.gpus_per_worker
     gpus = (
@@ -51,7 +55,7 @@ def choose_devices(spec: JobSpec, device: Device | None, ranks: int | None) -> t
     return "cpu", ranks or min(wanted, max(os.cpu_count() or 1, 2))
 
 
-def _set_environment(spec: JobSpec) -> None:
+def _set_environment(spec: AnyJobSpec) -> None:
     """Values from Secrets and ConfigMaps can't be had here: the shell's stand in for them."""
     os.environ.update({each.name: each.value for each in spec.env if each.value is not None})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -81,7 +85,7 @@ async def _run_until_signal(
 
 def run(
     manifest: Manifest,
-    spec: JobSpec,
+    spec: AnyJobSpec,
     device: Device | None,
     ranks: int | None,
     metrics_port: int | None,
@@ -92,7 +96,10 @@ def run(
     output = uris.redact(spec.output.uri.rstrip("/"))
     _set_environment(spec)
     signals: list[int] = []
-    with audience_for(Console()) as audience:
+    if spec.script:
+        fork_server.serve_a_script()
+    # A script's own output would tear a progress bar.
+    with nullcontext(Lines()) if spec.script else audience_for(Console()) as audience:
         job = LocalJob(name, manifest.metadata.namespace, spec, device, audience)
         if metrics_port:
             _serve_metrics(job, metrics_port)
@@ -103,12 +110,16 @@ def run(
     if decision.verdict == "retry":
         last = job.status.last_checkpoint
         saved = f"at step {last.step}" if last else "with nothing saved"
-        print(f"Stopped {saved}. Run the same command to go on.")
+        print(
+            f"Stopped{f' {saved}' * bool(last or not spec.script)}. Run the same command to go on."
+        )
         return 128 + signals[0]
     if decision.verdict == "fail":
         print(f"{ending.reason}: {ending.message}\n{decision.response}", file=sys.stderr)
         if job.log:
             print(f"The round's log is {output}/{job.log}", file=sys.stderr)
+    elif spec.script:
+        print(f"The script has finished. Its output folder is {output}")
     elif report.progress:
         print(f"Finished {report.progress.step} steps: {figures(report.progress)}")
         if omitted := job.status.recovery.omissions.describe():

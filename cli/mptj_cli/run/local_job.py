@@ -10,10 +10,10 @@ from typing import Literal, Protocol
 from mptj_api import recovery
 from mptj_api.causes import Outcome
 from mptj_api.metrics import JobSample
-from mptj_api.protocol import Assignment, Report, Roster, log_name
+from mptj_api.protocol import Activity, Assignment, Report, Roster, log_name
 from mptj_api.reasons import Reason
 from mptj_api.recovery import Decision
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus, Phase
 from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.worker import Worker
@@ -39,7 +39,7 @@ class LocalJob:
     """The same agent, trainer and recovery policy as on a cluster. `gpusPerWorker` is the ranks."""
 
     def __init__(
-        self, name: str, namespace: str, spec: JobSpec, device: Device, audience: Audience
+        self, name: str, namespace: str, spec: AnyJobSpec, device: Device, audience: Audience
     ) -> None:
         self.status = JobStatus(pool="local", precision=spec.precision.mode)
         self._name, self._namespace, self._spec, self._device = name, namespace, spec, device
@@ -102,7 +102,8 @@ class LocalJob:
                 return decision
 
     def sample(self) -> JobSample:
-        running = self._worker.busy
+        running, is_silent = self._worker.busy, self._spec.script and not self.status.progress
+        goodput = min(self.status.clocks.kept_seconds / (time.monotonic() - self._began), 1)
         return JobSample(
             namespace=self._namespace,
             name=self._name,
@@ -111,7 +112,7 @@ class LocalJob:
             gpus=self._spec.gpus_per_worker if running and self._device == "cuda" else 0,
             reports={self._name: self.report} if running else {},
             last_report_time=time.time(),
-            goodput=min(self.status.clocks.kept_seconds / (time.monotonic() - self._began), 1),
+            goodput=None if is_silent else goodput,
             gpu_seconds=None,
         )
 
@@ -131,6 +132,7 @@ class LocalJob:
             last_snapshot=self.status.last_snapshot.saved if self.status.last_snapshot else None,
             patient_until_step=self.status.recovery.patient_until_step,
             preflight=self._spec.recovery.preflight is not False,
+            kept_seconds=self.status.clocks.kept_seconds if self._spec.script else None,
         )
         await self._worker.follow(roster)
         await self._worker.wait()
@@ -138,6 +140,9 @@ class LocalJob:
         assert report.ending is not None
         if report.ending.reason is Reason.DIVERGED:
             self.status = self.status.but(last_snapshot=None)
+        if self._spec.script and report.progress and report.ending.reason is not Reason.COMPLETED:
+            reached = report.step or 0, report.progress.step_seconds
+            self.status = self.status.with_script_steps_lost(*reached)[0]
         decision = recovery.decide(
             self._spec,
             self.status.recovery,
@@ -160,6 +165,8 @@ class LocalJob:
             status = status.but(phase=Phase.RUNNING, precision=event.setup.precision)
             status = status.with_resumption(event.setup, self._reached_step)
             self._reached_step = event.setup.resumed_from_step
+        if event.activity is Activity.RUNNING:
+            status = status.but(phase=Phase.RUNNING)
         self._reached_step = event.step or self._reached_step
         if event.snapshot:
             status = status.with_snapshot(event.snapshot)

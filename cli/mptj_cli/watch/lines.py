@@ -52,7 +52,9 @@ def _was_only_found(last: LastCheckpoint, before: Watched | None, job: Watched) 
 
 
 def _step(progress: JobProgress) -> str:
-    parts = [f"step {progress.step}/{progress.total_steps}", f"loss {words.loss(progress.loss)}"]
+    parts = [words.step_of_all(progress)]
+    if words.has_loss(progress):
+        parts.append(f"loss {words.loss(progress.loss)}")
     parts += map(" ".join, words.learning(progress).items())
     if progress.tokens_per_second is not None:
         parts.append(f"{progress.tokens_per_second:,.0f} tokens/s")

@@ -55,7 +55,8 @@ class Watched:
             return [condition for condition in conditions if condition.type == phase]
         # A round that is starting or stopping counts as running, but shows no steps.
         current = self.status.current
-        between_steps = current is not None and (current.stop or current.step is None)
+        is_silent = self.status.activity == Activity.RUNNING
+        between_steps = current and (current.stop or (current.step is None and not is_silent))
         return [
             condition
             for condition in conditions

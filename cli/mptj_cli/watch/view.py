@@ -94,10 +94,12 @@ class JobView:
 
     def _bar(self, progress: JobProgress) -> RenderableType:
         phase = self.job.status.phase
+        if progress.of_script and not progress.total_steps:
+            return Text(words.step_of_all(progress, ","))
         total = max(progress.total_steps, progress.step, 1)
         figures = Text.assemble(
             (f"{100 * progress.step // total:3}%", "bold"),
-            f"  step {progress.step:,}/{progress.total_steps:,}",
+            f"  {words.step_of_all(progress, ',')}",
         )
         if phase is Phase.RUNNING and progress.eta_seconds:
             figures.append(f"  ETA {words.duration(progress.eta_seconds)}", "cyan")
@@ -110,13 +112,13 @@ class JobView:
 
     def _figures(self, progress: JobProgress) -> RenderableType:
         status = self.job.status
-        figures = {"loss": words.loss(progress.loss) if progress.step else "-"}
+        figures = {"loss": words.loss(progress.loss) if words.has_loss(progress) else "-"}
         speed = progress.tokens_per_second if status.phase is Phase.RUNNING else None
         figures["tokens/s"] = "-" if speed is None else f"{speed:,.0f}"
         figures["loss scale"] = words.loss_scale(progress.loss_scale or 1)
         figures["skipped"] = f"{sum(count for _, count in status.totals.skips):,}"
         saved = {"last checkpoint": words.age(status.last_checkpoint)}
-        if not status.phase.finished:
+        if not (status.phase.finished or progress.of_script):
             saved["last snapshot"] = words.age(status.last_snapshot)
         saved["steps redone"] = f"{status.totals.steps_redone:,}"
         return Columns(

@@ -40,6 +40,16 @@ def loss(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4f}"
 
 
+def step_of_all(progress: JobProgress, form: str = "") -> str:
+    """A script need not say how many there are."""
+    total = f"/{progress.total_steps:{form}}" if progress.total_steps else ""
+    return f"step {progress.step:{form}}{total}"
+
+
+def has_loss(progress: JobProgress) -> bool:
+    return progress.step > 0 and not (progress.of_script and progress.loss is None)
+
+
 def learning(progress: JobProgress) -> dict[str, str]:
     """The rate, norm and epoch by their labels, as far as status has them."""
     figures = (

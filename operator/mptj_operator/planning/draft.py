@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from mptj_api import secrets
 from mptj_api.protocol import tidy_message
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Condition, JobStatus, Phase
 from mptj_operator.resources.schedulers.base import queue_of
 from mptj_operator.state.actions import Action, JobEvent, Plan
@@ -28,7 +28,7 @@ def with_condition(status: JobStatus, condition: Condition) -> JobStatus:
     return status.but(conditions=list(conditions.values()))
 
 
-def _spec_in_force(seen: Observation) -> JobSpec:
+def _spec_in_force(seen: Observation) -> AnyJobSpec:
     """With the queue that was chosen for the job, and less a scale-up that has no room in it."""
     spec, status = seen.job.spec, seen.job.status
     if status.queue and not queue_of(spec, seen.config):

@@ -20,6 +20,11 @@ _UNSEEN_ENDS = ("Unknown", "ContainerStatusUnknown")
 _OWN_USAGE = re.compile(
     "exceeds the (total )?limit|exceeded its local ephemeral|has larger consumption|exceeds its req"
 )
+_LACKS = {
+    "no mptj": r"No module named '?mptj_trainer",
+    "no `python` on its PATH": r'"python": executable file not found',
+    "an mptj that is too old to run a script": r"\Ascript\s+Extra inputs are not permitted",
+}
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,11 @@ def state_of(seen: Observation, member: Member, silent_to_peers: bool = False) -
     elif pod is None:
         why = Reason.POD_DELETED, "The pod was deleted."
     else:
-        why = disruption(pod) or (None if ended else death(pod)) or _notice(pod, node)
+        why = (
+            disruption(pod)
+            or (None if ended else death(pod, seen.config.image))
+            or _notice(pod, node)
+        )
     fate = why and Ending(round=number, reason=why[0], message=why[1], time=seen.now.timestamp())
     if fate and fate.reason is Reason.OUT_OF_MEMORY:
         fate = fate.but(host_memory=True)  # OOMKilled is always about the host.
@@ -128,13 +137,21 @@ def disruption(pod: Pod) -> tuple[Reason, str] | None:
     return None
 
 
-def death(pod: Pod) -> tuple[Reason, str] | None:
+def death(pod: Pod, our_image: str = "REGISTRY/mptj-trainer:TAG") -> tuple[Reason, str] | None:
     """Why a pod is dead that nobody took away, and whose agent left no ending for the round."""
+    if pod.exit and (lack := _what_the_image_lacks(pod.exit)):
+        line = f"RUN --mount=from={our_image},source=/opt/mptj,target=/w pip install /w/*.whl"
+        cure = f"Add this line to its Dockerfile, after torch for Python 3.11 or later: {line}"
+        return Reason.BAD_INPUT, f"The image has {lack}. {cure}"
     if pod.exit:
         return _exit_reason(pod.exit)
     if pod.dead:
         return Reason.CRASHED, "The pod failed before the trainer ran. Check its init containers."
     return None
+
+
+def _what_the_image_lacks(end: Exit) -> str | None:
+    return next((lack for lack, sign in _LACKS.items() if re.search(sign, end.last_words)), None)
 
 
 def _exit_reason(end: Exit) -> tuple[Reason, str]:

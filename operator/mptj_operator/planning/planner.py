@@ -7,7 +7,7 @@ from pydantic.alias_generators import to_camel
 from mptj_api import names
 from mptj_api.protocol import tidy_message
 from mptj_api.reasons import Reason
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import STATUS_VERSION, Condition, Phase, Search
 from mptj_operator.planning import (
     cleanup,
@@ -149,7 +149,9 @@ def _tell_of_unknown_fields(draft: Draft) -> None:
 def _would_train_another_run(draft: Draft) -> bool:
     """A job that has had pods goes on: its pinned image gets those fields, and may know them."""
     parts = {each.path[0] for each in draft.job.unknown_fields}
-    return draft.status.next_serial == 0 and not parts.isdisjoint(map(to_camel, JobSpec.immutable))
+    return draft.status.next_serial == 0 and not parts.isdisjoint(
+        map(to_camel, AnyJobSpec.immutable)
+    )
 
 
 def _deadline(draft: Draft) -> datetime | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mptj_api.sizing.memory import state_shortfall
 from mptj_api.sizing.pools import matching
-from mptj_api.spec import JobSpec, Mode
+from mptj_api.spec import AnyJobSpec, JobSpec, Mode
 from mptj_operator.config import Config, Pool
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.nodes import bans
@@ -21,7 +21,7 @@ class Option:
     """The fewest workers that a round here may have."""
 
 
-def requested(spec: JobSpec, config: Config) -> list[Pool]:
+def requested(spec: AnyJobSpec, config: Config) -> list[Pool]:
     """By the user's preference, then the chart's."""
     if not spec.pools:
         return [pool for pool in config.pools if pool.gpu]
@@ -29,11 +29,11 @@ def requested(spec: JobSpec, config: Config) -> list[Pool]:
     return list(found.values())
 
 
-def unknown_names(spec: JobSpec, config: Config) -> list[str]:
+def unknown_names(spec: AnyJobSpec, config: Config) -> list[str]:
     return [name for name in spec.pools if not matching(name, config.pools)]
 
 
-def assess(spec: JobSpec, config: Config, pool: Pool) -> Option | Explanation:
+def assess(spec: AnyJobSpec, config: Config, pool: Pool) -> Option | Explanation:
     """How the job would run in a pool, or why it can't."""
     gpu = config.gpu_of(pool)
     mode = spec.precision.mode_on(has_fp8=gpu is None or gpu.fp8)
@@ -46,7 +46,7 @@ def assess(spec: JobSpec, config: Config, pool: Pool) -> Option | Explanation:
         )
     elastic = schedulers.for_job(spec, config).elastic
     sizes = range(spec.least_workers if elastic else spec.workers, spec.workers + 1)
-    if gpu is None:
+    if gpu is None or not isinstance(spec, JobSpec):
         return Option(pool, mode, sizes[0])
     if shortfall := state_shortfall(spec, gpu, spec.workers):
         return Explanation("DoesNotFit", f"In pool {pool.name}: {shortfall}")
@@ -54,7 +54,7 @@ def assess(spec: JobSpec, config: Config, pool: Pool) -> Option | Explanation:
     return Option(pool, mode, sizes[first])
 
 
-def options(spec: JobSpec, config: Config) -> list[Option] | Explanation:
+def options(spec: AnyJobSpec, config: Config) -> list[Option] | Explanation:
     """Every pool that the job can run in or, if there is none, the reason."""
     verdicts = [assess(spec, config, pool) for pool in requested(spec, config)]
     if able := [verdict for verdict in verdicts if isinstance(verdict, Option)]:

@@ -49,7 +49,7 @@ def without_progress(status: JobStatus) -> JobStatus:
         usage=Usage(gpus=dict.fromkeys(status.usage.gpus, 0)),
         totals=Totals(rounds=status.totals.rounds),
         clocks=status.clocks.but(kept_seconds=0),
-        current=current and current.but(step=None, straggler=found),
+        current=current and current.but(step=None, step_seconds=None, straggler=found),
     )
 
 
@@ -83,6 +83,7 @@ def _record_steps(draft: Draft, reports: list[Report]) -> None:
     if latest := max(logged, key=lambda progress: progress.step, default=None):
         _tell_of_moved_layers(draft, latest)
         draft.status = draft.status.with_progress(latest)
+        draft.update_round(step_seconds=latest.step_seconds if draft.spec.script else None)
     steps = [step for step in (current.step, *(r.step for r in reports)) if step is not None]
     draft.update_round(step=max(steps, default=None))
 

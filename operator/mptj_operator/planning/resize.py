@@ -11,6 +11,8 @@ from mptj_operator.state.pod import Explanation
 
 PAYBACK = 5
 """A round lasts this many times its own start-up before it is ended for pods that found room."""
+_SILENT_STARTUP_SECONDS = 120
+"""What a new round is taken to cost a script that reports no step."""
 _AFTER_PARTITIONS_SECONDS = (0, 60, 120, 240, 600)
 """And at least this long, by how many of the last rounds a partition ended."""
 
@@ -112,6 +114,8 @@ def _time_to_grow(draft: Draft) -> datetime | None:
     if draft.spec.workers > current.asked_workers:
         return draft.now
     cost, healing = current.startup_seconds, _healing_seconds(draft)
+    if cost is None and draft.spec.script:
+        cost = _SILENT_STARTUP_SECONDS
     return None if cost is None else after(current.start_time, max(PAYBACK * cost, healing))
 
 

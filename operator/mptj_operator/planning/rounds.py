@@ -40,6 +40,7 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
         known_checkpoint=status.known_checkpoint(),
         known_snapshot=status.last_snapshot.saved if status.last_snapshot else None,
         holders=snapshots.holders(draft, chosen),
+        kept_seconds=status.clocks.kept_seconds if draft.spec.script else None,
     )
     draft.update(
         phase=Phase.RUNNING,
@@ -137,7 +138,8 @@ def describe(draft: Draft) -> None:
         draft.update(phase=Phase.RUNNING if orderly else Phase.RECOVERING)
         draft.set_condition("Running", orderly, "Stopping" if orderly else "Aborting", message)
     else:
-        reason = "Starting" if current.step is None else "Training"
+        has_begun = current.step is not None or draft.status.activity == Activity.RUNNING
+        reason = "Training" if has_begun else "Starting"
         draft.set_condition("Running", True, reason, _headline(draft))
 
 
@@ -171,6 +173,7 @@ def rosters(draft: Draft) -> list[WriteRoster]:
             patient_until_step=status.recovery.patient_until_step,
             preflight=current.preflight is not False,
             replaces_stragglers=current.replaces_stragglers,
+            kept_seconds=current.kept_seconds,
             stop=current.stop,
             hand_over=current.hand_over,
             abort=current.abort_time is not None,

@@ -4,7 +4,7 @@ An admitted gang has one size. It trains on while it asks for the further worker
 its admission only when there is room for them.
 """
 
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Placement, Size
 from mptj_operator.planning import pending_reasons, pools, replicas
 from mptj_operator.planning.draft import Draft, after
@@ -111,7 +111,7 @@ def _before_scale_up(draft: Draft) -> Size | None:
     return size if size and draft.spec.workers > size.workers else None
 
 
-def spec_to_start_with(draft: Draft) -> JobSpec:
+def spec_to_start_with(draft: Draft) -> AnyJobSpec:
     """Until a scale-up has found room, the job may start as small as it could before."""
     spec, size = draft.spec, _before_scale_up(draft)
     return spec.but(min_workers=min(spec.least_workers, size.least)) if size else spec

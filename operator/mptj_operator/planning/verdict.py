@@ -84,6 +84,9 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
     cause, reason = decision.cause, decision.cause.ending.reason
     reached = current.step or (current.setup.resumed_from_step if current.setup else None)
     lost = 0 if reason is Reason.COMPLETED else max((current.step or 0) - status.kept_step, 0)
+    if lost and draft.spec.script:
+        status, lost = status.with_script_steps_lost(current.step or 0, current.step_seconds or 0)
+        draft.status = status
     if lost and reason is not Reason.STORAGE_UNAVAILABLE and (away := progress.storage_away(draft)):
         message = draft.clean(f"{cause.ending.message} {away}")
         cause = replace(cause, ending=cause.ending.but(message=message))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from mptj_api import names, uris
 from mptj_api.protocol import Assignment
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus, Placement
 from mptj_operator.config import Config, Json, Pool
 from mptj_operator.resources import schedulers
@@ -36,37 +36,39 @@ def pin(status: JobStatus, config: Config, pool: Pool) -> dict[str, str]:
     return {"*": config.image} | own | status.pinned_images
 
 
-def image_for(spec: JobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
+def image_for(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
     pinned = pin(status, config, pool)
     return spec.image or pinned.get(pool.name, pinned["*"])
 
 
-def shape(spec: JobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
+def shape(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
     """A digest of the settings in which the workers of one round must not differ."""
     return shapes(spec, status, config, pool)[0]
 
 
-def shapes(spec: JobSpec, status: JobStatus, config: Config, pool: Pool) -> list[str]:
+def shapes(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -> list[str]:
     """That, and the first release's, which differed if some other field of `recovery` was set."""
     settings = schedulers.for_job(spec, config).fixed_settings(spec, status, config, pool)
     return _digests(spec, status, config, pool, settings)
 
 
-def spec_digest(spec: JobSpec) -> str:
+def spec_digest(spec: AnyJobSpec) -> str:
     """Of what the user has said of the pods, less what can change in a running one."""
     fields = {name: part for name, part in _SHAPING_FIELDS.items() if name != "recovery"}
     said = spec.model_dump(mode="json", include=fields, exclude_defaults=True)
     return _digest([said, spec.image, spec.pools])
 
 
-def first_group_shapes(spec: JobSpec, status: JobStatus, config: Config, pool: Pool) -> list[str]:
+def first_group_shapes(
+    spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
+) -> list[str]:
     """The first release's, where that held more settings fixed in a group."""
     forms = schedulers.for_job(spec, config).first_fixed_settings(spec, status, config, pool)
     return [digest for form in forms for digest in _digests(spec, status, config, pool, form)]
 
 
 def _digests(
-    spec: JobSpec, status: JobStatus, config: Config, pool: Pool, settings: list[object]
+    spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool, settings: list[object]
 ) -> list[str]:
     fields = spec.model_dump(mode="json", include=_SHAPING_FIELDS, exclude_defaults=True)
     rest = [image_for(spec, status, config, pool), schedulers.for_job(spec, config).name, *settings]
@@ -172,13 +174,13 @@ def _pod_spec(job: Job, status: JobStatus, config: Config, pool: Pool) -> Json:
     }
 
 
-def _gpu_claims(spec: JobSpec, pool: Pool) -> list[Json]:
+def _gpu_claims(spec: AnyJobSpec, pool: Pool) -> list[Json]:
     template = pool.resources.gpu_claim_template
     count = spec.gpus_per_worker if pool.gpu and template else 0
     return [{"name": f"gpu-{n}", "resourceClaimTemplateName": template} for n in range(count)]
 
 
-def _container(spec: JobSpec, pool: Pool) -> Json:
+def _container(spec: AnyJobSpec, pool: Pool) -> Json:
     claims = [{"name": claim["name"]} for claim in _gpu_claims(spec, pool)]
     gpus = {pool.resources.gpu: spec.gpus_per_worker} if pool.gpu and not claims else {}
     fixed = {"HOME": "/tmp"} | (_GPU_ENV if pool.gpu else {})
@@ -213,7 +215,7 @@ def _container(spec: JobSpec, pool: Pool) -> Json:
     }
 
 
-def _users_container(spec: JobSpec) -> Json:
+def _users_container(spec: AnyJobSpec) -> Json:
     return {
         "name": names.CONTAINER,
         "env": [variable.to_dict() for variable in spec.env],
@@ -231,7 +233,7 @@ def _probe(path: str, *, period: int, failures: int) -> Json:
     }
 
 
-def _volumes(spec: JobSpec) -> dict[str, Json]:
+def _volumes(spec: AnyJobSpec) -> dict[str, Json]:
     """By mount path."""
     files = [
         {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}

@@ -174,7 +174,7 @@ class Controller:
             last_report_time=max(
                 answered, default=status.current.start_time.timestamp() if status.current else None
             ),
-            goodput=status.goodput(now, kept),
+            goodput=None if job.spec.script and not status.progress else status.goodput(now, kept),
             gpu_seconds=status.usage.gpu_seconds_at(now),
             labels={name: job.labels.get(key, "") for name, key in self._config.job_labels.items()},
         )

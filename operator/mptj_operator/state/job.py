@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from mptj_api import names
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.spec.base import FieldAt
 from mptj_api.status import JobStatus
 from mptj_operator.config import Json
@@ -41,7 +41,7 @@ class JobRef:
 
 @dataclass(frozen=True, slots=True)
 class Job(JobRef):
-    spec: JobSpec
+    spec: AnyJobSpec
     status: JobStatus
     unknown_fields: tuple[FieldAt, ...] = ()
     """Those that a later release's CRD allows, and `spec` lacks."""

@@ -270,3 +270,12 @@ def test_duration(seconds, text):
 )
 def test_amount(value, text):
     assert words.amount(value) == text
+
+
+def test_a_script_shows_only_what_it_has_reported():
+    status = running(1).with_progress(Progress(step=1234, total_steps=0, of_script=True))
+    job = watched(status)
+    assert "step 1234" in news(None, job)
+    text = screen(job)
+    assert "step 1,234" in text
+    assert [word for word in ("not finite", "100%", "snapshot", "lr ") if word in text] == []

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from mptj_api.protocol import Roster
 from mptj_api.reasons import Reason
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus
 from mptj_operator.config import Config, Json
 from mptj_operator.planning import planner
@@ -47,7 +47,7 @@ def make_config(**settings: object) -> Config:
 
 
 def make_job(**spec: object) -> Job:
-    parsed = JobSpec.model_validate(merge(SPEC, spec))
+    parsed = AnyJobSpec.model_validate(merge(SPEC, spec)).narrowed()
     return Job(KEY, "abcde-uid", 1, 1, START, False, parsed, JobStatus())
 
 

@@ -26,8 +26,15 @@ def modules_for(assignment: str) -> list[str]:
     return clients + [_COMPILER] * (json.loads(assignment).get("device") == "cuda")
 
 
+def serve_a_script() -> None:
+    """With none of the trainer's imports, which its image may lack. Call it before any round."""
+    context.set_forkserver_preload(["mptj_trainer.script.preload"])
+
+
 def warm_up(assignment: str = "{}") -> None:
     """Begin the imports, so that they overlap the wait for a roster. Returns at once."""
+    if "script" in json.loads(assignment).get("spec", ()):
+        serve_a_script()
     also_import(*modules_for(assignment))
     multiprocessing.forkserver.ensure_running()
 

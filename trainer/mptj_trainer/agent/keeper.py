@@ -25,7 +25,7 @@ _ASKED_A_SECOND = 50
 class Keeper:
     def __init__(self, assignment: Assignment, listener: Callable[[RankEvent], None]) -> None:
         self._assignment, self._listener = assignment, listener
-        self._spec = assignment.job_spec()
+        self._spec = assignment.any_spec()
         self.vault = Vault.create(self._spec.gpus_per_worker, owner=self)
         self.stored: Saved | None = None
         """The checkpoint that was made of a snapshot, since the last round."""

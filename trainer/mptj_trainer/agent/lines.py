@@ -40,7 +40,18 @@ def describe_evaluation(progress: Progress) -> str:
     return f"{text} ({named})" if named else text
 
 
+def _figures_of_script(progress: Progress) -> Iterator[str]:
+    if progress.loss is not None:
+        yield f"loss {_number(progress.loss)}"
+    if progress.tokens_per_second:
+        yield f"{progress.tokens_per_second:,.0f} tokens/s"
+    if progress.loss_scale != 1:
+        yield f"loss scale {progress.loss_scale:g}"
+
+
 def figures(progress: Progress, *, evaluation: bool = True) -> str:
+    if progress.of_script:
+        return "  ".join(_figures_of_script(progress))
     evaluated = describe_evaluation(progress) if evaluation else ""
     if progress.loss is None and not progress.step_seconds:  # Step 0, or one that was not logged.
         return evaluated
@@ -89,9 +100,9 @@ class Narrator:
             yield f"{event.activity.capitalize()}"
         if (progress := event.progress) and progress != self._last_progress:
             self._last_progress = progress
-            left = timedelta(seconds=JobProgress.of(progress).eta_seconds or 0)
-            line = f"step {progress.step}/{progress.total_steps}  {figures(progress)}"
-            yield f"{line}  {left} left" if progress.step else line
+            left, total = JobProgress.of(progress).eta_seconds, progress.total_steps
+            line = f"step {progress.step}{f'/{total}' if total else ''}  {figures(progress)}"
+            yield line.rstrip() if left is None else f"{line}  {timedelta(seconds=left)} left"
         # One that comes with the setup is that of a run that had already finished.
         saved = None if event.only_found or event.setup else event.checkpoint
         if saved and saved != self._last_checkpoint:

@@ -38,7 +38,8 @@ class NotOurFolderError(Exception):
 class LogWriter:
     def __init__(self, assignment: Assignment) -> None:
         self.written: set[str] = set()
-        self._job, self._uri = assignment.uid, assignment.job_spec().output.uri
+        spec = assignment.any_spec()
+        self._job, self._uri, self._has_fences = assignment.uid, spec.output.uri, not spec.script
         self._threads: list[threading.Thread] = []
 
     def begin(self, name: str, text: str) -> bool:
@@ -78,6 +79,8 @@ class LogWriter:
 
     def _check(self) -> None:
         """Any round of this job will do, since the next may well have begun."""
+        if not self._has_fences:
+            return
         fences = Folder.at(self._uri) / _FENCES
         names = [name for name in fences.names() if name.removesuffix(".json").isdigit()]
         if not names or json.loads(fences.read(names[-1]))["job"] != self._job:

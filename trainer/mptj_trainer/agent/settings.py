@@ -5,7 +5,7 @@ from mptj_api.protocol import Assignment, LiveSettings
 
 def with_settings(assignment: Assignment, settings: LiveSettings) -> Assignment:
     """What a process is started with. Later changes reach it through its channel."""
-    spec = assignment.job_spec()
+    spec = assignment.any_spec()
     if settings == LiveSettings.of(spec):
         return assignment
     return assignment.but(spec=Assignment.spec_for_workers(settings.applied_to(spec)))

@@ -13,13 +13,21 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from mptj_api.causes import blame, hung_rank
-from mptj_api.protocol import Assignment, Ending, LiveSettings, Position, Roster, StorageWait
+from mptj_api.protocol import (
+    Activity,
+    Assignment,
+    Ending,
+    LiveSettings,
+    Position,
+    Roster,
+    StorageWait,
+)
 from mptj_api.reasons import Reason
 from mptj_trainer.agent import positions, torchrun
 from mptj_trainer.agent.peers import Peers
 from mptj_trainer.agent.stderr_tail import StderrTail
 from mptj_trainer.agent.suspects import Suspects
-from mptj_trainer.agent.watchdog import Stall, Watchdog
+from mptj_trainer.agent.watchdog import ScriptWatchdog, Stall, Watchdog
 from mptj_trainer.ranks import cgroups
 from mptj_trainer.ranks.channel import (
     LAUNCHER,
@@ -63,8 +71,12 @@ class Supervisor:
         self.stderr = ""
         """The end of the ranks', once they are gone."""
         self._assignment, self._on_event = assignment, on_event
-        self._spec = assignment.job_spec()
-        self._watchdog = Watchdog(self._spec.recovery, roster.patient_until_step)
+        self._spec = assignment.any_spec()
+        self._watchdog = (
+            ScriptWatchdog(self._spec.recovery)
+            if self._spec.script
+            else Watchdog(self._spec.recovery, roster.patient_until_step)
+        )
         self._suspects = Suspects(assignment, roster)
         self._peers = Peers(roster)
         self._worked_at = time.monotonic()
@@ -180,7 +192,7 @@ class Supervisor:
             self._peers.forget()
         if event.storage:
             self._waits[event.rank] = event.storage
-        self._training |= event.setup is not None
+        self._training |= event.setup is not None or event.activity is Activity.RUNNING
         # Two threads of a rank may each find a fault, and one be the echo of the other.
         earlier = self._endings.get(event.rank)
         if event.ending and (earlier is None or earlier.echo):
@@ -237,7 +249,7 @@ class Supervisor:
                 ending = blame(ending, hung)
             elif whole_world:
                 ending = ending.but(echo=False)
-        return self._suspects.name_in(ending)
+        return ending.but(suspects=[]) if self._spec.script else self._suspects.name_in(ending)
 
     def _verdict(self) -> Ending | None:
         clean = [ending for ending in self._endings.values() if ending.reason in _CLEAN]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import socket
 import time
 from datetime import timedelta
@@ -15,10 +14,10 @@ from mptj_api.protocol import Optimisation, Roster
 from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.stderr_tail import send_stderr_to
 from mptj_trainer.ranks.channel import LAUNCHER, NEWCOMERS_KEY, STORE_PREFIX, Channel, Launch
-from mptj_trainer.ranks.faults import RankDiedError, ending_for
+from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
 from mptj_trainer.vault.holders import Holders
 
-_RANK_SCRIPT = Path(__file__).parents[1] / "training" / "rank.py"
+_PACKAGE = Path(__file__).parents[1]
 _SPARE_SECONDS = 7 * 24 * 3600
 """The agent keeps the time, and its startup timeout may be raised while torchrun waits."""
 
@@ -59,7 +58,7 @@ def _torchrun(plan: Launch, launch_file: Path) -> None:
     torch, torchrun = import_module("torch"), import_module("torch.distributed.run")
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
-    roster, spec = plan.roster, plan.assignment.job_spec()
+    roster, spec = plan.roster, plan.assignment.any_spec()
     patience = 2 * spec.recovery.startup_timeout_seconds + _SPARE_SECONDS
     # If some import started CUDA after all, forked ranks could not use it: start them cold.
     cold = plan.assignment.device == "cuda" and torch.cuda._is_in_bad_fork()
@@ -78,12 +77,12 @@ def _torchrun(plan: Launch, launch_file: Path) -> None:
         f"--log-dir={launch_file.parent}",
         f"--start-method={'spawn' if cold else 'fork'}",
         "--run-path",
-        str(_RANK_SCRIPT),
+        str(_PACKAGE / ("script" if spec.script else "training") / "rank.py"),
         str(launch_file),
     ]
     if roster.rank:
         _wait_for_lead(roster)
-    if roster.preflight and plan.preflight_seconds is None:
+    if roster.preflight and plan.preflight_seconds is None and not spec.script:
         _ask_for_preflight(torch, roster, patience)
     os.environ.pop("TORCH_ELASTIC_WORKER_IDENTICAL", None)  # It would not wait for the others.
     torchrun.run(torchrun.parse_args(arguments))
@@ -133,7 +132,4 @@ def _explain(error: Exception) -> Exception:
     if not hasattr(error, "get_first_failure"):
         return error
     rank, failure = error.get_first_failure()
-    how = f"exited with code {failure.exitcode}"
-    if failure.exitcode < 0:
-        how = f"was killed by {signal.Signals(-failure.exitcode).name}"
-    return RankDiedError(f"Rank {rank} {how}.")
+    return RankDiedError(f"Rank {rank} {how_it_ended(failure.exitcode)}.")

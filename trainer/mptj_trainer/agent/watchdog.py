@@ -125,3 +125,27 @@ class Watchdog:
                 early = self.frozen_seconds < self._recovery.stall_timeout_seconds
                 return Stall(message, silent, True, self._step if early else None)
         return None
+
+
+class ScriptWatchdog(Watchdog):
+    """Once the script runs, watches only the ranks that report, until they are told to stop.
+
+    Nothing tells a script's rare pauses from its steps, so each gets the whole timeout.
+    """
+
+    _has_begun = False
+
+    def hear(self, event: RankEvent) -> None:
+        self._has_begun |= event.activity is not None
+        if event.activity in (Activity.RUNNING, Activity.SAVING):
+            self.forget(event.rank)
+        elif event.activity or event.rank in self._ranks:
+            super().hear(event)
+
+    @property
+    def stall_suspected(self) -> bool:
+        """A script's process can't be asked where it is."""
+        return False
+
+    def stall(self) -> Stall | None:
+        return super().stall() if self._ranks or not self._has_begun else None

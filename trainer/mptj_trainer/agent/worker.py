@@ -39,7 +39,7 @@ class Worker:
         self.keeper = Keeper(assignment, listener)
         self.logs = LogWriter(assignment)
         self._assignment, self._listener = assignment, listener
-        spec = assignment.job_spec()
+        spec = assignment.any_spec()
         self._ranks = spec.gpus_per_worker
         self._settings = self._assigned = LiveSettings.of(spec)
         self._supervisor: Supervisor | None = None
@@ -169,7 +169,7 @@ class Worker:
             self.report = self.report.but(work_time=now)
         if event.snapshot_trouble:
             self.report = self.report.but(snapshot_trouble=event.snapshot_trouble)
-        if event.rank < 0 or event.rank % self._ranks:
+        if event.rank < 0 or (event.rank % self._ranks and not event.warning):
             return
         report, progress = self.report, event.progress
         if event.step and report.step is None:

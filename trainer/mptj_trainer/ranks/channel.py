@@ -139,6 +139,9 @@ class Channel:
     def leaving(self) -> bool:
         return LEAVE in self._requests
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def send(self, **fields: Any) -> None:
         line = RankEvent(rank=self._rank, **fields).model_dump_json(exclude_defaults=True) + "\n"
         with self._lock, suppress(OSError):  # If the agent is gone, `_listen` ends the process.

@@ -101,6 +101,11 @@ _OWN_WORDS = {
     ),
     Kind.HOST_MEMORY: "Failed to (CUDA host alloc|malloc)|HOST_ALLOCATION_FAILED",
 }
+CODE_MAY_CAUSE = re.compile(
+    "initialization (error|failed)|invalid device ordinal|No CUDA GPUs|no CUDA-capable device"
+    "|busy or unavailable|already in use|CUDA unknown error"
+)
+"""Faults of a node that a script can also bring about, by a fork or by the wrong device."""
 _FAILED_ALLOCATION = re.compile(
     r"Failed to CUDA (calloc|malloc)|CUDA out of memory|ALLOC_FAILED|DEVICE_ALLOCATION_FAILED"
 )

@@ -3,6 +3,7 @@
 import errno
 import linecache
 import re
+import signal
 import time
 import traceback
 from collections.abc import Iterator
@@ -84,6 +85,12 @@ class CollectiveFailedError(Exception):
 
 class RankDiedError(Exception):
     """A rank's process ended before it could raise anything."""
+
+
+def how_it_ended(exit_code: int) -> str:
+    if exit_code < 0:
+        return f"was killed by {signal.Signals(-exit_code).name}"
+    return f"exited with code {exit_code}"
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

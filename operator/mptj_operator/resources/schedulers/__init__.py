@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Placement
 from mptj_operator.config import Config, Json
 from mptj_operator.resources.schedulers.base import Scheduler
@@ -20,13 +20,13 @@ def named(name: str | None) -> Scheduler:
     return next((each for each in GANG_SCHEDULERS if each.name == name), _DEFAULT)
 
 
-def for_job(spec: JobSpec, config: Config) -> Scheduler:
+def for_job(spec: AnyJobSpec, config: Config) -> Scheduler:
     """The one that a pod made now would be for."""
     scheduler = named(config.gang_scheduler)
     return scheduler if scheduler.takes(spec, config) else _DEFAULT
 
 
-def pod_marks(spec: JobSpec, config: Config, placement: Placement) -> Json:
+def pod_marks(spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
     return named(placement.gang_scheduler).pod_marks(spec, config, placement)
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus, Placement
 from mptj_operator.config import Config, Json, Pool
 from mptj_operator.state.actions import ApplyPodGroup, AskForMore, PatchPod
@@ -23,7 +23,7 @@ class GroupResource(NamedTuple):
     """None for whichever the API server prefers."""
 
 
-def queue_of(spec: JobSpec, config: Config) -> str:
+def queue_of(spec: AnyJobSpec, config: Config) -> str:
     return spec.scheduling.queue or config.default_queue
 
 
@@ -38,11 +38,11 @@ class Scheduler:
     admits = False
     """Whether it gates a group's pods until it has chosen quota and a kind of node for them."""
 
-    def takes(self, spec: JobSpec, config: Config) -> bool:
+    def takes(self, spec: AnyJobSpec, config: Config) -> bool:
         """Whether it schedules this job, given that the chart selects it."""
         return True
 
-    def pod_marks(self, spec: JobSpec, config: Config, placement: Placement) -> Json:
+    def pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
         """What hands a pod to it, to merge over the pod."""
         return {}
 
@@ -53,13 +53,13 @@ class Scheduler:
         return None
 
     def fixed_settings(
-        self, spec: JobSpec, status: JobStatus, config: Config, pool: Pool
+        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
     ) -> list[object]:
         """Further settings in which the pods of one group must not differ."""
         return []
 
     def first_fixed_settings(
-        self, spec: JobSpec, status: JobStatus, config: Config, pool: Pool
+        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
     ) -> list[list[object]]:
         """The forms that those could have in the first release, if they were others."""
         return []

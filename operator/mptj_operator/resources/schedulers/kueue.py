@@ -1,6 +1,6 @@
 """Kueue, which admits a group of plain pods through a Workload that it makes itself."""
 
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus, Placement
 from mptj_operator.config import Config, Json, Pool
 from mptj_operator.resources.merge import merge
@@ -24,11 +24,11 @@ class Kueue(Scheduler):
     elastic = False
     admits = True
 
-    def takes(self, spec: JobSpec, config: Config) -> bool:
+    def takes(self, spec: AnyJobSpec, config: Config) -> bool:
         """Kueue knows only jobs that name a queue."""
         return bool(queue_of(spec, config))
 
-    def pod_marks(self, spec: JobSpec, config: Config, placement: Placement) -> Json:
+    def pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
         labels = {_QUEUE_LABEL: queue_of(spec, config), GROUP_NAME_LABEL: placement.group}
         annotations = {
             "kueue.x-k8s.io/pod-group-total-count": str(spec.workers),
@@ -38,14 +38,14 @@ class Kueue(Scheduler):
         return {"metadata": {"labels": labels, "annotations": annotations}}
 
     def fixed_settings(
-        self, spec: JobSpec, status: JobStatus, config: Config, pool: Pool
+        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
     ) -> list[object]:
         """Kueue admits a group of one size, for the quota that its first pods asked for."""
         own = pool.model_dump(mode="json", exclude_defaults=True)
         return [spec.workers, queue_of(spec, config), own]
 
     def first_fixed_settings(
-        self, spec: JobSpec, status: JobStatus, config: Config, pool: Pool
+        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
     ) -> list[list[object]]:
         """Its chart's pools did not tolerate AKS's spot nodes."""
         nodes = status.recovery.avoided_nodes, status.recovery.faulty_nodes

@@ -1,7 +1,7 @@
 """Volcano, which places the pods of a PodGroup that the operator makes."""
 
 from mptj_api import names
-from mptj_api.spec import JobSpec
+from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Placement
 from mptj_operator.config import Config, Json
 from mptj_operator.resources.requests import requests_of
@@ -19,7 +19,7 @@ class Volcano(Scheduler):
     name = "volcano"
     group_resource = _POD_GROUPS
 
-    def pod_marks(self, spec: JobSpec, config: Config, placement: Placement) -> Json:
+    def pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
         return {
             "metadata": {"annotations": {GROUP_NAME_ANNOTATION: placement.group}},
             "spec": {"schedulerName": "volcano"},

@@ -2,7 +2,7 @@ import pytest
 
 from mptj_api.protocol import Activity
 from mptj_api.spec import RecoverySpec
-from mptj_trainer.agent.watchdog import Watchdog
+from mptj_trainer.agent.watchdog import ScriptWatchdog, Watchdog
 from mptj_trainer.ranks.channel import RankEvent
 
 
@@ -77,3 +77,26 @@ def stall_after(steps, pause, *, patient_until=0, beats=True, activity=Activity.
 )
 def test_the_stall_timeout_follows_the_longest_pause(steps, pause, options, expected):
     assert stall_after(steps, pause, **options) == expected
+
+
+@pytest.mark.parametrize(
+    ("activities", "stalls_after"),
+    [
+        ([], 1800),
+        (["running"], None),
+        (["running", "training"], 300),
+        (["running", "training", "exporting"], 1800),
+        (["running", "training", "saving"], None),
+    ],
+)
+def test_a_script_is_timed_until_it_runs_and_while_it_reports(activities, stalls_after):
+    watchdog = ScriptWatchdog(RecoverySpec())
+    for activity in activities:
+        watchdog.hear(RankEvent(rank=0, activity=activity, worked=True))
+
+    def stalls_a_second_later(_):
+        watchdog.pass_time(1)
+        watchdog.hear(RankEvent(rank=0))
+        return watchdog.stall()
+
+    assert next(filter(stalls_a_second_later, range(1, 4000)), None) == stalls_after

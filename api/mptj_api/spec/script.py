@@ -1,0 +1,59 @@
+"""`spec.script`, and what can't stand beside it."""
+
+from collections.abc import Iterator
+from functools import reduce
+from typing import Annotated, Any
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from mptj_api import uris
+from mptj_api.spec.base import MAX_URI_LENGTH, Part, Rule, exactly_one
+
+_Argument = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
+
+
+class ScriptSpec(Part):
+    """Your own script, to run under torchrun in place of `model`, `data` and `training`."""
+
+    path: str | None = Field(default=None, max_length=MAX_URI_LENGTH, pattern=uris.pattern("pvc"))
+    """A Python file on a claim, or in the image."""
+    module: str | None = Field(default=None, max_length=253, pattern=r"^\w+(\.\w+)*$")
+    """A module, as for `python -m`, in place of `path`."""
+    args: list[_Argument] | None = Field(default=None, max_length=128)
+    """Its arguments. No shell reads them."""
+
+    rules = (exactly_one("path", "module"),)
+
+
+def refused_beside_script(name: str, part: type[Part], *obeyed: str) -> Iterator[Rule]:
+    """For all but the `obeyed` fields of a part. Defaults pass: the API server fills them in."""
+    for path, default in _leaves(part, (name,)):
+        if path[1] not in obeyed:
+            yield _stays(path, default)
+
+
+def _leaves(part: type[Part], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for name, field in part.model_fields.items():
+        default = field.get_default(call_default_factory=True)
+        if isinstance(default, Part):
+            yield from _leaves(type(default), (*path, name))
+        else:
+            yield (*path, name), default
+
+
+def _stays(path: tuple[str, ...], default: Any) -> Rule:
+    dotted = ".".join(map(to_camel, path))
+    if default is None:
+        unchanged = f"!has(self.{dotted})"
+    elif isinstance(default, str):
+        unchanged = f"self.{dotted} == '{default}'"
+    elif isinstance(default, bool):
+        unchanged = f"{'' if default else '!'}self.{dotted}"
+    else:
+        unchanged = f"double(self.{dotted}) == {float(default)}"
+    return Rule(
+        f"only mptj's own trainer obeys {dotted}, so remove it beside script",
+        f"!has(self.script) || {unchanged}",
+        lambda spec: spec.script is None or reduce(getattr, path, spec) == default,
+    )

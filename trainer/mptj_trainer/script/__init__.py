@@ -1,0 +1,1 @@
+"""Running a user's own script in place of the trainer."""

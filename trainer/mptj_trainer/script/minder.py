@@ -1,0 +1,186 @@
+"""Looking after one rank of a script, which runs in a fresh interpreter beneath this process.
+
+torchrun never sees the script exit. If it did, it would kill the other ranks while they save.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from typing import Any
+
+from pydantic import ValidationError
+
+from mptj_api.protocol import Activity, Ending, Roster, Saved
+from mptj_api.reasons import Reason
+from mptj_api.spec import ScriptSpec
+from mptj_trainer.ranks import cgroups
+from mptj_trainer.ranks.channel import Channel, end_of, without_secrets
+from mptj_trainer.ranks.cuda_errors import CODE_MAY_CAUSE
+from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
+from mptj_trainer.script.agreement import Agreement
+from mptj_trainer.script.reports import Figures, Reports
+from mptj_trainer.script.surroundings import local_path
+
+_LOOK_SECONDS = 0.02
+_EXITS_FOR_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
+_ERROR_CHARACTERS = 500
+"""Leaves room in a message for where it was raised."""
+
+
+class Minder:
+    def __init__(self, roster: Roster, rank: int, channel: Channel, agreement: Agreement) -> None:
+        self._round, self._rank, self._channel = roster.round, rank, channel
+        self._agreement, self._reports = agreement, Reports(roster.kept_seconds or 0)
+        self._link, self._its_link = Pipe()
+        self._activity = Activity.RUNNING
+        self._asked = self._cut_short = self._warned = self._has_raised = False
+        self._fault: tuple[Ending, str] | None = None
+        self._oom_kills = cgroups.oom_kills()
+
+    def run(self, script: ScriptSpec, environment: dict[str, str]) -> bool:
+        """Tell the agent how the round ended here. False if with a fault, which it is to act on."""
+        process = self._start(script, environment)
+        while (code := process.poll()) is None and not self._fault:
+            self._listen(_LOOK_SECONDS)
+            is_asked = self._channel.stop_requested or self._agreement.a_peer_awaits_the_signal()
+            if is_asked and not self._asked:
+                self._stop(process)
+        while self._listen(0):
+            pass
+        self._tell_progress(last=True)
+        if code and not (self._fault or self._has_raised):
+            self._failed(self._death(code), as_told=code in _EXITS_FOR_SIGTERM)
+        if self._fault:
+            self._channel.send(ending=self._fault[0], traceback=self._fault[1] or None)
+            return False
+        if self._activity is Activity.TRAINING:
+            self._become(Activity.EXPORTING)  # The other ranks get as long as after the last step.
+        self._end(cut_short=self._cut_short or bool(code))
+        return True
+
+    def _start(self, script: ScriptSpec, environment: dict[str, str]) -> subprocess.Popen[bytes]:
+        target = ["path", local_path(script.path)] if script.path else ["module", script.module]
+        descriptors = self._its_link.fileno(), self._channel.fileno()
+        command = [sys.executable, "-u", "-m", "mptj._runner", *descriptors, *target]
+        process = subprocess.Popen(
+            [*map(str, command), *(script.args or ())],
+            env=os.environ | environment,
+            pass_fds=descriptors,
+        )
+        self._channel.send(activity=self._activity)
+        return process
+
+    def _listen(self, seconds: float) -> bool:
+        """This process keeps the script's end open too, so the line has no end of file."""
+        if heard := self._link.poll(seconds):
+            message = json.loads(self._link.recv_bytes())
+            if message["kind"] == "should_stop":
+                self._link.send_bytes(json.dumps(self._should_stop()).encode())
+            elif message["kind"] == "error":
+                self._hear_error(message)
+            else:
+                self._hear_figures(message)
+        self._tell_progress()
+        return heard
+
+    def _should_stop(self) -> bool:
+        if stops := self._agreement.should_stop():
+            self._cut_short = True
+            self._become(Activity.SAVING)
+        return stops
+
+    def _stop(self, process: subprocess.Popen[bytes]) -> None:
+        self._asked = True
+        if not self._agreement.ask_to_stop():
+            self._cut_short = True
+            self._become(Activity.SAVING)
+            self._agreement.await_peers()
+            process.send_signal(signal.SIGTERM)
+
+    def _is_stopping(self) -> bool:
+        """A peer may have been told first, and this rank have failed for want of it."""
+        with suppress(RuntimeError):
+            return self._cut_short or self._agreement.is_stopping()
+        return self._channel.stop_requested
+
+    def _hear_figures(self, message: dict[str, Any]) -> None:
+        if not (figures := self._valid_figures(message)):
+            return
+        if message["kind"] == "saved":
+            step = max(figures.step, self._reports.latest.step)
+            saved = Saved(step=figures.step, time=time.time())
+            self._tell_progress(last=True)
+            reports = self._activity is not Activity.RUNNING  # Or its last work would grow old.
+            self._channel.send(checkpoint=saved, step=step, worked=reports)
+            return
+        self._reports.add(figures, time.monotonic())
+        finished = 0 < (self._reports.latest.total_steps or 0) <= figures.step
+        self._become(Activity.EXPORTING if finished else Activity.TRAINING)
+        self._channel.send(step=figures.step, worked=True)
+
+    def _valid_figures(self, message: dict[str, Any]) -> Figures | None:
+        """A bad figure does not spoil the others."""
+        try:
+            return Figures.model_validate(message)
+        except ValidationError as error:
+            bad = {str(each["loc"][0]): each["msg"] for each in error.errors()}
+        if not self._warned:
+            name, why = next(iter(bad.items()))
+            self._channel.warn(f"Ignoring the {name} of mptj.{message['kind']}: {why}.")
+        self._warned = True
+        return None if "step" in bad else Figures.model_validate(message | dict.fromkeys(bad))
+
+    def _hear_error(self, message: dict[str, Any]) -> None:
+        error = without_secrets(message["error"])
+        ending = self._ending_for(error)
+        if message["never_ran"]:
+            cure = "Check script.path or script.module, and that the pod's user may read it."
+            ending = ending.but(reason=Reason.BAD_INPUT)
+            text = f"The script can't be run: {error[:_ERROR_CHARACTERS]}. {cure}"
+        else:
+            said, places = ending.message[:_ERROR_CHARACTERS], reversed(message["places"])
+            text = f"Rank {self._rank}: {said} (at {'; from '.join(places)})"
+        ending = Ending(**dict(ending) | {"message": without_secrets(text)})
+        self._has_raised = True
+        self._failed(ending, end_of(message["traceback"]))
+
+    def _failed(self, ending: Ending, traceback: str = "", *, as_told: bool = False) -> None:
+        if not self._is_stopping():
+            self._fault = ending, traceback
+        elif not (ending.echo or as_told):  # Its peers may be saving, and are given their time.
+            self._channel.warn(f"The script failed as it stopped. {ending.message}")
+
+    def _death(self, code: int) -> Ending:
+        text = f"Rank {self._rank} {how_it_ended(code)}."
+        if cgroups.oom_kills() > self._oom_kills:
+            return self._ending_for(f"{text} The host ran out of memory.").but(host_memory=True)
+        return self._ending_for(text)
+
+    def _ending_for(self, text: str) -> Ending:
+        ending = ending_for(RankDiedError(text), self._round)
+        is_doubtful = ending.reason is Reason.GPU_FAULT and CODE_MAY_CAUSE.search(text)
+        return ending.but(reason=Reason.CRASHED) if is_doubtful else ending
+
+    def _end(self, *, cut_short: bool) -> None:
+        """A stop is told at once, as some peer may never end."""
+        stopped = Ending(round=self._round, reason=Reason.STOPPED, time=time.time())
+        if cut_short:
+            self._channel.send(ending=stopped)
+        finished = self._agreement.end(cut_short=cut_short)
+        self._channel.send(ending=stopped.but(reason=Reason.COMPLETED) if finished else stopped)
+        with suppress(RuntimeError):
+            self._agreement.leave()
+
+    def _become(self, activity: Activity) -> None:
+        if self._activity not in (activity, Activity.SAVING):
+            self._activity = activity
+            self._channel.begin(activity)
+
+    def _tell_progress(self, *, last: bool = False) -> None:
+        if progress := self._reports.take(time.monotonic(), last=last):
+            self._channel.send(progress=progress)
