@@ -227,3 +227,20 @@ def test_a_job_that_asks_for_gpus_never_gets_the_cpu_unasked(
 def test_plan_knows_the_charts_default_pools():
     values = plan.read_values(ROOT / "charts/mptj/values.yaml")
     assert [pool for pool in values.pools if pool.gpu] == plan.SHIPPED_POOLS
+
+
+def test_commands_that_need_our_trainer_say_that_they_do_not_apply_to_a_script(tmp_path):
+    job = ROOT / "examples/dpo-trl.yaml"
+    (tmp_path / "checkpoint-20").mkdir()
+    for command in (("plan", job), ("prepare", job), ("export", tmp_path, "--to", tmp_path / "to")):
+        result = mptj(*command)
+        assert result.returncode == 2
+        assert f"`mptj {command[0]}` does not apply to a job with a script" in result.stderr
+
+
+def test_what_only_our_trainer_obeys_is_refused_beside_a_script():
+    changes = ("--set", "output.keepBest=true", "--set", "sharding.strategy=none")
+    result = mptj("validate", ROOT / "examples/dpo-trl.yaml", *changes)
+    assert result.returncode == 2
+    for field in ("output.keepBest", "sharding.strategy"):
+        assert f"only mptj's own trainer obeys {field}, so remove it" in result.stderr
