@@ -68,6 +68,18 @@ def save_held(step, until):
 
 
 @plant
+def first_save_before_the_first_step():
+    """Step 0 is the best at first, and no snapshot is taken until it is saved."""
+
+    def wrapper(original, loop, number, share):
+        if number == 1:
+            loop._parts.checkpointer.wait()
+        return original(loop, number, share)
+
+    around(plants.STEP, wrapper)
+
+
+@plant
 def killed_without_waiting_for_a_save(step, once):
     def wrapper(original, loop, number, share):
         if number == step and plants.rank() == 0 and not once.exists():
@@ -196,7 +208,8 @@ def test_no_snapshot_gets_ahead_of_the_best_steps_checkpoint(calm, best_spec, tm
         if event.setup and died.exists():
             (tmp_path / "second-round").touch()
 
-    run = attempt(spec, BEST_AT_3, at_every_step(), hold, kill, hear=hear)
+    planted = BEST_AT_3, at_every_step(), first_save_before_the_first_step(), hold, kill
+    run = attempt(spec, *planted, hear=hear)
     assert resumptions(run) == [(0, False), (3, True)]
     assert (curve(spec), checkpoint_steps(spec)) == (curve(calm[0]), [3, 8])
     assert shard(spec, 3) == shard(calm[0], 3)

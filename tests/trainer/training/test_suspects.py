@@ -104,11 +104,14 @@ def test_a_model_that_never_repeats_itself_blames_nobody(new_spec):
     assert [(each.verdict, each.worker) for each in run.heard("suspect")] == [("unexplained", None)]
 
 
-@pytest.mark.parametrize("step", [3, 6], ids=["unread", "logged"])
-def test_a_stop_leaves_a_withheld_step_to_the_next_round(new_spec, calm, step):
-    spec = new_spec(**UNREAD)
-    play_round(spec, flip({step}, 0, "forward"), plants.stop_after(step), ranks=3)
-    assert train(spec, ranks=3).heard("setup")[0].resumed_from_step == step - 1
+@pytest.mark.parametrize(("step", "are_long"), [(3, True), (6, True), (5, False)])
+def test_a_stop_leaves_a_withheld_step_to_the_next_round_only_if_steps_are_long(
+    new_spec, calm, step, are_long
+):
+    spec, share = new_spec(**UNREAD), "mptj_trainer.training.loop:_LONG_STEP_SHARE_OF_GRACE"
+    planted = plants.set_attribute(share, 0 if are_long else 1), plants.stop_after(step)
+    report = play_round(spec, flip({step}, 0, "forward"), *planted, ranks=3)[0]
+    assert train(spec, ranks=3).heard("setup")[0].resumed_from_step == report.step - are_long
     assert weights(spec) == weights(calm)
 
 

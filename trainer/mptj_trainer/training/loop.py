@@ -135,7 +135,7 @@ class Loop:
             with fastest_kernels(self._world.device):
                 self._train()
         except StopAgreed:
-            with suppress(StopAgreed):  # A withheld step is left to the next round.
+            with suppress(StopAgreed):  # A withheld step may be left to the next round.
                 self._read_results()
             finished = False
         else:
@@ -253,17 +253,26 @@ class Loop:
         world.channel.send(worked=True, step=step)
         adapts = self.state.numerics.adapts(parts.spec.precision.loss_scale)
         if logged or adapts or len(self._steps) >= _MAX_UNREAD_STEPS:
+            if math.isinf(self._step_seconds):
+                self._step_seconds = time.monotonic() - began
             self._read_results()
         self._step_seconds = time.monotonic() - began
         if logged:
             assert self._steps.last
             self.state = self.state.but(progress=self._progress(self._steps.last))
 
+    @property
+    def _has_long_steps(self) -> bool:
+        grace = self._parts.spec.recovery.grace_period_seconds
+        return self._step_seconds > _LONG_STEP_SHARE_OF_GRACE * grace
+
     def _propose(self, share: Share) -> Callable[[], list[int]]:
         """Begin the one small reduction that a batch needs."""
-        grace = self._parts.spec.recovery.grace_period_seconds
-        long_steps = self._step_seconds > _LONG_STEP_SHARE_OF_GRACE * grace
-        votes = long_steps, self._world.channel.stop_requested, self._steps.holds_a_suspect
+        votes = (
+            self._has_long_steps,
+            self._world.channel.stop_requested,
+            self._steps.holds_a_suspect,
+        )
         counts = share.target_count, share.token_count
         return self._world.begin_adding((*counts, *votes, *self._schedule.proposal()))
 
@@ -288,7 +297,7 @@ class Loop:
 
     def _read_results(self) -> None:
         """Catch up with the device: the only place where the loop waits for it."""
-        self.state, error = self._steps.read(self.state)
+        self.state, error = self._steps.read(self.state, long_steps=self._has_long_steps)
         if isinstance(error, DivergedError):
             self._world.confirm()
             self._parts.checkpointer.roll_back(self._best_step)

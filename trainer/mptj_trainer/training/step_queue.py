@@ -105,8 +105,11 @@ class StepQueue:
             )
         self._unread.append(_Unread(order, result, buffers))
 
-    def read(self, state: RunState) -> tuple[RunState, Exception | None]:
-        """Wait for the device. Returns the state, and the error that ends the round, if any."""
+    def read(self, state: RunState, *, long_steps: bool) -> tuple[RunState, Exception | None]:
+        """Wait for the device. Returns the state, and the error that ends the round, if any.
+
+        Replays of long steps could outlast the grace period: a stop leaves those to the next round.
+        """
         if not self._unread:
             return state, None
         self._unread[-1].result.read()
@@ -121,6 +124,9 @@ class StepQueue:
             else:
                 behind.extendleft(each.order for each in reversed(self._unread))
                 self._unread.clear()
+                if all(self._world.add_up([long_steps, self._world.channel.stop_requested])):
+                    self._rewind(unread.order.step, unread.buffers, self._world.rank)
+                    return state, StopAgreed()
                 state, error = self._judge(state, unread)
             if not self._unread:
                 self._gate.open(state.recent)
@@ -148,10 +154,7 @@ class StepQueue:
     def _judge(self, state: RunState, unread: _Unread) -> tuple[RunState, Exception | None]:
         assert self._replayer
         order = unread.order
-        rewind, world = partial(self._rewind, order.step), self._world
-        if world.add_up([world.channel.stop_requested])[0]:  # Replays may outlast the grace period.
-            rewind(unread.buffers, world.rank)
-            return state, StopAgreed()
+        rewind = partial(self._rewind, order.step)
         withheld = Withheld(
             step=order.step,
             share=self._share(order),
@@ -166,7 +169,7 @@ class StepQueue:
         counts[judged.verdict] += 1
         state = state.but(verdicts=Verdicts(**counts))
         if judged.fault:
-            rewind(unread.buffers, world.rank)
+            rewind(unread.buffers, self._world.rank)
             return state, judged.fault
         measured = order.logged or not judged.result.figures().isfinite().all()
         return self._count(

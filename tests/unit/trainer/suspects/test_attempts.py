@@ -44,7 +44,8 @@ def test_a_rank_that_is_always_wrong_is_told_from_those_that_it_swaps_with(ranks
 
 
 @pytest.mark.parametrize(
-    ("factor", "named"), [(0, 1), (0.5, None), (9, None), (1e9, 1), (math.inf, 1)]
+    ("factor", "named"),
+    [(0, None), (1e-4, None), (0.5, None), (1000, None), (1e30, 1), (math.inf, 1)],
 )
 def test_of_two_ranks_only_an_absurd_one_is_named_though_a_row_spikes(factor, named):
     attempts = [attempt(2, by, {1: factor}) for by in (0, 1, 0)]

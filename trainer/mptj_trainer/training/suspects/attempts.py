@@ -12,7 +12,7 @@ from torch import Tensor
 _TOLERANCE = torch.tensor([0.01, 0.1])
 """Of a loss and of a gradient's norm, and again of the mean row's: a GPU's kernels add up in no
 fixed order."""
-_ABSURD_RATIO = 100
+_ABSURD = 1e15
 
 
 def _apart(one: Tensor, other: Tensor) -> Tensor:
@@ -46,8 +46,6 @@ def culprit(attempts: Sequence[Attempt]) -> int | None:
     Of only two ranks that each stick to their answer, both fit. One is then named only if its
     answers are absurd for both shares, as the step may be suspect for the data of one.
     """
-    values = torch.cat([each.rows.flatten(0, 1) for each in attempts])
-    typical = values.masked_fill((values == 0) | values.isinf(), math.nan).nanmedian(0).values
     suspects: set[int] | None = None
     absurd_for: dict[int, set[int]] = defaultdict(set)
     for pair in combinations(attempts, 2):
@@ -56,8 +54,7 @@ def culprit(attempts: Sequence[Attempt]) -> int | None:
             ranks = {each.rank_of(share) for each in pair}
             suspects = ranks if suspects is None else suspects & ranks
             for each in pair:
-                distances = (each.rows[share] / typical).log().abs()[apart[share]]
-                if (distances > math.log(_ABSURD_RATIO)).any():
+                if (each.rows[share][apart[share]] > _ABSURD).any():
                     absurd_for[each.rank_of(share)].add(share)
     if suspects and len(suspects) > 1:
         suspects = {rank for rank in suspects if len(absurd_for[rank]) > 1}
