@@ -27,7 +27,7 @@ from mptj_api.reasons import STAND_INS, Reason
 from mptj_api.sizing.hardware import Gpu
 from mptj_api.spec import AnyJobSpec, Checkpointing, JobSpec, Mode
 from mptj_api.spec.base import FieldAt
-from mptj_api.spec.job import DEFAULT_STORAGE_TIMEOUT_SECONDS
+from mptj_api.spec.job import DEFAULT_STORAGE_TIMEOUT_SECONDS, spec_class
 from mptj_api.wire import OpenRecord, Record
 
 PROTOCOL_VERSION = 1
@@ -100,11 +100,11 @@ class Assignment(Record):
         return spec
 
     def any_spec(self) -> AnyJobSpec:
-        AnyJobSpec.model_validate(self.spec)
+        (kind := spec_class(self.spec)).model_validate(self.spec)
         fields = deepcopy(self.spec)
         for each in self.optional_fields:
             each.put_into(fields)
-        return AnyJobSpec.without_unknown_fields(fields)[0].narrowed()
+        return kind.without_unknown_fields(fields)[0]
 
 
 class Optimisation(StrEnum):

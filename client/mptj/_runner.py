@@ -16,6 +16,8 @@ from types import ModuleType
 from mptj import _link
 
 _MOST_CHARACTERS = 64_000
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
+"""Any other error in reading the script may be storage's, and pass."""
 
 
 def _run(kind: str, target: str) -> None:
@@ -42,7 +44,7 @@ def _tell(error: BaseException) -> None:
         error=f"{type(error).__name__}: {error}"[:_MOST_CHARACTERS],
         places=[f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in own],
         traceback="".join(traceback.format_exception(error))[-_MOST_CHARACTERS:],
-        never_ran=not has_run,
+        never_ran=not (has_run or (isinstance(error, OSError) and not isinstance(error, _LASTING))),
     )
 
 

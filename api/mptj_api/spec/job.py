@@ -188,6 +188,11 @@ class JobSpec(AnyJobSpec):
     training: TrainingSpec
 
 
+def spec_class(fields: object) -> type[AnyJobSpec]:
+    """The one that tells best what is wrong with these fields."""
+    return AnyJobSpec if isinstance(fields, dict) and "script" in fields else JobSpec
+
+
 class Metadata(Record):
     """The part of the object's metadata that mptj reads."""
 

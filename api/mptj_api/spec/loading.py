@@ -21,7 +21,7 @@ from mptj_api.spec.documents import (
     LocatedValue,
     read_documents,
 )
-from mptj_api.spec.job import Metadata
+from mptj_api.spec.job import Metadata, spec_class
 from mptj_api.spec.other_names import OUR_FIELDS, WHY_NO_FIELD, plain
 from mptj_api.spec.overrides import Override
 
@@ -173,11 +173,9 @@ def _validate(node: LocatedValue, problems: list[_Problem]) -> list[Manifest]:
     if isinstance(metadata := document.get("metadata"), dict):
         unread = [*_SET_BY_KUBERNETES, *["namespace"] * (metadata.get("namespace") == "")]
         document["metadata"] = {key: metadata[key] for key in metadata if key not in unread}
-    has_script = isinstance(spec := document.get("spec"), dict) and "script" in spec
+    kind = _AppliedToTrainer if spec_class(document.get("spec")) is JobSpec else _Applied
     try:
-        job = (_Applied if has_script else _AppliedToTrainer).model_validate(
-            document, strict=True, by_alias=True, by_name=False
-        )
+        job = kind.model_validate(document, strict=True, by_alias=True, by_name=False)
     except ValidationError as failure:
         problems += _explain(node, failure.errors())
         return []

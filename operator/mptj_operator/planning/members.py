@@ -99,7 +99,7 @@ def state_of(seen: Observation, member: Member, silent_to_peers: bool = False) -
     else:
         why = (
             disruption(pod)
-            or (None if ended else death(pod, seen.config.image))
+            or (None if ended else death(pod, image_to_copy_from(seen)))
             or _notice(pod, node)
         )
     fate = why and Ending(round=number, reason=why[0], message=why[1], time=seen.now.timestamp())
@@ -137,9 +137,14 @@ def disruption(pod: Pod) -> tuple[Reason, str] | None:
     return None
 
 
-def death(pod: Pod, our_image: str = "REGISTRY/mptj-trainer:TAG") -> tuple[Reason, str] | None:
+def image_to_copy_from(seen: Observation) -> str | None:
+    """Only a script's image can get mptj by one line: our trainer needs much more."""
+    return seen.config.image if seen.job.spec.script else None
+
+
+def death(pod: Pod, our_image: str | None = None) -> tuple[Reason, str] | None:
     """Why a pod is dead that nobody took away, and whose agent left no ending for the round."""
-    if pod.exit and (lack := _what_the_image_lacks(pod.exit)):
+    if our_image and pod.exit and (lack := _what_the_image_lacks(pod.exit)):
         line = f"RUN --mount=from={our_image},source=/opt/mptj,target=/w pip install /w/*.whl"
         cure = f"Add this line to its Dockerfile, after torch for Python 3.11 or later: {line}"
         return Reason.BAD_INPUT, f"The image has {lack}. {cure}"

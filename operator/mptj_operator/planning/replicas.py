@@ -70,7 +70,7 @@ def _replacement_time(draft: Draft, pod: Pod) -> datetime | None:
 
 
 def _outcome(draft: Draft, pod: Pod) -> Outcome:
-    why = members.disruption(pod) or members.death(pod, draft.config.image)
+    why = members.disruption(pod) or members.death(pod, members.image_to_copy_from(draft.seen))
     reason, message = why or (Reason.CRASHED, "")
     if reason in (Reason.OUT_OF_MEMORY, Reason.STOPPED):
         # Before any round, a kill for memory or a clean exit counts as a crash.

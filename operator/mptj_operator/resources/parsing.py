@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from mptj_api import names
 from mptj_api.protocol import Report, Roster
-from mptj_api.spec import AnyJobSpec
+from mptj_api.spec.job import spec_class
 from mptj_api.status import JobStatus
 from mptj_api.wire import Record
 from mptj_operator.config import Json, describe
@@ -32,10 +32,10 @@ def parse_job(body: Json) -> Job | UnreadableJob:
     status = None
     try:
         status = JobStatus.model_validate(body.get("status") or {})
-        spec, unknown = AnyJobSpec.without_unknown_fields(body.get("spec"))
+        spec, unknown = spec_class(body.get("spec")).without_unknown_fields(body.get("spec"))
         retry = meta.get("annotations", {}).get(names.RETRY_ANNOTATION)
         retry, labels = retry and retry[:_LONGEST_RETRY], meta.get("labels", {})
-        return Job(*ref, spec.narrowed(), status, unknown, labels, retry)
+        return Job(*ref, spec, status, unknown, labels, retry)
     except ValidationError as error:
         return UnreadableJob(*ref, describe(error), status)
 

@@ -75,6 +75,8 @@ def test_all_ranks_stop_at_one_call_though_one_worker_is_told_and_none_waits(tmp
     """Rank 3 is 50 calls behind when the stop comes."""
     text = """
         import itertools, mptj
+        (OUT / f"up-{RANK}").touch()
+        wait_for("up-0", "up-1", "up-2", "up-3")
         for step in itertools.count(1):
             if mptj.should_stop():
                 break
@@ -88,6 +90,7 @@ def test_all_ranks_stop_at_one_call_though_one_worker_is_told_and_none_waits(tmp
 
     async def direct(workers):
         await until((tmp_path / "out/far").exists)
+        await until(lambda: workers[1].report.activity == "running")
         workers[1].stop()
 
     reports = play(script_spec(tmp_path, text), direct, ranks=2)

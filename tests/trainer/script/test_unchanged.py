@@ -69,7 +69,6 @@ def test_a_crash_starts_a_new_round_and_the_first_real_traceback_is_told(tmp_pat
         ("os.kill(os.getpid(), 9)", "Crashed", "Rank 0 was killed by SIGKILL."),
         ("sys.exit('no data')", "Crashed", "Rank 0: SystemExit: no data"),
         ("try: 1 / 0\nexcept Exception: sys.exit(1)", "Crashed", "Rank 0: ZeroDivisionError"),
-        ("raise RuntimeError('CUDA error: invalid device ordinal')", "Crashed", "device ordinal"),
         ("import absent", "Crashed", "No module named 'absent'"),
         ("raise RuntimeError('CUDA out of memory.')", "OutOfMemory", "CUDA out of memory"),
     ],
@@ -81,9 +80,36 @@ def test_failures_are_counted_and_no_remedy_is_tried(tmp_path, text, reason, mes
     assert "Gave up after 2 failures" in run.decision.response
 
 
-def test_a_gpus_fault_is_told_as_one(tmp_path):
-    text = "raise RuntimeError('CUDA error: uncorrectable ECC error encountered')"
-    assert attempt(script_spec(tmp_path, text)).ending.reason == "GpuFault"
+ABORT = "print('terminate called after throwing what(): {}', file=sys.stderr); os.abort()"
+
+
+@pytest.mark.parametrize(
+    ("device", "text", "reason"),
+    [
+        ("cuda", "raise RuntimeError('CUDA error: uncorrectable ECC error')", "GpuFault"),
+        ("cuda", "raise RuntimeError('CUDA error: invalid device ordinal')", "Crashed"),
+        ("cuda", ABORT.format("CUDA error: invalid device ordinal"), "Crashed"),
+        ("cpu", "raise RuntimeError('Found no NVIDIA driver on your system')", "Crashed"),
+    ],
+)
+def test_a_node_is_blamed_only_for_what_code_cannot_cause(tmp_path, device, text, reason):
+    spec = script_spec(tmp_path, text, recovery={"maxFailures": 0})
+    assert attempt(spec, device=device).ending.reason == reason
+
+
+def test_an_error_of_storage_in_reading_it_is_retried(tmp_path):
+    spec = script_spec(tmp_path, "", recovery={"maxFailures": 1})
+    run = attempt(spec.but(script=ScriptSpec(path="/proc/self/mem")))
+    assert (run.job.status.round, "Input/output error" in run.ending.message) == (2, True)
+
+
+def test_a_worker_that_is_stopped_before_its_script_starts_has_its_peers_ended(tmp_path):
+    async def direct(workers):
+        for worker in workers:
+            worker.stop()
+
+    endings = [report.ending for report in play(script_spec(tmp_path, ""), direct)]
+    assert [(each.reason, each.echo) for each in endings] == [("Aborted", True)] * 2
 
 
 @pytest.mark.parametrize(
@@ -144,6 +170,7 @@ def test_a_stop_is_a_signal_and_a_rank_may_save_long_after_its_peers_have_died(t
 
     async def direct(workers):
         await until(lambda: len([*out.glob("up-*")]) == 4)
+        await until(lambda: workers[0].report.activity == "running")
         workers[0].stop()  # As in an eviction, of which the other is yet to hear.
         await until(lambda: all(map(is_gone, (0, 1, 3))) and (out / "signals").exists())
         assert all(worker.busy for worker in workers)

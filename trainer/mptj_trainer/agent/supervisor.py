@@ -39,6 +39,7 @@ from mptj_trainer.ranks.channel import (
     settings_line,
     without_secrets,
 )
+from mptj_trainer.ranks.cuda_errors import CODE_MAY_CAUSE
 from mptj_trainer.ranks.faults import RankDiedError, ending_for
 from mptj_trainer.vault.buffers import Vault
 
@@ -249,7 +250,13 @@ class Supervisor:
                 ending = blame(ending, hung)
             elif whole_world:
                 ending = ending.but(echo=False)
-        return ending.but(suspects=[]) if self._spec.script else self._suspects.name_in(ending)
+        return self._of_script(ending) if self._spec.script else self._suspects.name_in(ending)
+
+    def _of_script(self, ending: Ending) -> Ending:
+        """No optimisation of ours is behind it, and no node if its own code may be."""
+        is_doubtful = self._assignment.device == "cpu" or CODE_MAY_CAUSE.search(ending.message)
+        is_crash = ending.reason is Reason.GPU_FAULT and is_doubtful
+        return ending.but(suspects=[], reason=Reason.CRASHED if is_crash else ending.reason)
 
     def _verdict(self) -> Ending | None:
         clean = [ending for ending in self._endings.values() if ending.reason in _CLEAN]
@@ -262,6 +269,8 @@ class Supervisor:
             frozen = self._watchdog.frozen(self._watchdog.frozen_seconds / 2)
             return self._stalled(frozen) if frozen else self._ending(Reason.ABORTED, echo=True)
         if self._stopping and not self._training and not clean:
+            if self._spec.script and self.roster.size > 1:
+                return self._ending(Reason.ABORTED, echo=True)  # Or peers would wait for its ranks.
             return self._ending(Reason.STOPPED)  # There is nothing to save yet.
         if not clean and (address := self._peers.lost):
             message = f"Work has stopped, and the worker at {address} can't be reached."

@@ -60,7 +60,7 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
     big, real, text = 2**62, 1.2345678901234567e-100, character * 10_000
     numbers = {name: real for name in Progress.model_fields if name != "skips"}
     numbers |= dict.fromkeys(("step", "total_steps", "tokens", "gpu_memory_peak_bytes"), big)
-    numbers |= {"eval_step": big, "best_step": big, "compute_tokens": big}
+    numbers |= {"eval_step": big, "best_step": big, "compute_tokens": big, "of_script": None}
     numbers["verdicts"] = Verdicts(**dict.fromkeys(Verdicts.model_fields, big))
     names = [f"{index:0{layers.MAX_NAME_LENGTH}}" for index in range(layers.MAX_NAMED_LAYERS)]
     worst = dict.fromkeys(names[: layers.MAX_WORST_LAYERS], real)
