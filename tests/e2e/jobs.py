@@ -8,12 +8,20 @@ from mptj_api import names, uris
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus
 from tests.cluster.images import REPOSITORY
-from tests.cluster.local_cluster import SHARED_CLAIM
+from tests.cluster.local_cluster import OPERATOR_NAMESPACE, SHARED_CLAIM
 from tests.cluster.machine.waiting import wait_for
 from tests.trainer.harness import spec_fields
 
 PATIENCE_SECONDS = 240
 _PLANTS = ("tests/e2e/bad_node.py", "tests/trainer/plants.py", "tests/trainer/training/flips.py")
+
+
+def leading_operator(cluster):
+    """Its pod, if one leads."""
+    listed = cluster.kubectl("get", "leases,pods", "--namespace", OPERATOR_NAMESPACE, "-o=json")
+    lease, *pods = json.loads(listed.stdout)["items"]
+    holder = (lease["spec"].get("holderIdentity") or "").partition("_")[0]
+    return next((pod for pod in pods if pod["metadata"]["name"] == holder), None)
 
 
 class ClusterJob:

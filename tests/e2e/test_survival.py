@@ -9,7 +9,7 @@ import pytest
 from mptj_api.spec import DataSource
 from tests.cluster.local_cluster import OPERATOR_NAMESPACE, SHARED_CLAIM
 from tests.cluster.machine.waiting import wait_for
-from tests.e2e.jobs import PATIENCE_SECONDS, ClusterJob
+from tests.e2e.jobs import PATIENCE_SECONDS, ClusterJob, leading_operator
 from tests.trainer import plants
 from tests.trainer.harness import checkpoint_steps, column, curve, train
 
@@ -87,9 +87,24 @@ class Ordeal:
         assert later.round == self.status.round
         assert checkpoint_steps(self.job.spec)[-1] % steps == 0
 
+    def _move_the_leader_off(self, node):
+        """Its standby would take about as long to lead as the node to become NotReady."""
+        cluster = self.job.cluster
+
+        def leads_elsewhere():
+            if (pod := leading_operator(cluster)) and pod["spec"]["nodeName"] == node:
+                cluster.kubectl("delete", "pod", pod["metadata"]["name"], "-n", OPERATOR_NAMESPACE)
+                return False
+            return pod
+
+        wait_for("a leader on the other node", leads_elsewhere, PATIENCE_SECONDS)
+        step = self.job.status().progress.step
+        self.job.wait("progress", lambda status: status.progress.step > step)
+
     def lose_a_node(self):
         cluster, victim = self.job.cluster, self.members[1]
         assert victim.node != self.members[0].node
+        self._move_the_leader_off(victim.node)
         cluster.kill_node(victim.node)
         try:
             return self.expect("NodeLost", 2, keeps=1, blames=victim)

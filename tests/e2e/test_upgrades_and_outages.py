@@ -1,6 +1,5 @@
 """An FP16 job in a restricted namespace, while the platform changes under it and is watched."""
 
-import json
 import os
 import signal
 import time
@@ -8,7 +7,7 @@ from contextlib import suppress
 
 from tests.cluster.local_cluster import OPERATOR_NAMESPACE
 from tests.cluster.machine.waiting import wait_for
-from tests.e2e.jobs import ClusterJob
+from tests.e2e.jobs import ClusterJob, leading_operator
 from tests.monitoring.queries import panels_without_data
 from tests.trainer.harness import column, history
 
@@ -23,10 +22,7 @@ def goes_on(job):
 
 
 def kill_the_leader(cluster):
-    operator = ("--namespace", OPERATOR_NAMESPACE)
-    (lease,) = json.loads(cluster.kubectl("get", "leases", *operator, "-o=json").stdout)["items"]
-    pods = cluster.kubectl("get", "pods", *operator, "-o=jsonpath={.items[*].metadata.name}").stdout
-    (leader,) = (pod for pod in pods.split() if lease["spec"]["holderIdentity"].startswith(pod))
+    leader = leading_operator(cluster)["metadata"]["name"]
     for pid in cluster.pod_pids(leader, OPERATOR_NAMESPACE):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
