@@ -80,7 +80,10 @@ def test_failures_are_counted_and_no_remedy_is_tried(tmp_path, text, reason, mes
     assert "Gave up after 2 failures" in run.decision.response
 
 
-ABORT = "print('terminate called after throwing what(): {}', file=sys.stderr); os.abort()"
+ABORT = """
+    print("terminate called after throwing what(): {}", file=sys.stderr)
+    signal.raise_signal(signal.{})
+"""
 
 
 @pytest.mark.parametrize(
@@ -88,7 +91,8 @@ ABORT = "print('terminate called after throwing what(): {}', file=sys.stderr); o
     [
         ("cuda", "raise RuntimeError('CUDA error: uncorrectable ECC error')", "GpuFault"),
         ("cuda", "raise RuntimeError('CUDA error: invalid device ordinal')", "Crashed"),
-        ("cuda", ABORT.format("CUDA error: invalid device ordinal"), "Crashed"),
+        ("cuda", ABORT.format("CUDA error: invalid device ordinal", "SIGABRT"), "Crashed"),
+        ("cuda", ABORT.format("uncorrectable ECC error", "SIGSEGV"), "GpuFault"),
         ("cpu", "raise RuntimeError('Found no NVIDIA driver on your system')", "Crashed"),
     ],
 )

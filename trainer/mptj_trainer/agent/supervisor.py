@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import tempfile
 import threading
@@ -239,7 +240,8 @@ class Supervisor:
                 await self._peers.probe()
 
     def _with_evidence(self, ending: Ending, stderr: StderrTail) -> Ending:
-        if "SIGABRT" in ending.message and (words := stderr.uncaught_exception()):
+        # Python's dump of the threads' stacks can itself crash, in the middle of an abort.
+        if re.search("SIG(ABRT|SEGV)", ending.message) and (words := stderr.uncaught_exception()):
             death = RankDiedError(f"{ending.message} {words}")
             ending = ending_for(death, ending.round).but(time=ending.time)
         found = list(self._positions.values())
