@@ -1,5 +1,6 @@
 """The base of every record that one release writes and another may read."""
 
+import math
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, ClassVar, Self
@@ -21,6 +22,11 @@ def by_path(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         path = prefix + name
         flat |= by_path(value, f"{path}.") if isinstance(value, dict) else {path: value}
     return flat
+
+
+def finite(number: float | None) -> float | None:
+    """Records refuse NaN and the infinities, so such a figure is left out."""
+    return number if number is not None and math.isfinite(number) else None
 
 
 class Record(BaseModel):

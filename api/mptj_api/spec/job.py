@@ -74,6 +74,10 @@ class RecoverySpec(Part):
     def takes_snapshots(self) -> bool:
         return self.snapshots is not False
 
+    @property
+    def runs_preflight(self) -> bool:
+        return self.preflight is not False
+
 
 class SchedulingSpec(Part):
     """The job's standing among others."""

@@ -131,7 +131,7 @@ class LocalJob:
             snapshots=self._spec.recovery.takes_snapshots,
             last_snapshot=self.status.last_snapshot.saved if self.status.last_snapshot else None,
             patient_until_step=self.status.recovery.patient_until_step,
-            preflight=self._spec.recovery.preflight is not False,
+            preflight=self._spec.recovery.runs_preflight,
             kept_seconds=self.status.clocks.kept_seconds if self._spec.script else None,
         )
         await self._worker.follow(roster)

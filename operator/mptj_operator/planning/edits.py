@@ -35,6 +35,6 @@ def _waiting(draft: Draft) -> str:
         return "The pods' settings have changed, so all are replaced when this round ends."
     if current.snapshots not in (None, spec.recovery.takes_snapshots):
         return "The change to recovery.snapshots applies from the next round."
-    if current.preflight not in (None, spec.recovery.preflight is not False):
+    if current.preflight not in (None, spec.recovery.runs_preflight):
         return "The change to recovery.preflight applies from the next round."
     return ""

@@ -90,11 +90,12 @@ def _record_steps(draft: Draft, reports: list[Report]) -> None:
 
 def _tell_of_moved_layers(draft: Draft, latest: Progress) -> None:
     assert draft.status.current
-    if (told := draft.status.current.layer_moves_told) >= LAYER_MOVES_TOLD_A_ROUND:
+    told = draft.status.current.layer_moves_told
+    if told >= LAYER_MOVES_TOLD_A_ROUND or not (latest.layers and latest.layers.bf16_layer_count):
         return
     known = draft.status.bf16_layers or ()
     now = draft.status.with_progress(latest).bf16_layers or ()
-    if latest.layers and (fresh := [name for name in now if name not in known]):
+    if fresh := [name for name in now if name not in known]:
         count = latest.layers.bf16_layer_count
         message = f"Moved from FP8 to BF16, which makes {count} in all: {', '.join(fresh)}."
         draft.event("LayersMoved", message)

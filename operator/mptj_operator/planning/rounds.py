@@ -35,7 +35,7 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
         start_time=draft.now,
         asked_workers=draft.spec.workers,
         snapshots=draft.spec.recovery.takes_snapshots,
-        preflight=draft.spec.recovery.preflight is not False,
+        preflight=draft.spec.recovery.runs_preflight,
         replaces_stragglers=stragglers.would_replace_at_once(draft, chosen, option.least),
         known_checkpoint=status.known_checkpoint(),
         known_snapshot=status.last_snapshot.saved if status.last_snapshot else None,

@@ -27,7 +27,7 @@ def replace_straggler(draft: Draft) -> None:
         return  # The round is about to end for that.
     before = draft.status.current.straggler
     pace = stragglers.watch(draft)
-    straggler, option = draft.status.current.straggler, replicas.current_option(draft)
+    straggler = draft.status.current.straggler
     if not (straggler and straggler.slowdown):
         if before and before.slowdown:
             _withdraw(draft, before)
@@ -35,7 +35,9 @@ def replace_straggler(draft: Draft) -> None:
             if not straggler:
                 message = f"{before.worker} keeps up with its peers again."
                 draft.event("StragglerRecovered", message)
-    elif obstacle := _obstacle(draft, straggler, pace, option):
+        return
+    option = replicas.current_option(draft)
+    if obstacle := _obstacle(draft, straggler, pace, option):
         _withdraw(draft, straggler)
         _tell(draft, straggler, obstacle)
     elif stragglers.is_one_gang(draft):

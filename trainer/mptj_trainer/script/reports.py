@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from mptj_api.protocol import Progress
+from mptj_api.wire import finite
 
 _EVERY_SECONDS = 1.0
 _Count = Annotated[int, Field(ge=0, lt=2**31)]
@@ -39,12 +40,12 @@ class Reports:
             self._steps, self._tokens = self._steps + steps, self._tokens + tokens
             self._seconds += seconds
         self._stepped_at = now if steps else self._stepped_at
-        loss, before = self.latest.loss, self._progress
+        before = self._progress
         self._has_news = True
         self._progress = before.but(
             step=self.latest.step,
             total_steps=self.latest.total_steps or 0,
-            loss=loss if loss is not None and math.isfinite(loss) else None,
+            loss=finite(self.latest.loss),
             loss_scale=self.latest.loss_scale or 1,
             tokens=min(before.tokens + tokens, 2**63 - 1),
             kept_seconds=before.kept_seconds + seconds,

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from mptj_api.protocol import Activity, Progress, Setup
 from mptj_api.spec import JobSpec
+from mptj_api.wire import finite
 from mptj_trainer.data import Corpus
 from mptj_trainer.model.attention import fastest_kernels
 from mptj_trainer.model.numerics import Numerics
@@ -78,10 +79,6 @@ class _Agreed:
     long_steps: bool
     suspect: bool
     """An unread step is withheld, and so would this one be."""
-
-
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
 
 
 def _replayer(parts: Parts, feed: Feed) -> Replayer | None:
@@ -332,13 +329,13 @@ class Loop:
         return Progress(
             step=state.step,
             total_steps=self._total,
-            loss=_finite(loss),
+            loss=finite(loss),
             eval_loss=last.eval_loss,
             eval_step=last.eval_step,
             eval_losses=last.eval_losses,
             best_step=self._best_step,
             epoch=self._epoch(),
-            grad_norm=_finite(grad_norm),
+            grad_norm=finite(grad_norm),
             learning_rate=learning_rate(self._training, state.step, self._total),
             loss_scale=result.scale,
             grad_underflow_ratio=underflow,

@@ -102,8 +102,7 @@ class Preflight:
         allocator.configure(device, expandable=Optimisation.EXPANDABLE_SEGMENTS not in without)
         precision.allow_tf32(self._spec.precision.tf32)
         mode = precision.mode_for(self._spec.precision, device)
-        fp8 = self._spec.precision.fp8
-        rowwise = fp8 is not None and fp8.recipe == "rowwise"
+        rowwise = self._spec.precision.fp8_settings.recipe == "rowwise"
         best = product.best_seconds(mode, device, seconds, rowwise=rowwise)
         # A pod is checked once, so that is for every mode that the run may come to.
         others: set[Mode] = {compute_dtype(mode), self._spec.precision.fallback_mode or mode}

@@ -1,13 +1,12 @@
 """`suspects/` in the output folder: the one place for the text of a suspect step's rows."""
 
-import math
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from transformers import PreTrainedTokenizerBase
 
 from mptj_api import uris
 from mptj_api.protocol import SuspectStep
-from mptj_api.wire import Record
+from mptj_api.wire import Record, finite
 from mptj_trainer.data import IGNORED, Rows
 from mptj_trainer.output.stored import Stored, write_record
 from mptj_trainer.ranks.world import World
@@ -45,10 +44,6 @@ class Case(Stored):
 
 def case_name(step: int) -> str:
     return f"suspects/step-{step:08d}.json"
-
-
-def _finite(number: float) -> float | None:
-    return number if math.isfinite(number) else None
 
 
 class Casebook:
@@ -99,8 +94,8 @@ class Casebook:
             row=figures.row,
             stands_out=figures.stands_out,
             targets=figures.targets,
-            loss=_finite(figures.loss),
-            gradient_ratio=_finite(figures.gradient),
+            loss=finite(figures.loss),
+            gradient_ratio=finite(figures.gradient),
             source=origin.place,
             files=files[:_FILES_SHOWN],
             more_files=len(files[_FILES_SHOWN:]) or None,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from operator import gt
 
 import torch
 import torch.distributed as dist
@@ -72,7 +73,7 @@ class Replayer:
                 attempts += [elsewhere, here := self._gather(result, shift=0)]
                 settled, rank = here.agrees_with(elsewhere), culprit(attempts)
                 totals = here.totals.tolist()
-                spike = math.isfinite(sum(totals)) and any(map(_above, totals, withheld.limits))
+                spike = math.isfinite(sum(totals)) and any(map(gt, totals, withheld.limits))
                 left_out = spike and (self.skips_spikes or not settled)
                 unhealed = not settled and rank is not None and self.world.size > 1
                 again = not (settled or is_last)
@@ -164,7 +165,3 @@ class Replayer:
         if left_out:
             return "It is left out."
         return "It is applied. To leave such steps out, set training.spikes to skip."
-
-
-def _above(value: float, limit: float) -> bool:
-    return value > limit
