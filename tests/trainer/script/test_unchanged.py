@@ -91,6 +91,7 @@ ABORT = """
     [
         ("cuda", "raise RuntimeError('CUDA error: uncorrectable ECC error')", "GpuFault"),
         ("cuda", "raise RuntimeError('CUDA error: invalid device ordinal')", "Crashed"),
+        ("cuda", "raise RuntimeError('x' * 600 + ' CUDA error: initialization error')", "Crashed"),
         ("cuda", ABORT.format("CUDA error: invalid device ordinal", "SIGABRT"), "Crashed"),
         ("cuda", ABORT.format("uncorrectable ECC error", "SIGSEGV"), "GpuFault"),
         ("cpu", "raise RuntimeError('Found no NVIDIA driver on your system')", "Crashed"),

@@ -20,6 +20,7 @@ from mptj_api.reasons import Reason
 from mptj_api.spec import ScriptSpec
 from mptj_trainer.ranks import cgroups
 from mptj_trainer.ranks.channel import Channel, end_of, without_secrets
+from mptj_trainer.ranks.cuda_errors import CODE_MAY_CAUSE
 from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
 from mptj_trainer.script.agreement import Agreement
 from mptj_trainer.script.reports import Figures, Reports
@@ -161,7 +162,10 @@ class Minder:
         return self._ending_for(text)
 
     def _ending_for(self, text: str) -> Ending:
-        return ending_for(RankDiedError(text), self._round)
+        """The agent judges too, but sees only the start of a long error."""
+        ending = ending_for(RankDiedError(text), self._round)
+        is_doubtful = ending.reason is Reason.GPU_FAULT and CODE_MAY_CAUSE.search(text)
+        return ending.but(reason=Reason.CRASHED) if is_doubtful else ending
 
     def _end(self, *, cut_short: bool) -> None:
         """A stop is told at once, as some peer may never end."""
