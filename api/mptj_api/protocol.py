@@ -79,6 +79,8 @@ class Assignment(Record):
     """More of the spec, which a worker takes only where it knows the field."""
     fails_if_terminated: bool = False
     """Exit with 143 after a SIGTERM, unless the run is finished: only a failed pod is replaced."""
+    checks_early: bool = False
+    """Begin the preflight while waiting for a roster, and exit with the ending if it fails."""
 
     @staticmethod
     def spec_for_workers(spec: AnyJobSpec) -> dict[str, Any]:

@@ -70,6 +70,8 @@ def test_a_node_that_keeps_flipping_bits_is_left(cluster, wrong_job):
 
 def test_a_worker_at_half_speed_is_replaced_and_throughput_returns(slow_job):
     story = hands_over(slow_job, "Straggler")
+    successor = slow_job.status().current.members[-1].name
+    assert "passed the preflight's product" in slow_job.kubectl("logs", successor)
 
     def has_sped_up(status):
         # The planted sleeps cap the speed before, so a busy machine can only delay this.

@@ -78,6 +78,11 @@ class RecoverySpec(Part):
     def runs_preflight(self) -> bool:
         return self.preflight is not False
 
+    @property
+    def preflight_timeout_seconds(self) -> int:
+        """The first product also loads cuBLAS, and the first collective connects NCCL."""
+        return max(self.stall_timeout_seconds, 60)
+
 
 class SchedulingSpec(Part):
     """The job's standing among others."""

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from mptj_api.causes import Outcome
+from mptj_api.causes import NODE_FAULTS, Outcome
 from mptj_api.protocol import MAX_UNREACHABLE, Ending, Report
 from mptj_api.reasons import Reason
 from mptj_api.status import Member
@@ -148,11 +148,20 @@ def death(pod: Pod, our_image: str | None = None) -> tuple[Reason, str] | None:
         line = f"RUN --mount=from={our_image},source=/opt/mptj,target=/w pip install /w/*.whl"
         cure = f"Add this line to its Dockerfile, after torch for Python 3.11 or later: {line}"
         return Reason.BAD_INPUT, f"The image has {lack}. {cure}"
+    if fault := early_fault(pod):
+        return fault.reason, fault.message
     if pod.exit:
         return _exit_reason(pod.exit)
     if pod.dead:
         return Reason.CRASHED, "The pod failed before the trainer ran. Check its init containers."
     return None
+
+
+def early_fault(pod: Pod) -> Ending | None:
+    """What the preflight found while the pod waited for its first round."""
+    report = pod.exit.report if pod.exit else None
+    ending = report.ending if report and not report.round else None
+    return ending if ending and ending.reason in NODE_FAULTS else None
 
 
 def _what_the_image_lacks(end: Exit) -> str | None:

@@ -77,15 +77,18 @@ def _let_go(draft: Draft) -> bool:
 
 
 def _fail_for_gpus(draft: Draft) -> None:
-    nodes = ", ".join(draft.status.recovery.faulty_nodes[-5:])
+    ledger = draft.status.recovery
+    nodes = ", ".join(ledger.faulty_nodes[-5:])
     last = next((r for r in reversed(draft.status.rounds) if r.reason in NODE_FAULTS), None)
-    if last and last.reason == Reason.WRONG_RESULT:
+    # What the preflight finds before any round is only in the bans, and in Events.
+    reasons = [last.reason] if last else [ban.reason for ban in ledger.bans]
+    if Reason.WRONG_RESULT in reasons:
         message = (
             f"Every node of the job's pools has computed wrongly, or has a faulty GPU: {nodes}. "
-            f"Have them tested, then run the job again. {last.message[:400]} "
+            f"Have them tested, then run the job again. {last.message[:400] if last else ''} "
             + IF_ALL_COMPUTE_WRONGLY
         )
-        draft.finish(Phase.FAILED, last.reason, message)
+        draft.finish(Phase.FAILED, Reason.WRONG_RESULT.value, message)
         return
     message = (
         f"Every node of the job's pools has a missing or faulty GPU: {nodes}. Check the driver and "

@@ -100,8 +100,9 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
         draft.event("WorkerFailed", text, warning=True)
         draft.update(counted_serial=status.next_serial)
         verdict.carry_out(draft, decision)
-    refusing = set(decision.ledger.faulty_nodes).difference(status.recovery.faulty_nodes)
-    bans.impose(draft, refusing, bans.NO_GPU_OFFERED)
+    found = {pod.node: fault.reason.value for pod in dead if (fault := members.early_fault(pod))}
+    for node in sorted({*decision.ledger.faulty_nodes} - {*status.recovery.faulty_nodes}):
+        bans.impose(draft, [node], found.get(node, bans.NO_GPU_OFFERED))
     draft.retire(*(pod.serial for pod in dead))
 
 

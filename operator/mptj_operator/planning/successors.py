@@ -3,7 +3,7 @@
 from mptj_api.reasons import Reason
 from mptj_api.recovery import MAX_STRAGGLERS, replaces_stragglers
 from mptj_api.status import Straggler
-from mptj_operator.planning import pending_reasons, replicas, rounds
+from mptj_operator.planning import members, pending_reasons, replicas, rounds
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import stragglers
 from mptj_operator.planning.nodes.pace import WorkerPace, paces
@@ -25,6 +25,9 @@ def replace_straggler(draft: Draft) -> None:
     assert draft.status.current
     if draft.spec.workers < len(draft.status.current.members):
         return  # The round is about to end for that.
+    successor = draft.wanted_pods().get(draft.status.successor or -1)
+    if successor and members.early_fault(successor):
+        replicas.clear_away(draft)  # So that the next stays off its node.
     before = draft.status.current.straggler
     pace = stragglers.watch(draft)
     straggler = draft.status.current.straggler

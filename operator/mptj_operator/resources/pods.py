@@ -123,6 +123,7 @@ def _essentials(job: Job, config: Config, pool: Pool, placement: Placement) -> J
         spec=Assignment.spec_for_workers(job.spec),
         optional_fields=Assignment.fields_for_workers(job.unknown_fields),
         fails_if_terminated=schedulers.named(placement.gang_scheduler).admits,
+        checks_early=job.spec.recovery.runs_preflight and not job.spec.script,
     )
     return {
         "apiVersion": "v1",

@@ -1,9 +1,15 @@
 """The null GPU computes nothing, and answers every question with zero."""
 
+import asyncio
+from functools import partial
+
 import pytest
 import torch
 
+from mptj_api.protocol import Assignment
+from mptj_trainer.agent import early_check
 from tests.null_gpu.device import counters, null_gpu
+from tests.trainer.agent.test_early_check import multiply
 from tests.trainer.harness import column, play_round
 from tests.trainer.plants import around, plant, record, recorded
 
@@ -48,3 +54,15 @@ def test_a_card_that_passes_has_run_fp8_and_nccl_and_holds_no_memory(
     assert set(kernels) == {f"torch.float8_e4m3fn, {scales}"}
     all_reduces, fixed_segments, reserved, peak = start
     assert (all_reduces, fixed_segments, reserved, peak) == (1, 0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "reason", "words"),
+    [(2, "WrongResult", "16,777,216 values wrong"), (1, "GpuFault", "needs 2 GPUs")],
+)
+def test_it_is_rejected_before_any_round_too(new_spec, monkeypatch, gpus, reason, words):
+    fields = Assignment.spec_for_workers(new_spec(precision={"mode": "bf16"}, gpusPerWorker=2))
+    assignment = Assignment(name="a", namespace="b", uid="c", device="cuda", spec=fields)
+    monkeypatch.setattr(early_check, "multiply", partial(multiply, [null_gpu(count=gpus)]))
+    seconds, fault = asyncio.run(early_check.run(assignment, lambda: True))
+    assert (seconds, fault.reason, words in fault.message) == (None, reason, True)

@@ -196,7 +196,7 @@ def test_a_round_that_was_taken_over_leaves_no_log(new_spec):
 def test_a_job_that_has_trained_logs_a_fault_that_comes_before_its_claim(new_spec):
     spec = new_spec()
     play_round(spec, plants.stop_after(1), job=JOB)
-    fault = plants.fault_in("mptj_trainer.ranks.world:_claim_device", "raise")
+    fault = plants.fault_in("mptj_trainer.ranks.world:claim_device", "raise")
     play_round(spec, fault, job=JOB, number=2, last_checkpoint=Saved(step=0, time=0))
     assert "planted crash" in logs(spec)[log_name(JOB, 2, 0)]
 

@@ -223,7 +223,7 @@ def test_a_wrong_sum_blames_a_worker_only_if_it_is_alone(new_spec, workers, rank
 
 
 def test_a_product_that_hangs_is_a_gpu_fault(new_spec):
-    (report,) = play_round(new_spec(), hang_in("_multiply"))
+    (report,) = play_round(new_spec(), hang_in("in_every_mode"))
     assert report.ending.reason == "GpuFault"
 
 

@@ -48,6 +48,7 @@ class PodAgent:
         self._terminating = self._dismissed = False
         self._served: Report | None = None
         self._warming = threading.Thread(target=fork_server.wait_until_warm, daemon=True)
+        self._check_is_due = self._assignment.checks_early
 
     async def run(self) -> int:
         """Serve until there is no more to do, and return the exit code."""
@@ -63,7 +64,9 @@ class PodAgent:
         await server.setup()
         await web.TCPSite(server, self._surroundings.host, self._surroundings.port).start()
         try:
-            await self._follow_rosters()
+            if await self._check_while_waiting():
+                self._check_is_due = False  # A faulty pod is never warm, so no round ends for it.
+                await self._follow_rosters()
         finally:
             self._worker.abort()
             await self._worker.wait()
@@ -80,6 +83,21 @@ class PodAgent:
             return 128 + signal.SIGTERM if self._terminating else 1
         failed = ending and ending.reason not in (Reason.COMPLETED, Reason.STOPPED)
         return 1 if failed and not self._terminating else 0
+
+    async def _check_while_waiting(self) -> bool:
+        """False for a fault. A roster that comes during the imports leaves it to its round."""
+        while self._check_is_due and not (self._terminating or self._read_roster().strip()):
+            if not self._warming.is_alive():
+                seconds, fault = await self._worker.check_devices(lambda: not self._terminating)
+                if fault:
+                    log.info("Failed the preflight: %s. %s", fault.reason, fault.message)
+                elif seconds is not None:
+                    log.info(
+                        "Each device passed the preflight's product, in %.3g ms", seconds * 1e3
+                    )
+                return fault is None
+            await asyncio.sleep(_POLL_SECONDS)
+        return True
 
     async def _follow_rosters(self) -> None:
         worker, told, idle_since = self._worker, None, time.monotonic()
@@ -121,10 +139,13 @@ class PodAgent:
         while awaited and self._served is not report and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _new_roster(self) -> Roster | None:
-        text = self._roster_text
+    def _read_roster(self) -> str:
         with suppress(FileNotFoundError):
-            text = (self._surroundings.info_dir / names.ROSTER_FILE).read_text()
+            return (self._surroundings.info_dir / names.ROSTER_FILE).read_text()
+        return self._roster_text
+
+    def _new_roster(self) -> Roster | None:
+        text = self._read_roster()
         changed, self._roster_text = text != self._roster_text, text
         try:
             return Roster.model_validate_json(text) if changed and text.strip() else None
@@ -154,7 +175,7 @@ class PodAgent:
         return web.Response()
 
     async def _warm(self, _request: web.Request) -> web.Response:
-        return web.Response(status=503 if self._warming.is_alive() else 200)
+        return web.Response(status=503 if self._warming.is_alive() or self._check_is_due else 200)
 
     async def _ready(self, _request: web.Request) -> web.Response:
         return web.Response(status=200 if self._worker.busy else 503)

@@ -66,8 +66,10 @@ class Supervisor:
         on_event: Callable[[RankEvent], None],
         vault: Vault | None = None,
         preflight_seconds: float | None = None,
+        early_seconds: float | None = None,
     ) -> None:
         self._vault, self._preflight_seconds = vault, preflight_seconds
+        self._early_seconds = early_seconds
         self.roster = roster
         self.left_ranks_behind = False
         self.stderr = ""
@@ -130,6 +132,7 @@ class Supervisor:
                 socket_path=str(socket_path),
                 vault=self._vault,
                 preflight_seconds=self._preflight_seconds,
+                early_seconds=self._early_seconds,
             )
             launch_file.write_text(plan.to_json())
             stderr = StderrTail(plan.stderr_path)

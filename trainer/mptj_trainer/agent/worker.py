@@ -20,6 +20,7 @@ from mptj_api.protocol import (
     log_name,
 )
 from mptj_api.reasons import Reason
+from mptj_trainer.agent import early_check
 from mptj_trainer.agent.keeper import Keeper
 from mptj_trainer.agent.log_writer import LogWriter
 from mptj_trainer.agent.round_log import RoundLog
@@ -48,6 +49,7 @@ class Worker:
         self._progress: dict[int, Progress] = {}
         self._began = 0.0
         self._preflight_seconds: float | None = None
+        self._early_seconds: float | None = None
 
     @property
     def busy(self) -> bool:
@@ -65,6 +67,12 @@ class Worker:
     def broken(self) -> bool:
         """Old ranks would not die, so no further round can run here."""
         return self._supervisor is not None and self._supervisor.left_ranks_behind
+
+    async def check_devices(self, is_wanted: Callable[[], bool]) -> early_check.Finding:
+        """Before any round. If one is faulty, the report has an ending, and none may follow."""
+        found = await early_check.run(self._assignment, is_wanted)
+        self._early_seconds, self.report = found.seconds, self.report.but(ending=found.fault)
+        return found
 
     async def follow(self, roster: Roster) -> None:
         """Do as a roster says. Following the same one again changes nothing."""
@@ -125,7 +133,12 @@ class Worker:
         log = RoundLog(assignment, roster)
         hear = partial(self._hear, log)
         self._supervisor = Supervisor(
-            assignment, roster, hear, self.keeper.vault, self._preflight_seconds
+            assignment,
+            roster,
+            hear,
+            self.keeper.vault,
+            self._preflight_seconds,
+            self._early_seconds,
         )
         self._task = asyncio.create_task(self._run(self._supervisor, log))
 

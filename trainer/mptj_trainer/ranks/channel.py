@@ -57,6 +57,8 @@ class Launch(Record):
     """A snapshot to write to storage, in place of a round."""
     preflight_seconds: float | None = None
     """This pod's time for the preflight's product, if it has passed."""
+    early_seconds: float | None = None
+    """The same as it was measured before any round, and so with no peer to compare it with."""
 
     @property
     def stderr_path(self) -> str:

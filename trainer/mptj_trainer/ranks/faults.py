@@ -14,6 +14,7 @@ from mptj_api.reasons import OLD_DRIVER, Reason
 from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.ranks.cuda_errors import Kind, kind_of
 
+HARDWARE_CURE = "Have the machine's hardware checked; for a GPU, with `dcgmi diag`."
 _HOST_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc")
 _OUT_OF_MEMORY = re.compile("out of memory", re.IGNORECASE)
 _PINNING = re.compile(r'\bpin_memory\b|\b_?pinned|HostRegister|"cpu".*non_blocking', re.DOTALL)

@@ -24,7 +24,7 @@ _VALUE_BYTES = 4 * 2**20
 """A TCPStore drops the connection that sends it a value above 8 MiB."""
 
 
-def _claim_device(kind: str, local_rank: int, local_size: int) -> torch.device:
+def claim_device(kind: str, local_rank: int, local_size: int) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if not torch.backends.cuda.is_built():
@@ -49,7 +49,7 @@ class World:
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank = int(os.environ["LOCAL_RANK"])
         self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
-        self.device = _claim_device(device, self.local_rank, self.local_size)
+        self.device = claim_device(device, self.local_rank, self.local_size)
         # Longer than the agent's timeouts, since it can say why a round is stuck. They may be
         # raised while a collective waits.
         longest = max(recovery.stall_timeout_seconds, recovery.startup_timeout_seconds)

@@ -6,10 +6,10 @@ from functools import partial
 import torch
 
 from mptj_api.protocol import MAX_UNREACHABLE, Optimisation
-from mptj_api.spec import Mode, compute_dtype
-from mptj_trainer.model import allocator, precision
+from mptj_trainer.model import allocator
 from mptj_trainer.ranks.channel import NEWCOMERS_KEY, Launch
 from mptj_trainer.ranks.faults import (
+    HARDWARE_CURE,
     CollectiveFailedError,
     CutOffError,
     GpuFaultError,
@@ -19,15 +19,11 @@ from mptj_trainer.ranks.faults import (
 )
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.network import Network
-from mptj_trainer.training.preflight import background, links, product
+from mptj_trainer.training.preflight import background, links, measuring
 from mptj_trainer.training.preflight.verdicts import RankFinding, WorkerVerdict, judge
 
-_FIRST_LOOK_SECONDS = {"cuda": 0.25, "cpu": 0.005}
 SECOND_LOOK_SECONDS = 2.0
 """Long enough for a GPU's clock to rise, and for a burst of other work to pass."""
-LEAST_PATIENCE_SECONDS = 60
-"""The first product also loads cuBLAS, and the first collective makes NCCL's connections."""
-_HARDWARE_CURE = "Have the machine's hardware checked; for a GPU, with `dcgmi diag`."
 _NETWORK_CURE = "Check the network between them: NetworkPolicies, the MTU and any RDMA fabric."
 
 
@@ -36,7 +32,7 @@ class Preflight:
         self._world, self._launch, self._spec = world, launch, launch.assignment.job_spec()
         self._place = launch.roster.rank
         self._newcomers = set(map(int, world.store.get(NEWCOMERS_KEY).split()))
-        self._patience = max(self._spec.recovery.stall_timeout_seconds, LEAST_PATIENCE_SECONDS)
+        self._patience = self._spec.recovery.preflight_timeout_seconds
         self._too_long = f"did not end in {self._patience} s (recovery.stallTimeoutSeconds)"
         self._verdict = WorkerVerdict()
 
@@ -47,8 +43,14 @@ class Preflight:
     def check_workers(self) -> None:
         """It needs only the lead's store, and so comes before the process groups."""
         world, own_links = self._world, links.Links(self._world, self._newcomers)
-        finding = RankFinding(worker=self._place, seconds=self._launch.preflight_seconds)
-        finding = self._measured(finding, _FIRST_LOOK_SECONDS[world.device.type])
+        launch = self._launch
+        # As the round will set it, since that must precede the first tensor.
+        expandable = Optimisation.EXPANDABLE_SEGMENTS not in launch.roster.remedies.without
+        allocator.configure(world.device, expandable=expandable)
+        known = launch.early_seconds if self._place in self._newcomers else launch.preflight_seconds
+        finding = RankFinding(worker=self._place, seconds=known)
+        if known is None:
+            finding = self._measured(finding, measuring.FIRST_LOOK_SECONDS[world.device.type])
         world.meet()
         if world.local_rank == 0:
             finding = finding.but(broken_links=own_links.broken())
@@ -76,7 +78,7 @@ class Preflight:
             if trouble := world.first_error("" if is_right else "gave a wrong sum"):
                 raise self._bad_sum(trouble, alone=WrongResultError)
         if self._verdict.slow and world.local_rank == 0:
-            world.channel.warn(f"{self._verdict.slow} It will set the pace. {_HARDWARE_CURE}")
+            world.channel.warn(f"{self._verdict.slow} It will set the pace. {HARDWARE_CURE}")
         self._tell_of_passing()
         if world.device.type == "cuda":
             torch._C._cuda_clearCublasWorkspaces()
@@ -88,27 +90,14 @@ class Preflight:
         if self._place not in self._newcomers or finding.wrong:
             return finding
         rank, device = self._world.rank, self._world.device
+        multiply = partial(measuring.in_every_mode, self._spec.precision, device, seconds)
         try:
-            best = background.within(self._patience, partial(self._multiply, seconds), device)
+            best = background.within(self._patience, multiply, device)
         except WrongResultError as error:
             return finding.but(seconds=None, wrong=f"On rank {rank}, {error}")
         if best is None:
-            raise GpuFaultError(f"On rank {rank}, a product {self._too_long}. {_HARDWARE_CURE}")
+            raise GpuFaultError(f"On rank {rank}, a product {self._too_long}. {HARDWARE_CURE}")
         return finding.but(seconds=min(best, finding.seconds or best))
-
-    def _multiply(self, seconds: float) -> float:
-        device, without = self._world.device, self._launch.roster.remedies.without
-        # As the round will set them. The allocator's must precede the first tensor.
-        allocator.configure(device, expandable=Optimisation.EXPANDABLE_SEGMENTS not in without)
-        precision.allow_tf32(self._spec.precision.tf32)
-        mode = precision.mode_for(self._spec.precision, device)
-        rowwise = self._spec.precision.fp8_settings.recipe == "rowwise"
-        best = product.best_seconds(mode, device, seconds, rowwise=rowwise)
-        # A pod is checked once, so that is for every mode that the run may come to.
-        others: set[Mode] = {compute_dtype(mode), self._spec.precision.fallback_mode or mode}
-        for other in sorted(others - {mode}):
-            product.best_seconds(other, device, 0)
-        return best
 
     def _judged(self, look: str, finding: RankFinding) -> WorkerVerdict:
         """The lead judges, so that each rank reads one small record however many there are."""
@@ -129,7 +118,7 @@ class Preflight:
     def _fault(self) -> Exception | None:
         verdict = self._verdict
         if verdict.wrong:
-            return WrongResultError(f"{verdict.wrong} {_HARDWARE_CURE}")
+            return WrongResultError(f"{verdict.wrong} {HARDWARE_CURE}")
         if verdict.broken_links:
             peer, trouble = min(verdict.broken_links.items())
             message = f"The link between workers {self._place} and {peer} {trouble}."
@@ -139,14 +128,14 @@ class Preflight:
         if verdict.slow_worker is None:
             return None
         if verdict.slow:
-            return StragglerError(f"{verdict.slow} {_HARDWARE_CURE}")
+            return StragglerError(f"{verdict.slow} {HARDWARE_CURE}")
         return PeerAtFaultError(f"The preflight found worker {verdict.slow_worker} slow.")
 
     def _bad_sum(self, trouble: str, *, alone: type[Exception]) -> Exception:
         """All ranks see it alike, so only the circumstances can point at a worker."""
         workers, message = self._launch.roster.size, f"The preflight's all-reduce {trouble}."
         if workers == 1:
-            return alone(f"{message} {_HARDWARE_CURE}")
+            return alone(f"{message} {HARDWARE_CURE}")
         message += " Check the network between the workers, and set NCCL_DEBUG=INFO."
         if workers > 2 and len(self._newcomers) > 1:
             return CollectiveFailedError(message)

@@ -1,0 +1,88 @@
+"""The preflight's product, which needs no peer, on each device of a pod that waits for a round."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import NamedTuple
+
+from mptj_api.causes import NODE_FAULTS
+from mptj_api.protocol import Assignment, Ending
+from mptj_api.reasons import OLD_DRIVER
+from mptj_trainer.agent import fork_server
+from mptj_trainer.ranks.faults import HARDWARE_CURE, GpuFaultError, ending_for
+
+_POLL_SECONDS = 0.02
+_NO_ROUND = 0
+
+
+class Finding(NamedTuple):
+    """With neither, the check is left to the first round, which can report any error."""
+
+    seconds: float | None = None
+    """The slowest device's."""
+    fault: Ending | None = None
+
+
+async def run(assignment: Assignment, is_wanted: Callable[[], bool]) -> Finding:
+    """Unless there is a fault, it returns only once the devices are free again."""
+    spec = assignment.job_spec()
+    patience = spec.recovery.preflight_timeout_seconds
+    deadline = time.monotonic() + patience
+    with ExitStack() as stack, suppress(OSError, EOFError):
+        left = {}
+        for index in range(spec.gpus_per_worker):
+            process, answer = await asyncio.to_thread(_start, assignment, index)
+            stack.enter_context(answer)
+            stack.callback(process.kill)
+            left[index] = process, answer
+        figures = []
+        while left and is_wanted():
+            for index in [n for n, (process, _) in left.items() if not process.is_alive()]:
+                found = _read(left.pop(index)[1])
+                if found.fault:
+                    return found
+                figures.append(found.seconds)
+            if left and time.monotonic() > deadline:
+                message = (
+                    f"On device {min(left)}, a product did not end in {patience} s "
+                    f"(recovery.stallTimeoutSeconds). {HARDWARE_CURE}"
+                )
+                return Finding(fault=ending_for(GpuFaultError(message), _NO_ROUND))
+            await asyncio.sleep(_POLL_SECONDS)
+        known = [seconds for seconds in figures if seconds is not None]
+        if len(known) == spec.gpus_per_worker:
+            return Finding(max(known))
+    return Finding()
+
+
+def _start(assignment: Assignment, index: int) -> tuple[BaseProcess, Connection]:
+    ours, theirs = fork_server.context.Pipe(duplex=False)
+    with theirs:
+        process = fork_server.context.Process(target=multiply, args=(assignment, index, theirs))
+        process.start()
+    return process, ours
+
+
+def _read(answer: Connection) -> Finding:
+    with suppress(EOFError):
+        found: Finding = answer.recv()
+        return found
+    return Finding()
+
+
+def multiply(assignment: Assignment, index: int, answer: Connection) -> None:
+    """A device's process. Only here is torch imported, which the fork server has done."""
+    try:
+        measuring = import_module("mptj_trainer.training.preflight.measuring")
+        answer.send(Finding(measuring.alone(assignment, index)))
+    except Exception as error:
+        ending = ending_for(error, _NO_ROUND)
+        # The image, or the fork, may be behind the rest.
+        if ending.reason in NODE_FAULTS and not (ending.suspects or OLD_DRIVER in ending.message):
+            answer.send(Finding(fault=ending))
+    os._exit(0)
