@@ -1780,6 +1780,10 @@ spec:
                     type: string
                     description: Of the job's own part of `shape`, and its pools.
                       It tells an edit from a chart's change.
+                  outsider:
+                    type: integer
+                    description: The serial of a straggler's successor, until Kueue
+                      counts it in the group.
                 required:
                 - pool
                 - group
@@ -1796,6 +1800,10 @@ spec:
                     name:
                       description: Its name, in the job's namespace.
                       type: string
+                    podUid:
+                      type: string
+                      description: If it is that of one pod, which queued alone. `name`
+                        is then the pod's.
                   required:
                   - gangScheduler
                   - name

@@ -335,6 +335,8 @@ class Placement(Record):
     """The group by which the job asks the gang scheduler for the further workers of a scale-up."""
     spec_digest: str | None = None
     """Of the job's own part of `shape`, and its pools. It tells an edit from a chart's change."""
+    outsider: int | None = None
+    """The serial of a straggler's successor, until Kueue counts it in the group."""
 
 
 class Group(Record):
@@ -344,6 +346,8 @@ class Group(Record):
     """Whose it is."""
     name: str
     """Its name, in the job's namespace."""
+    pod_uid: str | None = None
+    """If it is that of one pod, which queued alone. `name` is then the pod's."""
 
 
 class Size(Record):
@@ -478,6 +482,10 @@ class JobStatus(Record):
         """The serial of the pod beyond `spec.workers` that is to take a straggler's place."""
         straggler = self.current.straggler if self.current else None
         return straggler.successor if straggler else None
+
+    @property
+    def outsider(self) -> int | None:
+        return self.placement.outsider if self.placement else None
 
     @property
     def ruled_out_nodes(self) -> list[str]:

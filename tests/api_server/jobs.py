@@ -106,6 +106,13 @@ class Job:
             lambda: self.harness.kubelet.runs.update({(self.namespace, self.name): run})
         )
 
+    def slow_down(self, node: str) -> None:
+        """As if it had long been at half speed, which spares the operator's patience."""
+        self.run.slowdowns[node] = 2
+        self.until("a slow worker", lambda status: status.current.straggler)
+        long_ago = {"current": {"straggler": {"since": "2020-01-01T00:00:00Z"}}}
+        self.harness.request("PATCH", f"{self.url}/status", {"status": long_ago})
+
     def complete(self) -> JobStatus:
         self.run.last_step = 1
         return self.reaches(Phase.SUCCEEDED)

@@ -160,7 +160,8 @@ class Kubelet:
         assignment = Assignment.model_validate_json(text)
         spec = assignment.job_spec()
         run = self.runs.setdefault((assignment.namespace, assignment.name), Run(spec))
-        agent = Agent(run, spec.precision.mode_on(has_fp8=not assignment.gpu or assignment.gpu.fp8))
+        mode = spec.precision.mode_on(has_fp8=not assignment.gpu or assignment.gpu.fp8)
+        agent = Agent(run, mode, worker.pod["spec"]["nodeName"])
         agent.fails_if_terminated = assignment.fails_if_terminated
 
         async def serve(request: web.BaseRequest) -> web.StreamResponse:

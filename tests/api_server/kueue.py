@@ -1,8 +1,8 @@
 """A stand-in for Kueue 0.19's pod integration: its webhook, its Workloads and one queue's quota.
 
 It keeps the rules that bit: a pod counts in its group until it has failed, a replacement beyond the
-group's size is deleted, a flavor is matched by its own labels alone, and a group whose pods have
-all succeeded is finished.
+group's size is deleted, a flavor is matched by its own labels alone, a group whose pods have all
+succeeded is finished, and the Workload of a lone pod that joins a group is never let go.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ GATE = {"name": "kueue.x-k8s.io/admission"}
 QUEUE, GROUP = "kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/pod-group-name"
 ROLE, COUNT = "kueue.x-k8s.io/role-hash", "kueue.x-k8s.io/pod-group-total-count"
 MAX_SECONDS = "kueue.x-k8s.io/max-exec-time-seconds"
+_IN_USE, _OF_POD = "kueue.x-k8s.io/resource-in-use", "kueue.x-k8s.io/job-uid"
 _WEBHOOKS = kube.path("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
 
 
@@ -41,7 +42,9 @@ def matches(pod: Json, flavor: dict[str, str]) -> bool:
         [Requirement(**test) for test in term.get("matchExpressions", ()) if test["key"] in flavor]
         for term in required.get("nodeSelectorTerms", [{}])
     ]
-    return any(all(test.holds(flavor) for test in term) for term in terms)
+    selector = pod["spec"].get("nodeSelector", {})
+    is_selected = all(selector.get(key, value) == value for key, value in flavor.items())
+    return is_selected and any(all(test.holds(flavor) for test in term) for term in terms)
 
 
 def _is_active(pod: Json) -> bool:
@@ -55,6 +58,11 @@ def _is_gated(pod: Json) -> bool:
 
 def _has_ended(pod: Json) -> bool:
     return pod["status"]["phase"] in ("Failed", "Succeeded")
+
+
+def _owners(pods: list[Json]) -> list[Json]:
+    kind = {"apiVersion": "v1", "kind": "Pod"}
+    return [kind | {key: pod["metadata"][key] for key in ("name", "uid")} for pod in pods]
 
 
 def _condition(kind: str, holds: bool, reason: str, message: str = "") -> Json:
@@ -196,11 +204,14 @@ class Kueue:
         workloads = {each["metadata"]["name"]: each for each in await self._list(self.url())}
         groups = defaultdict(list, {name: [] for name in self._entries})
         for pod in await self._list(kube.pod_path(self.namespace)):
-            meta = pod["metadata"]
-            if MANAGED in meta.get("labels", {}):
-                groups[meta["labels"].get(GROUP, meta["name"])].append(pod)
+            labels, own = pod["metadata"].get("labels", {}), f"pod-{pod['metadata']['name']}"
+            if MANAGED in labels:
+                groups[labels.get(GROUP, own)].append(pod)
+            if GROUP in labels and own in workloads:
+                groups.pop(own, None)
         for name, workload in workloads.items():
-            if "ownerReferences" in workload["metadata"]:
+            owners = workload["metadata"].get("ownerReferences", ())
+            if any(each["kind"] == "Workload" for each in owners):
                 groups.pop(name, None)
                 await self._follow_podless(name, workload)
         for name, pods in groups.items():
@@ -210,11 +221,13 @@ class Kueue:
                 pods = []
             if name not in self._entries:
                 await self._compose(name, pods)
-            elif pods and name in workloads and await self._trim(self._entries[name], pods):
+            elif pods and name in workloads and await self._trim(workloads[name], pods):
                 await self._follow(name, workloads[name], pods)
             else:
                 await self._stop_pods(pods, "WorkloadDeleted", "Workload is deleted")
                 await self._let_go(pods)
+                if name in workloads:
+                    await self._patch(self.url(name), {"metadata": {"finalizers": None}})
                 await self.harness.api.delete(self.url(name))
                 del self._entries[name]
 
@@ -225,6 +238,8 @@ class Kueue:
             pod_set = {"count": count, "template": {"spec": pods[-1]["spec"]}}
             body = {"apiVersion": API, "kind": "Workload", "metadata": {"name": name}}
             body["spec"] = {"podSets": [pod_set]}
+            if GROUP not in new[0]["labels"]:
+                body["metadata"] |= {"labels": {_OF_POD: new[0]["uid"]}, "finalizers": [_IN_USE]}
             await self.harness.api.request("POST", self.url(), body)
             self._entries[name] = _Entry(new[0]["annotations"][ROLE], count)
 
@@ -235,10 +250,13 @@ class Kueue:
             self._admit(entry, pod_set["template"])
         await self._tell(name, workload)
 
-    async def _trim(self, entry: _Entry, pods: list[Json]) -> bool:
+    async def _trim(self, workload: Json, pods: list[Json]) -> bool:
         """False if the pods no longer match their Workload."""
+        entry = self._entries[name := workload["metadata"]["name"]]
         if any(pod["metadata"]["annotations"][ROLE] != entry.role for pod in pods):
             return False
+        if workload["metadata"].get("ownerReferences") != _owners(pods):
+            await self._patch(self.url(name), {"metadata": {"ownerReferences": _owners(pods)}})
         active = sorted(filter(_is_active, pods), key=_is_gated)
         for pod in active[entry.count :]:
             await self._let_go([pod])

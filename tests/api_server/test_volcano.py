@@ -5,9 +5,15 @@ from mptj_operator.resources.schedulers import volcano
 from mptj_operator.runtime import kube
 
 
+def bind(job, pod, node):
+    assert pod["spec"]["schedulerName"] == "volcano"
+    binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": node}}
+    job.harness.request("POST", f"{job.pod_url(pod['metadata']['name'])}/binding", binding)
+
+
 def test_volcano_gets_a_pod_group_that_follows_the_job(tenant, harness, reinstall):
     reinstall(gangScheduler="volcano", defaultQueue="shared")
-    nodes = tenant.nodes(2)
+    *nodes, spare = tenant.nodes(3)
     job = tenant.submit(
         workers=2, pools=["h100"], resources={"requests": {"cpu": "1500m", "memory": "1Gi"}}
     )
@@ -29,10 +35,15 @@ def test_volcano_gets_a_pod_group_that_follows_the_job(tenant, harness, reinstal
     job.eventually("a smaller gang", lambda: harness.get(url)["spec"]["minMember"] == 1)
     assert harness.get(url)["spec"]["minResources"]["nvidia.com/gpu"] == "1"
     for pod, node in zip(pods, nodes, strict=True):
-        assert pod["spec"]["schedulerName"] == "volcano"
-        binding = {"metadata": {"name": pod["metadata"]["name"]}, "target": {"name": node}}
-        harness.request("POST", f"{job.pod_url(pod['metadata']['name'])}/binding", binding)
+        bind(job, pod, node)
     job.trains(2)
+
+    job.slow_down(nodes[0])
+    (successor,) = job.eventually("a successor", lambda: job.pods()[2:])
+    assert successor["metadata"]["annotations"]["scheduling.k8s.io/group-name"] == name
+    bind(job, successor, spare)
+    (ended,) = job.trains(2, after=1).rounds
+    assert (ended.reason, ended.node, ended.steps_lost) == ("Straggler", nodes[0], 0)
 
     job.edit(suspend=True)
     job.reaches(Phase.SUSPENDED)

@@ -35,15 +35,19 @@ def give_up_groups(draft: Draft) -> None:
     deleted = draft.seen.deleted_groups
     earlier = (each for each in draft.status.given_up or () if each.name not in deleted)
     going = (action.pod for action in draft.actions if isinstance(action, DeletePod))
-    groups = [DeleteGroup(each.gang_scheduler, each.name) for each in earlier]
+    groups = [DeleteGroup(each.gang_scheduler, each.name, each.pod_uid) for each in earlier]
     groups += schedulers.abandoned_groups(going, now)
     if before and before.gang_scheduler:
         own = None if draft.status.phase.finished else before.group  # Its pods keep their logs.
         names = filter(None, (own, before.asking))
         groups += [DeleteGroup(before.gang_scheduler, name) for name in names]
+    if before and before.outsider is not None and before.outsider != draft.status.outsider:
+        pod = draft.seen.pods.get(draft.job.pod_name(before.outsider))
+        if pod and pod.gang_scheduler:  # Until it has joined, its own ends with it.
+            groups.append(DeleteGroup(pod.gang_scheduler, pod.name, pod.uid))
     wanted = (now.group, now.asking) if now else ()
     groups = [each for each in dict.fromkeys(groups) if each.name not in wanted]
-    named = [Group(gang_scheduler=each.gang_scheduler, name=each.name) for each in groups]
+    named = [Group(gang_scheduler=g.gang_scheduler, name=g.name, pod_uid=g.pod_uid) for g in groups]
     draft.update(given_up=named or None)
     draft.actions[:0] = [each for each in groups if each not in draft.actions]
 

@@ -140,4 +140,7 @@ class Draft:
     def retire(self, *serials: int) -> None:
         """Stop wanting these pods, for good. They are deleted at the end of the pass."""
         if serials and (placement := self.status.placement):
-            self.update_placement(serials=sorted(set(placement.serials) - set(serials)))
+            self.update_placement(
+                serials=sorted(set(placement.serials) - set(serials)),
+                outsider=None if placement.outsider in serials else placement.outsider,
+            )

@@ -7,6 +7,7 @@ from mptj_api.recovery import IF_ALL_COMPUTE_WRONGLY
 from mptj_api.status import Phase, Placement
 from mptj_operator.planning import (
     flavors,
+    outsiders,
     pending_reasons,
     pools,
     progress,
@@ -48,6 +49,7 @@ def place(draft: Draft) -> None:
     if not (option or _let_go(draft)):
         return
     replicas.trim(draft)
+    outsiders.drop_unless_all_are_up(draft)
     if option and draft.status.placement and draft.status.placement.deactivated is not None:
         queueing.hold(draft)
         replicas.want_enough(draft)

@@ -13,6 +13,7 @@ from mptj_operator.planning import (
     cleanup,
     cost,
     edits,
+    outsiders,
     placement,
     progress,
     replicas,
@@ -80,6 +81,7 @@ def _advance(draft: Draft) -> None:
         return
     draft.wake_at(_deadline(draft))
     bans.keep_time(draft)
+    outsiders.take_in(draft)
     if not draft.status.current:
         _between_rounds(draft)
     if draft.status.current:

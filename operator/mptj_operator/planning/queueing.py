@@ -9,8 +9,10 @@ from mptj_operator.state.pod import Explanation, Pod
 
 
 def _group(draft: Draft) -> list[Pod]:
+    """Less a successor that queues alone."""
     placement = draft.status.placement
-    return [pod for pod in draft.seen.pods.values() if placement and pod.group == placement.group]
+    own = (placement.gang_scheduler, placement.group) if placement else None
+    return [pod for pod in draft.seen.pods.values() if (pod.gang_scheduler, pod.group) == own]
 
 
 def is_broken(draft: Draft) -> bool:

@@ -153,6 +153,8 @@ def create_missing(draft: Draft, option: Option) -> None:
         absent = []
     held = queueing.predecessors(draft)
     queueing.remove_stuck(draft, held)
+    straggler = draft.status.current.straggler if draft.status.current else None
+    like = draft.seen.pods[straggler.worker] if straggler and placement.outsider in absent else None
     absent = absent[len(held) :]
     scheduler = schedulers.named(placement.gang_scheduler)
     if not (absent or (scheduler.name and _spec_changed(draft))):
@@ -162,7 +164,9 @@ def create_missing(draft: Draft, option: Option) -> None:
     job = draft.job
     if placement.settings and not placement.takes_settings:
         job = replace(job, spec=placement.settings.applied_to(job.spec))
-    bodies = pods.build(job, draft.status, draft.config, option.pool, serials, avoided)
+    bodies = pods.build(
+        job, draft.status, draft.config, option.pool, serials, avoided, alone_like=like
+    )
     if group := scheduler.pod_group(draft.job, draft.config, placement, option.least, bodies[0]):
         draft.actions.append(group)
     if absent:

@@ -3,7 +3,7 @@
 from mptj_api.reasons import Reason
 from mptj_api.recovery import MAX_STRAGGLERS, replaces_stragglers
 from mptj_api.status import Straggler
-from mptj_operator.planning import members, pending_reasons, replicas, rounds
+from mptj_operator.planning import members, outsiders, pending_reasons, replicas, rounds
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import stragglers
 from mptj_operator.planning.nodes.pace import WorkerPace, paces
@@ -40,19 +40,18 @@ def replace_straggler(draft: Draft) -> None:
                 draft.event("StragglerRecovered", message)
         return
     option = replicas.current_option(draft)
-    if obstacle := _obstacle(draft, straggler, pace, option):
+    obstacle = _obstacle(draft, pace, option)
+    lack = option and not obstacle and _lack_of_successor(draft, straggler, option)
+    if lack and pace and _may_go_first(draft, straggler, pace):
+        _stop(draft, straggler)
+    elif why := obstacle or lack:
         _withdraw(draft, straggler)
-        _tell(draft, straggler, obstacle)
-    elif stragglers.is_one_gang(draft):
-        if pace:
-            _stop(draft, straggler)
+        _tell(draft, straggler, why)
     elif option and (pace or straggler.successor is not None):
         _bring_successor(draft, straggler, option, may_stop=pace is not None)
 
 
-def _obstacle(
-    draft: Draft, straggler: Straggler, pace: WorkerPace | None, option: Option | None
-) -> Explanation | None:
+def _obstacle(draft: Draft, pace: WorkerPace | None, option: Option | None) -> Explanation | None:
     if draft.spec.recovery.stragglers == "report":
         return Explanation("ReportOnly", f"recovery.stragglers is `report`. {_BY_HAND}")
     if not replaces_stragglers(draft.spec, draft.status.recovery):
@@ -69,7 +68,18 @@ def _obstacle(
         return Explanation("DoesNotPay", note)
     if not _pays(draft, pace):
         return Explanation("DoesNotPay", "Too few steps are left to pay for a pause, so it stays.")
-    return _lack_of_successor(draft, straggler, option)
+    return None
+
+
+def _may_go_first(draft: Draft, straggler: Straggler, pace: WorkerPace) -> bool:
+    """A group keeps its quota, so it can replace a pod though none is left for a successor."""
+    assert draft.status.current
+    if straggler.successor is None or straggler.successor != draft.status.outsider:
+        return False
+    pod = draft.wanted_pods()[straggler.successor]
+    lacks_quota = pod is None or (pod.gated and not pod.deleting)
+    has_node = stragglers.has_spare_node(draft, draft.status.current.members)
+    return lacks_quota and has_node and _pays(draft, pace, _POD_START_SECONDS)
 
 
 def _replacements_left(draft: Draft) -> int:
@@ -88,14 +98,13 @@ def _about_as_slow(draft: Draft, pace: WorkerPace) -> int:
     return sum(not pace.is_far_behind(each) for each in slow)
 
 
-def _pays(draft: Draft, pace: WorkerPace | None) -> bool:
+def _pays(draft: Draft, pace: WorkerPace | None, longer_by: float = 0) -> bool:
     """An earlier no needs twice as much to overturn, or noise would do it at every step."""
     assert draft.status.current
     did_not = _did_not_pay(draft)
     if pace is None:
         return not did_not
-    pause = draft.status.current.startup_seconds or 0
-    pause += _POD_START_SECONDS * stragglers.is_one_gang(draft)
+    pause = (draft.status.current.startup_seconds or 0) + longer_by
     progress = pace.progress
     left = (progress.total_steps - progress.step) * progress.step_seconds
     return left * pace.lost_share > _PAYBACK * pause * (1 + did_not)
@@ -103,11 +112,15 @@ def _pays(draft: Draft, pace: WorkerPace | None) -> bool:
 
 def _lack_of_successor(draft: Draft, straggler: Straggler, option: Option) -> Explanation | None:
     assert draft.status.current
-    members, until = draft.status.current.members, draft.status.recovery.no_successor_until
-    if len(members) < draft.spec.workers:
+    workers, until = draft.status.current.members, draft.status.recovery.no_successor_until
+    if len(workers) < draft.spec.workers:
         return Explanation("NoSuccessor", "It stays until the job has all its workers.")
-    if stragglers.is_one_gang(draft) and not stragglers.has_spare_node(draft, members):
-        if again := stragglers.no_room_until(draft, members):
+    if draft.status.outsider not in (None, straggler.successor):
+        return Explanation("NoSuccessor", "It stays until the last successor has joined the group.")
+    # Such a scheduler would preempt others for the successor's quota, node or no node.
+    needs_node = stragglers.is_one_gang(draft) and not option.pool.autoscaled
+    if needs_node and not stragglers.has_spare_node(draft, workers):
+        if again := stragglers.no_room_until(draft, workers):
             draft.wake_at(again)
             note = f"The last new pod found only a slow node. It stays until {again:%H:%M} UTC."
             return Explanation("CameBack", note)
@@ -135,10 +148,16 @@ def _failure(draft: Draft, straggler: Straggler, option: Option) -> str:
         deadline = after(pod.placed_at, patience)
         why = pending_reasons.obstacle(pod)
         failure = f"did not start in time. {why.message if why else ''}"
+    elif pod and pod.gated and straggler.successor == draft.status.outsider:
+        admission = outsiders.admission(draft)
+        more = patience if admission and admission.under_way else 0
+        deadline = after(straggler.successor_since, draft.config.timing.placement + more)
+        said = admission.message if admission else ""
+        failure = f"was not admitted. Make room in the queue for one more worker. {said[:600]}"
     else:
         # Pods that were preempted for it take their grace period to go.
         timeout = draft.config.timeout_of(option.pool) + (patience if pod and pod.nominated else 0)
-        deadline = after(straggler.successor_since, timeout)
+        deadline = after((pod and pod.ungated_at) or straggler.successor_since, timeout)
         refusal = PlacementPods.of(draft).refusal
         said = refusal.message if refusal else (pod and pod.unschedulable) or ""
         failure = f"found no room. Make room for one more worker, on another node. {said[:600]}"
@@ -161,6 +180,8 @@ def _bring_successor(draft: Draft, straggler: Straggler, option: Option, *, may_
         draft.retire(*replicas.spares(draft))
         (serial,) = replicas.want(draft, 1)
         draft.update_round(straggler=straggler.but(successor=serial, successor_since=draft.now))
+        if stragglers.is_one_gang(draft):
+            draft.update_placement(outsider=serial)
         draft.wake_at(after(draft.now, draft.config.timeout_of(option.pool)))
         note = "A pod is starting on another node, and takes its place once it is warm."
         _tell(draft, straggler, Explanation("Replacing", note))

@@ -14,7 +14,7 @@ from mptj_operator.resources.affinity import affinity
 from mptj_operator.resources.merge import merge
 from mptj_operator.resources.secret_copies import with_secret_copies
 from mptj_operator.state.job import Job, owner_reference
-from mptj_operator.state.pod import GROUP_LABEL, POOL_LABEL
+from mptj_operator.state.pod import GROUP_LABEL, POOL_LABEL, Pod
 
 USER_ID = 65532
 _DO_NOT_DISRUPT = {
@@ -90,8 +90,13 @@ def build(
     pool: Pool,
     serials: list[int],
     bad_nodes: Sequence[str] = (),
+    *,
+    alone_like: Pod | None = None,
 ) -> list[Json]:
-    """The pods with these serials. They differ in name alone, and share their other parts."""
+    """The pods with these serials. They differ in name alone, and share their other parts.
+
+    With `alone_like` they queue outside the group, for the kind of node that this pod was given.
+    """
     placement = status.placement
     assert placement
     where = affinity(config, pool, placement, status.recovery, bad_nodes, status.ruled_out_nodes)
@@ -99,11 +104,16 @@ def build(
         "metadata": {"labels": {}, "annotations": _DO_NOT_DISRUPT},
         "spec": _pod_spec(job, status, config, pool) | {"affinity": where},
     }
+    marks = schedulers.pod_marks(job.spec, config, placement)
+    if alone_like:
+        scheduler = schedulers.named(placement.gang_scheduler)
+        marks = scheduler.lone_pod_marks(job.spec, config, placement)
+        marks["spec"] = {"nodeSelector": dict(alone_like.node_selector)}
     for layer in (
         pool.pod_template,
         {"spec": {"containers": [_users_container(job.spec)]}},
         job.spec.pod_template,
-        schedulers.pod_marks(job.spec, config, placement),
+        marks,
         _essentials(job, config, pool, placement),
     ):
         pod = merge(pod, layer)

@@ -27,7 +27,7 @@ class Admissions:
         """The group, when to ask again, and what was said."""
 
     async def of(self, job: Job, pods: Iterable[Pod]) -> Admission | None:
-        placement = job.status.placement
+        placement, pods = job.status.placement, list(pods)
         if not (placement and (name := _in_question(placement, pods))):
             self.forget(job.key)
             return None
@@ -35,14 +35,19 @@ class Admissions:
         if group == name and time.monotonic() < due:
             return admission
         scheduler = schedulers.named(placement.gang_scheduler)
+        alone = next((pod for pod in pods if pod.name == name), None)
         try:
-            body = await self._effects.read_group(job.key.namespace, scheduler, name)
+            if alone:
+                body = await self._effects.read_lone_group(job.key.namespace, scheduler, alone.uid)
+            else:
+                body = await self._effects.read_group(job.key.namespace, scheduler, name)
         except ApiError as error:
             log.warning("Can't ask why the job is queued: %s", error, extra={"job": job.key})
             body = None
         admission = scheduler.admission(body) if body else None
-        # A scale-up hangs on the answer, and a first question may come before the group exists.
-        is_urgent = placement.short_since or placement.asking or (group != name and not body)
+        admission = admission and admission._replace(group=name)
+        is_awaited = placement.short_since or placement.asking or placement.outsider is not None
+        is_urgent = is_awaited or (group != name and not body)  # It may not have been made yet.
         share = 0 if is_urgent else len(self._cache.rivals) / READS_A_SECOND
         due = time.monotonic() + max(self._config.timing.progress, share)
         self._answers[job.key] = name, due, admission
@@ -57,9 +62,13 @@ class Admissions:
         self._answers.pop(key, None)
 
 
-def _in_question(placement: Placement, pods: Iterable[Pod]) -> str | None:
+def _in_question(placement: Placement, pods: list[Pod]) -> str | None:
+    """A group, or a pod that queues alone."""
     if not schedulers.named(placement.gang_scheduler).admits:
         return None
-    gated = (pod.group for pod in pods if pod.gated and not (pod.deleting or pod.gone))
-    is_held = placement.deactivated is not None or placement.group in gated
-    return placement.group if is_held else placement.asking
+    live = [pod for pod in pods if pod.group == placement.group and not (pod.deleting or pod.gone)]
+    outsider = next((pod for pod in live if pod.serial == placement.outsider), None)
+    is_held = any(pod.gated and pod.gang_scheduler for pod in live)
+    if is_held or placement.deactivated is not None or (outsider and outsider.gang_scheduler):
+        return placement.group
+    return outsider.name if outsider and outsider.gated else placement.asking

@@ -114,16 +114,34 @@ class Effects:
         url = await self._group_path(namespace, scheduler, name)
         return await self._api.get(url) if url else None
 
+    async def read_lone_group(self, namespace: str, scheduler: Scheduler, uid: str) -> Json | None:
+        """That of the pod with this UID."""
+        if not (url := await self._group_path(namespace, scheduler, "")):
+            return None
+        query = {"labelSelector": scheduler.lone_group_selector(uid)}
+        return next(iter((await self._api.request("GET", url, query=query))["items"]), None)
+
     async def delete_group(self, namespace: str, group: DeleteGroup) -> None:
-        url = await self._group_path(namespace, schedulers.named(group.gang_scheduler), group.name)
+        scheduler = schedulers.named(group.gang_scheduler)
+        if not (url := await self._group_path(namespace, scheduler, "")):
+            return
+        name = group.name
         try:
-            if url:
-                await self._api.delete(url)
+            if group.pod_uid:
+                if not (found := await self.read_lone_group(namespace, scheduler, group.pod_uid)):
+                    return
+                name = found["metadata"]["name"]
+                # The scheduler follows its pod as one of a group now, and would never let it go.
+                free = {"metadata": {"finalizers": None, "ownerReferences": None}}
+                await self._api.request(
+                    "PATCH", f"{url}/{name}", free, content_type=kube.MERGE_PATCH
+                )
+            await self._api.delete(f"{url}/{name}")
         except ApiError as error:
             if error.code != 403:
                 raise
             # The chart's gangScheduler has changed since. The pods must go all the same.
-            log.warning("Delete %s by hand: %s", url, error)
+            log.warning("Delete %s/%s by hand: %s", url, name, error)
 
     async def _group_path(self, namespace: str, scheduler: Scheduler, name: str) -> str | None:
         resource = scheduler.group_resource

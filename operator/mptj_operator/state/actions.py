@@ -48,6 +48,8 @@ class DeleteGroup:
 
     gang_scheduler: str
     name: str
+    pod_uid: str | None = None
+    """If it is that of one pod, which queued alone. `name` is then the pod's."""
 
 
 @dataclass(frozen=True)

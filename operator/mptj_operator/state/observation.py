@@ -89,6 +89,8 @@ class Admission(NamedTuple):
     """It takes the group for finished."""
     reserved: bool = False
     """The room is the group's."""
+    pods: frozenset[str] = frozenset()
+    """The UIDs of those that it has counted in the group."""
 
 
 @dataclass(frozen=True, slots=True)

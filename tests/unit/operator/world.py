@@ -323,7 +323,8 @@ class World:
             "creationTimestamp": self.now.isoformat(),
         }
         pod = parse_pod(body | {"metadata": body["metadata"] | assigned})
-        self.workers[pod.name] = Worker(body, [replace(pod, gated=pod.gang_scheduler == "kueue")])
+        is_queued = "kueue.x-k8s.io/queue-name" in body["metadata"]["labels"]
+        self.workers[pod.name] = Worker(body, [replace(pod, gated=is_queued)])
 
     def _schedule(self, worker: Worker) -> None:
         pool = worker.body["metadata"]["labels"]["mptj.dev/pool"]

@@ -100,7 +100,7 @@ def has_spare_node(draft: Draft, members: list[Member]) -> bool:
 
 
 def is_one_gang(draft: Draft) -> bool:
-    """An admitted group keeps its quota, and has one size: no successor can start beside it."""
+    """An admitted group keeps its quota, and has one size: a successor must queue beside it."""
     assert draft.status.placement
     return schedulers.named(draft.status.placement.gang_scheduler).admits
 

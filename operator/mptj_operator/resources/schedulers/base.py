@@ -46,6 +46,18 @@ class Scheduler:
         """What hands a pod to it, to merge over the pod."""
         return {}
 
+    def lone_pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
+        """The same for a pod that queues beside an admitted group, to join it later."""
+        raise NotImplementedError
+
+    def join(self, pod: Pod, size: int) -> PatchPod:
+        """What puts such a pod in its group."""
+        raise NotImplementedError
+
+    def lone_group_selector(self, pod_uid: str) -> str:
+        """By which labels to find the object that it made for such a pod."""
+        raise NotImplementedError
+
     def pod_group(
         self, job: Job, config: Config, placement: Placement, least: int, pod: Json | None = None
     ) -> ApplyPodGroup | None:

@@ -29,13 +29,22 @@ class Kueue(Scheduler):
         return bool(queue_of(spec, config))
 
     def pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
-        labels = {_QUEUE_LABEL: queue_of(spec, config), GROUP_NAME_LABEL: placement.group}
-        annotations = {
-            "kueue.x-k8s.io/pod-group-total-count": str(spec.workers),
-            # Its own hash covers the affinity, so no replacement could stay off a bad node.
-            _ROLE_ANNOTATION: placement.role or placement.shape,
-        }
+        alone = self.lone_pod_marks(spec, config, placement)
+        marks: Json = merge(alone, _group_marks(placement.group, spec.workers))
+        return marks
+
+    def lone_pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
+        labels = {_QUEUE_LABEL: queue_of(spec, config)}
+        # Its own hash covers the affinity, so no replacement could stay off a bad node.
+        annotations = {_ROLE_ANNOTATION: placement.role or placement.shape}
         return {"metadata": {"labels": labels, "annotations": annotations}}
+
+    def join(self, pod: Pod, size: int) -> PatchPod:
+        """Kueue lets a pod be given a group, though never another one."""
+        return PatchPod(pod, _group_marks(pod.group, size))
+
+    def lone_group_selector(self, pod_uid: str) -> str:
+        return f"kueue.x-k8s.io/job-uid={pod_uid}"
 
     def fixed_settings(
         self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
@@ -111,6 +120,7 @@ class Kueue(Scheduler):
             reserved=quota.get("status") == "True",
             under_way=quota.get("status") == "True" or "Pending the preemption" in message,
             over=finished.get("status") == "True",
+            pods=frozenset(each["uid"] for each in group["metadata"].get("ownerReferences", ())),
         )
 
     def request_for_more(self, group: Json, ask: AskForMore) -> Json:
@@ -129,6 +139,11 @@ class Kueue(Scheduler):
             f"Waiting for Kueue to admit the job from queue {queue}. "
             f"`kubectl describe workload {pod.group}` says what it lacks.",
         )
+
+
+def _group_marks(group: str, size: int) -> Json:
+    annotations = {"kueue.x-k8s.io/pod-group-total-count": str(size)}
+    return {"metadata": {"labels": {GROUP_NAME_LABEL: group}, "annotations": annotations}}
 
 
 def _deactivation(condition: Json) -> Explanation | None:

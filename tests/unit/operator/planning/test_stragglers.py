@@ -5,7 +5,6 @@ from datetime import timedelta
 
 import pytest
 
-from mptj_api.ledger import Ban
 from mptj_api.reasons import Reason
 from mptj_api.recovery import MAX_STRAGGLERS
 from mptj_operator.planning.nodes.stragglers import LOOKS
@@ -14,8 +13,7 @@ from mptj_operator.planning.successors import REST_SECONDS
 from mptj_operator.resources.affinity import NODE_LABEL, node_label
 from mptj_operator.resources.parsing import parse_pod
 from mptj_operator.state.actions import CreatePod, LabelNode
-from mptj_operator.state.observation import BadNode, Rival
-from tests.unit.operator.planning.test_gang_schedulers import under_kueue
+from mptj_operator.state.observation import Rival
 from tests.unit.operator.world import START, World, make_config, make_job, training
 
 
@@ -287,62 +285,17 @@ def test_a_job_that_is_short_of_workers_keeps_its_straggler():
     assert (world.reason("EvenPace"), len(world.workers)) == ("NoSuccessor", 3)
 
 
-def test_under_kueue_the_straggler_goes_first_and_the_job_keeps_its_admission():
-    world = under_kueue()
-    group, (slow, other) = world.status.placement.group, world.members()
-    world.run.slowdowns["n0"] = 2
-    status = go_on(world, LOOKS + 1)
-    assert (status.rounds[0].reason, status.rounds[0].steps_lost) == ("Straggler", 0)
-    kept, new = world.present()
-    assert (kept, slow.pod.gone, status.placement.group) == (other, True, group)
-    new.set(gated=False)
-    world.train()
-    assert nodes_of(world) == ["n1", "n2"]
-
-
-def test_under_kueue_a_straggler_with_nowhere_to_go_stays():
-    world = under_kueue(nodes=2)
-    world.run.slowdowns["n0"] = 2
-    assert (go_on(world, 2 * LOOKS).round, world.reason("EvenPace")) == (1, "NoSuccessor")
-
-
-def test_under_kueue_a_useless_pause_is_risked_again_after_an_hour():
-    world = under_kueue()
-    world.run.slowdowns["n0"] = 2
-    go_on(world, LOOKS + 1)
-    world.present()[-1].set(gated=False, node="n0", placed_at=world.now)
-    go_on(world, LOOKS + 2)
-    assert (world.status.round, world.reason("EvenPace")) == (2, "CameBack")
-    assert "found only a slow node" in told(world)[-1]
-    assert 3500 < world.seconds_until(lambda: world.status.current.stop) < 3600
-
-
-def test_under_kueue_other_jobs_that_wait_cannot_take_the_room():
-    world = under_kueue(rivals=(Rival(START, "another", "h100"),))
-    assert world.members()[0].pod.roster.replaces_stragglers
-
-
-@pytest.mark.parametrize("flaw", ["banned", "slow", "bad"])
-def test_under_kueue_only_a_sound_node_is_one_to_spare(flaw):
-    world = under_kueue()
-    world.run.slowdowns["n0"] = 2
-    world.train()
-    until = world.now + timedelta(hours=1)
-    if flaw == "banned":
-        remember(world, bans=[Ban(node="n2", reason="GpuFault", until=until)])
-    elif flaw == "slow":
-        remember(world, slow_nodes=["n2"])
-    else:
-        world.bad_nodes["n2"] = BadNode(reason="GpuFault", since=world.now, until=until)
-    assert (go_on(world, 2 * LOOKS).round, world.reason("EvenPace")) == (1, "NoSuccessor")
-
-
-def test_under_kueue_the_pause_is_longer_and_a_no_takes_twice_the_gain_to_overturn():
-    world = under_kueue()
+def test_a_no_takes_twice_the_gain_to_overturn():
+    world = slowed()
+    status = world.status
+    world.job = replace(
+        world.job, status=status.but(current=status.current.but(startup_seconds=120))
+    )
     world.run.last_step = 2600
     for slowdown in (2, 4):  # They lose 233 s and 388 s, against a pause of 120 s.
         world.run.slowdowns["n0"] = slowdown
-        assert (go_on(world).current.cause, world.reason("EvenPace")) == (None, "DoesNotPay")
+        assert go_on(world, seconds=100).current.cause is None
+        assert (world.reason("EvenPace"), len(world.workers)) == ("DoesNotPay", 2)
     world.run.slowdowns["n0"] = 50
     assert go_on(world, 1).current.stop
 
