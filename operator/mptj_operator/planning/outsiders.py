@@ -1,10 +1,13 @@
 """A successor for a group of fixed size queues alone, and joins once the straggler has left."""
 
 from mptj_operator.planning import queueing
-from mptj_operator.planning.draft import Draft
+from mptj_operator.planning.draft import Draft, after
 from mptj_operator.resources import schedulers
 from mptj_operator.state.observation import Admission
 from mptj_operator.state.pod import Pod
+
+JOIN_SECONDS = 300
+"""Beyond the straggler's grace period. Kueue evicts a group that stays short of a pod."""
 
 
 def _pod(draft: Draft) -> Pod | None:
@@ -20,8 +23,13 @@ def admission(draft: Draft) -> Admission | None:
 
 def take_in(draft: Draft) -> None:
     """Its own admission is given up only once the scheduler counts it in the group's."""
-    placement, current, pod = draft.status.placement, draft.status.current, _pod(draft)
-    if not (placement and pod):
+    placement, current = draft.status.placement, draft.status.current
+    if not (placement and schedulers.named(placement.gang_scheduler).admits):
+        return
+    for serial, each in draft.wanted_pods().items():
+        if each and not each.gang_scheduler:  # An older operator may have erased the field.
+            draft.update_placement(outsider=serial)
+    if not (pod := _pod(draft)):
         return
     if pod.gang_scheduler:
         if draft.admission and pod.uid in draft.admission.pods:
@@ -29,7 +37,15 @@ def take_in(draft: Draft) -> None:
     elif current and not current.cause and any(m.uid == pod.uid for m in current.members):
         held = queueing.predecessors(draft)
         queueing.remove_stuck(draft, held)
-        if not held:
+        patience = draft.spec.recovery.grace_period_seconds + JOIN_SECONDS
+        draft.wake_at(deadline := after(current.start_time, patience))
+        if draft.has_come(deadline):
+            message = (
+                f"{pod.name} could not join its group, and is replaced. See the operator's log."
+            )
+            draft.event("Straggler", message, warning=True)
+            draft.retire(pod.serial)
+        elif not held:
             scheduler = schedulers.named(placement.gang_scheduler)
             draft.actions.append(scheduler.join(pod, len(current.members)))
 

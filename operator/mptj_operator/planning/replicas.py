@@ -89,21 +89,28 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
         if not dead:
             return
     decision = verdict.decide(draft, [_outcome(draft, pod) for pod in dead])
+    told = None
     if all(pod.serial < status.counted_serial for pod in dead):
         draft.update(recovery=status.recovery.but(faulty_nodes=decision.ledger.faulty_nodes))
     elif status.current and decision.verdict == "fail":
         return
     else:
-        text = (
-            f"A worker did not start. {verdict.describe_cause(decision.cause)} {decision.response}"
-        )
-        draft.event("WorkerFailed", text, warning=True)
+        told = decision.cause.worker
+        _tell_of_failure(draft, decision.cause, decision.response)
         draft.update(counted_serial=status.next_serial)
         verdict.carry_out(draft, decision)
-    found = {pod.node: fault.reason.value for pod in dead if (fault := members.early_fault(pod))}
+    faults = [_outcome(draft, pod) for pod in dead if members.early_fault(pod)]
+    for fault in (each for each in faults if each.worker != told):
+        _tell_of_failure(draft, fault, "The job leaves that node.")
+    found = {each.node: each.ending.reason.value for each in faults}
     for node in sorted({*decision.ledger.faulty_nodes} - {*status.recovery.faulty_nodes}):
         bans.impose(draft, [node], found.get(node, bans.NO_GPU_OFFERED))
     draft.retire(*(pod.serial for pod in dead))
+
+
+def _tell_of_failure(draft: Draft, cause: Outcome, response: str) -> None:
+    text = f"A worker did not start. {verdict.describe_cause(cause)} {response}"
+    draft.event("WorkerFailed", text, warning=True)
 
 
 def trim(draft: Draft) -> None:

@@ -125,7 +125,7 @@ class Effects:
         scheduler = schedulers.named(group.gang_scheduler)
         if not (url := await self._group_path(namespace, scheduler, "")):
             return
-        name = group.name
+        name = f"the one of pod {group.name}" if group.pod_uid else group.name
         try:
             if group.pod_uid:
                 if not (found := await self.read_lone_group(namespace, scheduler, group.pod_uid)):
@@ -141,7 +141,7 @@ class Effects:
             if error.code != 403:
                 raise
             # The chart's gangScheduler has changed since. The pods must go all the same.
-            log.warning("Delete %s/%s by hand: %s", url, name, error)
+            log.warning("In %s, delete %s by hand: %s", url, name, error)
 
     async def _group_path(self, namespace: str, scheduler: Scheduler, name: str) -> str | None:
         resource = scheduler.group_resource

@@ -6,11 +6,11 @@ import signal
 import threading
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from mptj_api import names
-from mptj_api.spec import RecoverySpec
 from mptj_trainer.agent import early_check
 from tests.cluster.machine.waiting import wait_for
 from tests.trainer.agent.test_pod_agent import Pod
@@ -132,9 +132,17 @@ def test_what_may_not_be_the_nodes_fault_is_left_to_the_round(play, tmp_path, tr
 
 
 def test_a_product_that_hangs_is_a_gpu_fault(play, tmp_path, monkeypatch):
-    monkeypatch.setattr(RecoverySpec, "preflight_timeout_seconds", 0)
+    def clock():
+        """It stands still until the first device has ended, and the second hangs."""
+        pids = [each for each in recorded(tmp_path) if isinstance(each, int)]
+        return 1000 * bool(pids and answers)
+
+    answers, read = [], early_check._read
+    monkeypatch.setattr(early_check, "_read", lambda pipe: answers.append(pipe) or read(pipe))
+    monkeypatch.setattr(early_check, "time", SimpleNamespace(monotonic=clock))
     code, report = play(nothing, on_second_device("hang", tmp_path))
     assert (code, report.ending.reason) == (1, "GpuFault")
+    assert "On device 1, a product did not end in 300 s" in report.ending.message
 
 
 def test_a_pod_is_not_warm_and_begins_no_round_during_the_check_but_can_be_ended(play, tmp_path):

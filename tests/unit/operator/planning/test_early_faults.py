@@ -51,6 +51,16 @@ def test_a_spare_is_replaced_elsewhere_and_the_round_goes_on(reason):
     assert "on n1): It got 3 values wrong." in said
 
 
+def test_each_of_the_pods_that_were_made_together_is_told_of():
+    world = training(1, workers=3, minWorkers=1)
+    world.pulling = True
+    world.add_nodes(2).settle()
+    for worker in world.present()[1:]:
+        fail_early(world, worker)
+    first, second = (each.message for each in world.events if each.reason == "WorkerFailed")
+    assert ("on n1): It got 3" in first, "on n2): It got 3" in second) == (True, True)
+
+
 def test_the_next_successor_stays_off_the_node():
     world, successor = awaiting_a_successor(nodes=4)
     status = fail_early(world, successor)

@@ -1,5 +1,6 @@
 """A group has one size, so a successor queues beside it, or else the straggler goes first."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -95,7 +96,7 @@ def test_its_own_admission_is_given_up_only_once_kueue_counts_it_in_the_group():
     assert (given_up(world), status.given_up, status.round) == ({own_group(successor)}, None, 2)
 
 
-def test_a_job_that_ends_before_that_frees_both():
+def test_a_job_that_ends_before_that_frees_the_successors_own_too():
     world, successor = joined()
     world.crash(successor, Reason.BAD_INPUT)
     assert (world.settle().phase, given_up(world)) == (Phase.FAILED, {own_group(successor)})
@@ -153,6 +154,44 @@ def test_a_successor_for_which_kueue_makes_room_is_waited_for():
     successor.set(gated=False, ungated_at=world.now)
     world.reconcile()
     assert world.status.successor == successor.pod.serial
+
+
+def test_a_successor_that_gets_another_flavor_is_no_better_than_none():
+    world, successor = queued_successor()
+    successor.set(gated=False, node_selector={"spot": "true"})
+    world.reconcile()
+    assert world.train().rounds[0].reason == "Straggler"
+    assert (successor.pod.gone, world.present()[-1].pod.gang_scheduler) == (True, "kueue")
+
+
+def test_a_new_operator_hears_the_workers_before_it_decides_to_go_first():
+    world, _ = queued_successor()
+    world.now += timedelta(minutes=1)
+    world.contacts.clear()
+    assert not world.reconcile().actions
+    assert world.settle().current.stop
+
+
+def test_a_successor_joins_though_an_older_operator_has_written_the_status():
+    world, slow, _ = handed_over()
+    status = world.status
+    world.job = replace(world.job, status=status.but(placement=status.placement.but(outsider=None)))
+    world.kill(slow)
+    world.train()
+    assert joins(world)
+
+
+def test_a_successor_that_cannot_join_is_replaced_with_no_step_lost():
+    world, slow, successor = handed_over()
+    world.kill(slow)
+    group = world.train().placement.group
+    assert 300 < world.seconds_until(lambda: successor.pod.deleting) < 1800
+    assert "could not join its group" in told(world)[-1]
+    status = world.train()
+    assert (status.rounds[-1].steps_lost, status.recovery.failures) == (0, 0)
+    assert {(each.pod.gang_scheduler, each.pod.group) for each in world.present()} == {
+        ("kueue", group)
+    }
 
 
 def test_a_successor_with_quota_and_no_room_shows_that_a_pause_would_be_useless():
