@@ -47,8 +47,7 @@ test: install
 	$(MAKE) --jobs 2 --keep-going test-clusters test-ranks
 
 test-clusters: images
-	$(BIN)/pytest --quiet $(CLUSTER_TIERS)
-	$(MAKE) test-null-gpu
+	$(BIN)/pytest --quiet $(CLUSTER_TIERS); status=$$?; $(MAKE) test-null-gpu && exit $$status
 
 test-ranks: lint
 	$(BIN)/pytest --quiet $(addprefix --ignore=,$(CLUSTER_TIERS))
