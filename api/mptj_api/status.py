@@ -295,6 +295,8 @@ class CurrentRound(Record):
     layer_moves_told: int = 0
     """How many moves of layers from FP8 to BF16 have been posted as Events."""
     straggler: Straggler | None = None
+    joining_since: datetime | None = None
+    """When the operator first tried to give `placement.outsider` its group's label."""
     cause: Cause | None = None
     ending_since: datetime | None = None
     """When a cause was first seen."""

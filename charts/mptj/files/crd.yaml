@@ -1684,6 +1684,11 @@ spec:
                     - since
                     - step
                     type: object
+                  joiningSince:
+                    format: date-time
+                    type: string
+                    description: When the operator first tried to give `placement.outsider`
+                      its group's label.
                   cause:
                     description: The best explanation so far of why a round is ending.
                     properties:

@@ -1,13 +1,13 @@
 """A successor for a group of fixed size queues alone, and joins once the straggler has left."""
 
-from mptj_operator.planning import queueing
+from mptj_operator.planning import progress, queueing
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.resources import schedulers
 from mptj_operator.state.observation import Admission
 from mptj_operator.state.pod import Pod
 
 JOIN_SECONDS = 300
-"""Beyond the straggler's grace period. Kueue evicts a group that stays short of a pod."""
+"""Kueue evicts a group that stays short of a pod."""
 
 
 def _pod(draft: Draft) -> Pod | None:
@@ -19,6 +19,15 @@ def admission(draft: Draft) -> Admission | None:
     """Its own, while it waits for that."""
     pod, said = _pod(draft), draft.seen.admission
     return said if pod and pod.gated and said and said.group == pod.name else None
+
+
+def is_misadmitted(draft: Draft) -> bool:
+    """Kueue tests a selector only by a flavor's own labels, so it may choose one with others."""
+    pod = _pod(draft)
+    if not pod or pod.gated or pod.gang_scheduler:
+        return False
+    group = (p for p in draft.seen.pods.values() if p.gang_scheduler and p.group == pod.group)
+    return all(each.node_selector != pod.node_selector for each in group)
 
 
 def take_in(draft: Draft) -> None:
@@ -37,23 +46,31 @@ def take_in(draft: Draft) -> None:
     elif current and not current.cause and any(m.uid == pod.uid for m in current.members):
         held = queueing.predecessors(draft)
         queueing.remove_stuck(draft, held)
-        patience = draft.spec.recovery.grace_period_seconds + JOIN_SECONDS
-        draft.wake_at(deadline := after(current.start_time, patience))
-        if draft.has_come(deadline):
-            message = (
-                f"{pod.name} could not join its group, and is replaced. See the operator's log."
-            )
-            draft.event("Straggler", message, warning=True)
-            draft.retire(pod.serial)
-        elif not held:
-            scheduler = schedulers.named(placement.gang_scheduler)
-            draft.actions.append(scheduler.join(pod, len(current.members)))
+        if not held:
+            _join(draft, pod)
 
 
-def drop_unless_all_are_up(draft: Draft) -> None:
+def _join(draft: Draft, pod: Pod) -> None:
+    placement, current = draft.status.placement, draft.status.current
+    assert placement
+    assert current
+    since = current.joining_since or draft.now
+    draft.update_round(joining_since=since)
+    draft.wake_at(deadline := after(since, JOIN_SECONDS))
+    if draft.has_come(deadline) and not progress.storage_away(draft):
+        message = f"{pod.name} could not join its group, and is replaced. See the operator's log."
+        draft.event("Straggler", message, warning=True)
+        draft.retire(pod.serial)
+    else:
+        scheduler = schedulers.named(placement.gang_scheduler)
+        draft.actions.append(scheduler.join(pod, len(current.members)))
+
+
+def drop_unless_of_use(draft: Draft) -> None:
     """Between rounds. The group may have to be admitted again, and need the room that it holds."""
     serial, pod = draft.status.outsider, _pod(draft)
     if serial is None or (pod and pod.gang_scheduler):
         return
-    if sum(bool(each and each.up) for each in draft.wanted_pods().values()) < draft.spec.workers:
+    up = sum(bool(each and each.up) for each in draft.wanted_pods().values())
+    if up < draft.spec.workers or is_misadmitted(draft):
         draft.retire(serial)

@@ -49,7 +49,7 @@ def place(draft: Draft) -> None:
     if not (option or _let_go(draft)):
         return
     replicas.trim(draft)
-    outsiders.drop_unless_all_are_up(draft)
+    outsiders.drop_unless_of_use(draft)
     if option and draft.status.placement and draft.status.placement.deactivated is not None:
         queueing.hold(draft)
         replicas.want_enough(draft)

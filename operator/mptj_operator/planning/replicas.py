@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import datetime
 
-from mptj_api.causes import Outcome
+from mptj_api.causes import NODE_FAULTS, Outcome
 from mptj_api.protocol import Ending, LiveSettings
 from mptj_api.reasons import Reason
 from mptj_api.status import Placement
@@ -99,7 +99,8 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
         _tell_of_failure(draft, decision.cause, decision.response)
         draft.update(counted_serial=status.next_serial)
         verdict.carry_out(draft, decision)
-    faults = [_outcome(draft, pod) for pod in dead if members.early_fault(pod)]
+    early = (_outcome(draft, pod) for pod in dead if members.early_fault(pod))
+    faults = [each for each in early if each.ending.reason in NODE_FAULTS]
     for fault in (each for each in faults if each.worker != told):
         _tell_of_failure(draft, fault, "The job leaves that node.")
     found = {each.node: each.ending.reason.value for each in faults}

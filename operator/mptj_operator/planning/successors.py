@@ -42,10 +42,14 @@ def replace_straggler(draft: Draft) -> None:
     option = replicas.current_option(draft)
     obstacle = _obstacle(draft, pace, option)
     lack = option and not obstacle and _lack_of_successor(draft, straggler, option)
-    if lack and _may_go_first(draft, straggler, pace):
-        if pace:
-            draft.retire(*replicas.spares(draft))
-            _stop(draft, straggler)
+    may_go_first = lack and _may_go_first(draft, straggler, pace)
+    if may_go_first and pace:
+        draft.retire(*replicas.spares(draft))
+        _stop(draft, straggler)
+    elif may_go_first and any(
+        m.uid not in draft.seen.contacts for m in draft.status.current.members
+    ):
+        return  # An operator that has just started asks everyone once.
     elif why := obstacle or lack:
         _withdraw(draft, straggler)
         _tell(draft, straggler, why)
@@ -79,17 +83,9 @@ def _may_go_first(draft: Draft, straggler: Straggler, pace: WorkerPace | None) -
     if straggler.successor is None or straggler.successor != draft.status.outsider:
         return False
     pod = draft.wanted_pods()[straggler.successor]
-    lacks_quota = pod is None or (pod.gated and not pod.deleting) or _is_misadmitted(draft, pod)
+    lacks_quota = pod is None or (pod.gated and not pod.deleting) or outsiders.is_misadmitted(draft)
     has_node = stragglers.has_spare_node(draft, draft.status.current.members)
     return lacks_quota and has_node and _pays(draft, pace, _POD_START_SECONDS)
-
-
-def _is_misadmitted(draft: Draft, pod: Pod) -> bool:
-    """Kueue tests a selector only by a flavor's own labels, so it may choose one with others."""
-    assert draft.status.current
-    straggler = draft.status.current.straggler
-    like = straggler and pod.serial == draft.status.outsider and draft.seen.pods[straggler.worker]
-    return bool(like and not pod.gated and pod.node_selector != like.node_selector)
 
 
 def _replacements_left(draft: Draft) -> int:
@@ -151,7 +147,7 @@ def _failure(draft: Draft, straggler: Straggler, option: Option) -> str:
     pod = wanted.get(straggler.successor)
     if straggler.successor not in wanted or (pod and _is_lost(draft, pod)):
         return "failed or was taken away."
-    if pod and _is_misadmitted(draft, pod):
+    if outsiders.is_misadmitted(draft):
         return "was admitted to another flavor. Make room in the job's own for one more worker."
     if pod and _is_warm(pod):
         return ""

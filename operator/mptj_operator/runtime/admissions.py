@@ -43,14 +43,14 @@ class Admissions:
                 body = await self._effects.read_group(job.key.namespace, scheduler, name)
         except ApiError as error:
             log.warning("Can't ask why the job is queued: %s", error, extra={"job": job.key})
-            admission = admission if group == name else None
+            # A successor's wait has a limit, and must not end for one lost answer.
+            admission = admission if alone and group == name else None
         else:
             admission = scheduler.admission(body) if body else None
             admission = admission and admission._replace(group=name)
         is_awaited = placement.short_since or placement.asking or placement.outsider is not None
-        is_urgent = is_awaited or (
-            group != name and not admission
-        )  # It may not have been made yet.
+        # A first question may come before the group exists.
+        is_urgent = is_awaited or (group != name and not admission)
         share = 0 if is_urgent else len(self._cache.rivals) / READS_A_SECOND
         due = time.monotonic() + max(self._config.timing.progress, share)
         self._answers[job.key] = name, due, admission

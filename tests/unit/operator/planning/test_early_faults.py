@@ -7,14 +7,18 @@ from mptj_api.protocol import Assignment, Ending, Report
 from mptj_api.reasons import Reason
 from mptj_api.status import Phase
 from mptj_operator.planning.successors import REST_SECONDS
-from mptj_operator.state.pod import Exit
+from mptj_operator.state.pod import Exit, Explanation
 from tests.unit.operator.planning.test_stragglers import awaiting_a_successor, nodes_of
 from tests.unit.operator.world import World, make_config, make_job, training
 
 
-def fail_early(world, worker, reason=Reason.WRONG_RESULT):
+def fail(world, worker, reason=Reason.WRONG_RESULT):
     ending = Ending(round=0, reason=reason, message="It got 3 values wrong.", time=world.time)
     worker.set(running=False, phase="Failed", exit=Exit(1, report=Report(ending=ending)))
+
+
+def fail_early(world, *arguments):
+    fail(world, *arguments)
     return world.settle()
 
 
@@ -59,6 +63,17 @@ def test_each_of_the_pods_that_were_made_together_is_told_of():
         fail_early(world, worker)
     first, second = (each.message for each in world.events if each.reason == "WorkerFailed")
     assert ("on n1): It got 3" in first, "on n2): It got 3" in second) == (True, True)
+
+
+def test_an_eviction_beside_a_fault_on_the_same_node_changes_nothing():
+    world = training(1, workers=3, minWorkers=1)
+    world.pulling = True
+    world.add_nodes(2).settle()
+    _, first, second = world.present()
+    second.set(node="n1", disruption=Explanation("PreemptionByScheduler"))
+    fail(world, second)
+    fail_early(world, first)
+    assert bans(world) == [("n1", "WrongResult", 3600)]
 
 
 def test_the_next_successor_stays_off_the_node():

@@ -8,6 +8,7 @@ import pytest
 from mptj_api.ledger import Ban
 from mptj_api.reasons import Reason
 from mptj_api.status import Phase
+from mptj_operator.planning.outsiders import JOIN_SECONDS
 from mptj_operator.resources.schedulers.kueue import GROUP_NAME_LABEL
 from mptj_operator.state.actions import DeleteGroup, PatchPod
 from mptj_operator.state.observation import Admission, BadNode, Rival
@@ -173,19 +174,45 @@ def test_a_new_operator_hears_the_workers_before_it_decides_to_go_first():
 
 
 def test_a_successor_joins_though_an_older_operator_has_written_the_status():
-    world, slow, _ = handed_over()
-    status = world.status
+    world, slow, successor = handed_over()
+    status = world.train()
     world.job = replace(world.job, status=status.but(placement=status.placement.but(outsider=None)))
     world.kill(slow)
+    world.now += timedelta(hours=1)
+    assert (world.train().round, successor.pod.deleting, bool(joins(world))) == (2, False, True)
+
+
+def test_a_successor_that_cannot_join_stays_while_storage_is_away():
+    world, slow, successor = handed_over()
+    world.kill(slow)
     world.train()
-    assert joins(world)
+    world.run.storage_away_since = world.time
+    world.train()
+    world.wait(2 * JOIN_SECONDS)
+    assert (world.settle().current.cause, successor.pod.deleting) == (None, False)
+
+
+def test_a_successor_of_another_flavor_stands_in_for_nobody():
+    world, successor = queued_successor()
+    world.kill(world.members()[1])
+    world.reconcile()
+    successor.set(gated=False, node_selector={"spot": "true"}, node="n2", placed_at=world.now)
+    world.tend(successor)
+    world.train()
+    assert (successor.pod.gone, joins(world)) == (True, [])
+
+
+def test_no_successor_is_kept_queued_for_workers_that_do_not_answer():
+    world, successor = queued_successor()
+    world.partitioned = True
+    assert world.seconds_until(lambda: successor.pod.gone) == world.config.timing.placement
 
 
 def test_a_successor_that_cannot_join_is_replaced_with_no_step_lost():
     world, slow, successor = handed_over()
     world.kill(slow)
     group = world.train().placement.group
-    assert 300 < world.seconds_until(lambda: successor.pod.deleting) < 1800
+    assert world.seconds_until(lambda: successor.pod.deleting) == pytest.approx(JOIN_SECONDS, abs=1)
     assert "could not join its group" in told(world)[-1]
     status = world.train()
     assert (status.rounds[-1].steps_lost, status.recovery.failures) == (0, 0)
