@@ -8,7 +8,7 @@ GPU_MINUTES ?= 8
 GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
 .PHONY: install demo test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
-.PHONY: test-clusters test-ranks gpu gpu-tests gpu-table gpu-wheels
+.PHONY: test-clusters test-kubernetes test-ranks gpu gpu-tests gpu-table gpu-wheels
 
 install: .venv/.installed
 
@@ -46,8 +46,11 @@ null-gpu: install
 test: install
 	$(MAKE) --jobs 2 --keep-going test-clusters test-ranks
 
-test-clusters: images
-	$(BIN)/pytest --quiet $(CLUSTER_TIERS); status=$$?; $(MAKE) test-null-gpu && exit $$status
+test-clusters:
+	$(MAKE) --jobs 1 --keep-going test-kubernetes test-null-gpu
+
+test-kubernetes: images
+	$(BIN)/pytest --quiet $(CLUSTER_TIERS)
 
 test-ranks: lint
 	$(BIN)/pytest --quiet $(addprefix --ignore=,$(CLUSTER_TIERS))
