@@ -46,10 +46,8 @@ def replace_straggler(draft: Draft) -> None:
     if may_go_first and pace:
         draft.retire(*replicas.spares(draft))
         _stop(draft, straggler)
-    elif may_go_first and any(
-        m.uid not in draft.seen.contacts for m in draft.status.current.members
-    ):
-        return  # An operator that has just started asks everyone once.
+    elif may_go_first and _wait_for_reports(draft):
+        return
     elif why := obstacle or lack:
         _withdraw(draft, straggler)
         _tell(draft, straggler, why)
@@ -86,6 +84,17 @@ def _may_go_first(draft: Draft, straggler: Straggler, pace: WorkerPace | None) -
     lacks_quota = pod is None or (pod.gated and not pod.deleting) or outsiders.is_misadmitted(draft)
     has_node = stragglers.has_spare_node(draft, draft.status.current.members)
     return lacks_quota and has_node and _pays(draft, pace, _POD_START_SECONDS)
+
+
+def _wait_for_reports(draft: Draft) -> bool:
+    """Whether to: an operator that has just started has none, and a poll may fail now and then."""
+    assert draft.status.current
+    contacts = [draft.seen.contacts.get(member.uid) for member in draft.status.current.members]
+    failing = [each.failing_since for each in contacts if each and each.failing_since]
+    if not failing:
+        return None in contacts
+    draft.wake_at(until := after(min(failing), draft.config.timing.placement))
+    return not draft.has_come(until)
 
 
 def _replacements_left(draft: Draft) -> int:

@@ -202,6 +202,16 @@ def test_a_successor_of_another_flavor_stands_in_for_nobody():
     assert (successor.pod.gone, joins(world)) == (True, [])
 
 
+def test_a_poll_that_fails_just_then_does_not_put_off_going_first():
+    world, _ = queued_successor()
+    world.wait(world.config.timing.placement - 1)
+    world.partitioned = True
+    world.settle()
+    world.wait(2)
+    world.partitioned = False
+    assert world.settle().current.stop
+
+
 def test_no_successor_is_kept_queued_for_workers_that_do_not_answer():
     world, successor = queued_successor()
     world.partitioned = True
