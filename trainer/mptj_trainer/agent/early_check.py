@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.02
 _NO_ROUND = 0
 
 
-class Finding(NamedTuple):
+class EarlyFinding(NamedTuple):
     """With neither, the check is left to the first round, which can report any error."""
 
     seconds: float | None = None
@@ -28,7 +28,7 @@ class Finding(NamedTuple):
     fault: Ending | None = None
 
 
-async def run(assignment: Assignment, is_wanted: Callable[[], bool]) -> Finding:
+async def run(assignment: Assignment, is_wanted: Callable[[], bool]) -> EarlyFinding:
     """Unless there is a fault, it returns only once the devices are free again."""
     spec = assignment.job_spec()
     patience = spec.recovery.preflight_timeout_seconds
@@ -52,12 +52,12 @@ async def run(assignment: Assignment, is_wanted: Callable[[], bool]) -> Finding:
                     f"On device {min(left)}, a product did not end in {patience} s "
                     f"(recovery.stallTimeoutSeconds). {HARDWARE_CURE}"
                 )
-                return Finding(fault=ending_for(GpuFaultError(message), _NO_ROUND))
+                return EarlyFinding(fault=ending_for(GpuFaultError(message), _NO_ROUND))
             await asyncio.sleep(_POLL_SECONDS)
         known = [seconds for seconds in figures if seconds is not None]
         if len(known) == spec.gpus_per_worker:
-            return Finding(max(known))
-    return Finding()
+            return EarlyFinding(max(known))
+    return EarlyFinding()
 
 
 def _start(assignment: Assignment, index: int) -> tuple[BaseProcess, Connection]:
@@ -68,21 +68,21 @@ def _start(assignment: Assignment, index: int) -> tuple[BaseProcess, Connection]
     return process, ours
 
 
-def _read(answer: Connection) -> Finding:
+def _read(answer: Connection) -> EarlyFinding:
     with suppress(EOFError):
-        found: Finding = answer.recv()
+        found: EarlyFinding = answer.recv()
         return found
-    return Finding()
+    return EarlyFinding()
 
 
 def multiply(assignment: Assignment, index: int, answer: Connection) -> None:
     """A device's process. Only here is torch imported, which the fork server has done."""
     try:
         measuring = import_module("mptj_trainer.training.preflight.measuring")
-        answer.send(Finding(measuring.alone(assignment, index)))
+        answer.send(EarlyFinding(measuring.alone(assignment, index)))
     except Exception as error:
         ending = ending_for(error, _NO_ROUND)
         # The image, or the fork, may be behind the rest.
         if ending.reason in NODE_FAULTS and not (ending.suspects or OLD_DRIVER in ending.message):
-            answer.send(Finding(fault=ending))
+            answer.send(EarlyFinding(fault=ending))
     os._exit(0)

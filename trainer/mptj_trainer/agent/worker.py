@@ -68,7 +68,7 @@ class Worker:
         """Old ranks would not die, so no further round can run here."""
         return self._supervisor is not None and self._supervisor.left_ranks_behind
 
-    async def check_devices(self, is_wanted: Callable[[], bool]) -> early_check.Finding:
+    async def check_devices(self, is_wanted: Callable[[], bool]) -> early_check.EarlyFinding:
         """Before any round. If one is faulty, the report has an ending, and none may follow."""
         found = await early_check.run(self._assignment, is_wanted)
         self._early_seconds, self.report = found.seconds, self.report.but(ending=found.fault)
