@@ -138,7 +138,9 @@ def test_a_sidecar_that_outlives_the_trainer_holds_up_nothing(tenant):
 def test_nothing_reruns_when_a_finished_jobs_pods_and_nodes_go(tenant, harness):
     tenant.nodes(1)
     job = tenant.submit(training={"steps": 1})
-    finished = job.reaches(Phase.SUCCEEDED)
+    job.reaches(Phase.SUCCEEDED)
+    # A report may tell of the end before the pod does, whose GPU is counted until then.
+    finished = job.until("its GPU to be free", lambda status: not status.usage.gpus)
     tenant.kubectl("delete", "pods,nodes", "--all")
     job.edit(workers=2)
     after = job.until("the edit to be seen", lambda status: status.observed_generation == 2)
