@@ -26,8 +26,7 @@ def is_misadmitted(draft: Draft) -> bool:
     pod = _pod(draft)
     if not pod or pod.gated or pod.gang_scheduler:
         return False
-    group = (p for p in draft.seen.pods.values() if p.gang_scheduler and p.group == pod.group)
-    return all(each.node_selector != pod.node_selector for each in group)
+    return all(each.node_selector != pod.node_selector for each in queueing.group_pods(draft))
 
 
 def take_in(draft: Draft) -> None:

@@ -8,7 +8,7 @@ from mptj_operator.state.actions import DeletePod
 from mptj_operator.state.pod import Explanation, Pod
 
 
-def _group(draft: Draft) -> list[Pod]:
+def group_pods(draft: Draft) -> list[Pod]:
     """Less a successor that queues alone."""
     placement = draft.status.placement
     own = (placement.gang_scheduler, placement.group) if placement else None
@@ -20,7 +20,7 @@ def is_broken(draft: Draft) -> bool:
     assert draft.status.placement
     scheduler = schedulers.named(draft.status.placement.gang_scheduler)
     over = draft.admission is not None and draft.admission.over
-    return over or not all(map(scheduler.group_survives_without, _group(draft)))
+    return over or not all(map(scheduler.group_survives_without, group_pods(draft)))
 
 
 def adopt(draft: Draft) -> None:
@@ -28,7 +28,7 @@ def adopt(draft: Draft) -> None:
     placement = draft.status.placement
     assert placement
     pool = draft.config.pool(placement.pool)
-    role = next(filter(None, (pod.role for pod in _group(draft))), None)
+    role = next(filter(None, (pod.role for pod in group_pods(draft))), None)
     if not (pool and role):
         return
     made_from = draft.spec, draft.status, draft.config, pool
@@ -40,12 +40,12 @@ def is_held(draft: Draft) -> bool:
     """Whether the group is deactivated, and still has a pod to keep it in being."""
     placement = draft.status.placement
     is_stopped = placement is not None and placement.deactivated is not None
-    return is_stopped and not all(pod.gone for pod in _group(draft))
+    return is_stopped and not all(pod.gone for pod in group_pods(draft))
 
 
 def join_default_queue(draft: Draft) -> bool:
     """If the scheduler has put the pods in a queue one by one, begin again there as a gang."""
-    queue = next((pod.queued_alone for pod in _group(draft) if pod.queued_alone), None)
+    queue = next((pod.queued_alone for pod in group_pods(draft) if pod.queued_alone), None)
     can = schedulers.named(draft.config.gang_scheduler).admits
     if not (queue and can) or queue_of(draft.spec, draft.config):
         return False
@@ -74,7 +74,7 @@ def _deactivation(draft: Draft, known: str | None) -> Explanation | None:
     """The stopped pods tell of it first, and the group once their replacements wait."""
     if draft.admission:
         return draft.admission.stop
-    group = _group(draft)
+    group = group_pods(draft)
     if told := next(filter(None, (pod.deactivation for pod in group)), None):
         return told
     admitted = any(not (pod.gated or pod.dead or pod.deleting) for pod in group)
@@ -101,7 +101,7 @@ def predecessors(draft: Draft) -> list[Pod]:
     placement = draft.status.placement
     assert placement
     scheduler = schedulers.named(placement.gang_scheduler)
-    retired = (pod for pod in _group(draft) if pod.serial not in placement.serials)
+    retired = (pod for pod in group_pods(draft) if pod.serial not in placement.serials)
     return [pod for pod in retired if scheduler.holds_a_place(pod)]
 
 

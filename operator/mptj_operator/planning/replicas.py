@@ -88,7 +88,8 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
         dead = [pod for pod in dead if _outcome(draft, pod).ending.reason not in counted]
         if not dead:
             return
-    decision = verdict.decide(draft, [_outcome(draft, pod) for pod in dead])
+    outcomes = [_outcome(draft, pod) for pod in dead]
+    decision = verdict.decide(draft, outcomes)
     told = None
     if all(pod.serial < status.counted_serial for pod in dead):
         draft.update(recovery=status.recovery.but(faulty_nodes=decision.ledger.faulty_nodes))
@@ -99,7 +100,7 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
         _tell_of_failure(draft, decision.cause, decision.response)
         draft.update(counted_serial=status.next_serial)
         verdict.carry_out(draft, decision)
-    early = (_outcome(draft, pod) for pod in dead if members.early_fault(pod))
+    early = (each for each, pod in zip(outcomes, dead, strict=True) if members.early_fault(pod))
     faults = [each for each in early if each.ending.reason in NODE_FAULTS]
     for fault in (each for each in faults if each.worker != told):
         _tell_of_failure(draft, fault, "The job leaves that node.")

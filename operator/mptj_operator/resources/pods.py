@@ -104,11 +104,12 @@ def build(
         "metadata": {"labels": {}, "annotations": _DO_NOT_DISRUPT},
         "spec": _pod_spec(job, status, config, pool) | {"affinity": where},
     }
-    marks = schedulers.pod_marks(job.spec, config, placement)
     if alone_like:
         scheduler = schedulers.named(placement.gang_scheduler)
         marks = scheduler.lone_pod_marks(job.spec, config, placement)
         marks["spec"] = {"nodeSelector": dict(alone_like.node_selector)}
+    else:
+        marks = schedulers.pod_marks(job.spec, config, placement)
     for layer in (
         pool.pod_template,
         {"spec": {"containers": [_users_container(job.spec)]}},
