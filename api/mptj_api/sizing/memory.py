@@ -92,7 +92,8 @@ class Deployment:
     ) -> Footprint:
         """With the first so many blocks, or all, recomputed at that level."""
         blocks = self.shape.layers if blocks is None else blocks
-        passes = math.ceil(self.rows_per_rank / rows)
+        # Unpacked rows of unlike lengths may each have a pass of their own.
+        passes = math.ceil(self.rows_per_rank / (rows if self.spec.data.packing else 1))
         return self._rank.footprint(rows, checkpointing, blocks, passes=passes)
 
     def choose(self, remedies: Remedies | None = None) -> Choice:

@@ -79,7 +79,8 @@ class ModuleRanges:
             if name and not (compiled and module in inner)
         ]
         self._seen: list[tuple[int, int, int, Tensor]] = []
-        self._rows = self._passes = 0
+        """A module, a side, the first row of a pass, and the largest value in each of its rows."""
+        self._first_row = self._rows = 0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -91,13 +92,13 @@ class ModuleRanges:
 
     def table(self, real_rows: int) -> Tensor:
         """Modules by output and gradient by the largest, the usual and the order of running."""
-        peaks = torch.zeros(len(self._modules), 2, self._passes, self._rows)
+        peaks = torch.zeros(len(self._modules), 2, self._first_row + self._rows)
         order = torch.full(peaks.shape[:2], math.inf)
-        found = torch.stack([each[3] for each in self._seen]).cpu().nan_to_num(math.inf, math.inf)
-        for turn, (index, side, number, _) in reversed(list(enumerate(self._seen))):
-            peaks[index, side, number] = peaks[index, side, number].maximum(found[turn])
+        parts = [each[3] for each in self._seen]
+        found = torch.cat(parts).cpu().nan_to_num(math.inf, math.inf).split([*map(len, parts)])
+        for turn, (index, side, first, _) in reversed(list(enumerate(self._seen))):
+            peaks[index, side, first : first + len(found[turn])].clamp_(min=found[turn])
             order[index, side] = turn
-        peaks = peaks.flatten(2)
         if not real_rows:
             return torch.stack([peaks.amax(2), torch.full_like(order, math.nan), order], 2)
         return torch.stack([peaks.amax(2), peaks[..., :real_rows].median(2).values, order], 2)
@@ -116,7 +117,7 @@ class ModuleRanges:
         return Excess(name, bool(side), float(largest[at]), float(usual[at]))
 
     def _begin_pass(self, _objective: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self._rows, self._passes = len(args[0]), self._passes + 1
+        self._first_row, self._rows = self._first_row + self._rows, len(args[0])
 
     def _look(self, index: int, _module: nn.Module, _inputs: Any, output: Any) -> None:
         if (tensor := _first_tensor(output)) is not None:
@@ -125,4 +126,4 @@ class ModuleRanges:
                 tensor.register_hook(partial(self._note, index, 1))
 
     def _note(self, index: int, side: int, tensor: Tensor) -> None:
-        self._seen.append((index, side, self._passes - 1, _norms(tensor, self._rows, math.inf)))
+        self._seen.append((index, side, self._first_row, _norms(tensor, self._rows, math.inf)))

@@ -94,10 +94,19 @@ class World:
 
     def begin_adding(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
         """Like `add_up`, in the background. The result is a call that waits for the sums."""
-        if self.size == 1:
+        return self._begin_reducing(numbers, dist.ReduceOp.SUM)
+
+    def begin_largest(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
+        """Like `largest`, in the background."""
+        return self._begin_reducing(numbers, dist.ReduceOp.MAX)
+
+    def _begin_reducing(
+        self, numbers: Sequence[int], op: dist.ReduceOp.RedOpType
+    ) -> Callable[[], list[int]]:
+        if self.size == 1 or not numbers:
             return lambda: list(numbers)
         totals = torch.tensor(numbers, dtype=torch.int64)
-        work = dist.all_reduce(totals, async_op=True)
+        work = dist.all_reduce(totals, op, async_op=True)
 
         def wait() -> list[int]:
             work.wait()
@@ -107,10 +116,7 @@ class World:
 
     def largest(self, numbers: Sequence[int]) -> list[int]:
         """Like `add_up`, but the largest of each."""
-        found = torch.tensor(numbers, dtype=torch.int64)
-        if self.size > 1:
-            dist.all_reduce(found, dist.ReduceOp.MAX)
-        return found.tolist()
+        return self.begin_largest(numbers)()
 
     def confirm(self) -> None:
         """Return only if all that every rank has computed so far is sound, and may be committed.

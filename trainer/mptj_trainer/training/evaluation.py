@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from mptj_api.protocol import MAX_NAMED_LOSSES, Activity, Progress
 from mptj_trainer.ranks.world import World
+from mptj_trainer.training.buckets import Plan
 from mptj_trainer.training.feed import Feed, Share
 from mptj_trainer.training.step import Stepper
 
@@ -33,15 +34,16 @@ def evaluate(
     feeds: Mapping[str, Feed],
     stepper: Stepper,
     world: World,
-    count_targets: Callable[[Share], int],
+    agree_on: Callable[[Share], tuple[int, Plan]],
 ) -> Evaluation:
-    """Call it within `ShardedModel.evaluating`. `count_targets` adds up those of all ranks."""
+    """Call it within `ShardedModel.evaluating`. `agree_on` gives all ranks' targets and plan."""
     totals = torch.zeros(len(feeds), dtype=torch.float64, device=world.device)
     counts = dict.fromkeys(feeds, 0)
     for total, (name, feed) in zip(totals, feeds.items(), strict=True):
         for share in feed.all_rows():
-            counts[name] += count_targets(share)
-            total.add_(stepper.loss_sum(share))
+            targets, plan = agree_on(share)
+            counts[name] += targets
+            total.add_(stepper.loss_sum(share.cut_to(plan)))
             world.channel.begin(Activity.EVALUATING)
     dist.all_reduce(totals)
     sums = dict(zip(feeds, totals.tolist(), strict=True))

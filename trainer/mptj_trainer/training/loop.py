@@ -18,12 +18,14 @@ from mptj_trainer.data import Corpus
 from mptj_trainer.model.attention import fastest_kernels
 from mptj_trainer.model.numerics import Numerics
 from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.model.source.rope import rescales_with_length
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, RunState
 from mptj_trainer.output.checkpoints.checkpointer import Checkpointer
 from mptj_trainer.ranks.faults import DivergedError
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.training.best import Best
+from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, PassShape, Plan
 from mptj_trainer.training.evaluation import Evaluation, evaluate
 from mptj_trainer.training.feed import Feed, Share
 from mptj_trainer.training.layer_watch import LayerWatch
@@ -79,6 +81,17 @@ class _Agreed:
     long_steps: bool
     suspect: bool
     """An unread step is withheld, and so would this one be."""
+    plan: Plan
+
+
+def _buckets(parts: Parts) -> Buckets:
+    """No buckets if rows are packed full, or if a shorter pass would give other results."""
+    data, training = parts.spec.data, parts.spec.training
+    if data.packing or rescales_with_length(parts.sharded.model.config, data.sequence_length):
+        return NO_BUCKETS
+    full = PassShape(parts.setup.micro_batch_size, data.sequence_length)
+    share_rows = math.ceil(training.global_batch_size / parts.world.size)
+    return Buckets.within(full, share_rows, training.micro_batch_size)
 
 
 def _replayer(parts: Parts, feed: Feed) -> Replayer | None:
@@ -104,6 +117,7 @@ class Loop:
         """The round has stopped at a snapshot, and no checkpoint."""
         self._parts, self._world, self._training = parts, parts.world, parts.spec.training
         self._total = parts.setup.total_steps
+        self._buckets = _buckets(parts)
         self._feed = Feed(parts.corpus.train, parts.world, parts.setup.micro_batch_size)
         self._replayer = _replayer(parts, self._feed)
         self._steps = StepQueue(
@@ -245,8 +259,8 @@ class Loop:
         ahead = None if agreed.long_steps else self._next_share
         self._proposal = self._propose(ahead) if ahead else None
         began = time.monotonic()
-        order = StepOrder(step, share.batch, agreed.targets, agreed.tokens, logged)
-        self._steps.take(order, share, self.state)
+        order = StepOrder(step, share.batch, agreed.targets, agreed.tokens, logged, agreed.plan)
+        self._steps.take(order, share.cut_to(agreed.plan), self.state)
         world.channel.send(worked=True, step=step)
         adapts = self.state.numerics.adapts(parts.spec.precision.loss_scale)
         if logged or adapts or len(self._steps) >= _MAX_UNREAD_STEPS:
@@ -271,14 +285,17 @@ class Loop:
             self._steps.holds_a_suspect,
         )
         counts = share.target_count, share.token_count
-        return self._world.begin_adding((*counts, *votes, *self._schedule.proposal()))
+        sums = self._world.begin_adding((*counts, *votes, *self._schedule.proposal()))
+        demand = self._world.begin_largest(self._buckets.demand(share.lengths))
+        return lambda: sums() + demand()
 
     def _agree(self, proposal: Callable[[], list[int]]) -> _Agreed:
-        targets, tokens, long_steps, stop, suspect, overdue, *from_lead = proposal()
-        self._schedule.unsaved_from, self._schedule.every_steps = from_lead
+        targets, tokens, long_steps, stop, suspect, overdue, *rest = proposal()
+        self._schedule.unsaved_from, self._schedule.every_steps, *demand = rest
         if stop:
             raise StopAgreed
-        return _Agreed(targets, tokens, bool(overdue), bool(long_steps), bool(suspect))
+        plan = self._buckets.plan(demand)
+        return _Agreed(targets, tokens, bool(overdue), bool(long_steps), bool(suspect), plan)
 
     def _after_first_step(self) -> None:
         """Warming up and compiling are start-up, and no measure of speed."""
@@ -377,19 +394,21 @@ class Loop:
 
     def _evaluate(self) -> Evaluation:
         parts, world, micro = self._parts, self._world, self._parts.setup.micro_batch_size
-        feeds = {name: Feed(rows, world, micro) for name, rows in parts.corpus.evals.items()}
+        evals = parts.corpus.evals.items()
+        feeds = {name: Feed(rows, world, micro, self._buckets) for name, rows in evals}
         compiles = parts.compiled and not self._has_evaluated
         world.channel.begin(Activity.COMPILING if compiles else Activity.EVALUATING)
         world.channel.send(warming_up=not self._has_evaluated)
         with parts.sharded.evaluating():
-            evaluation = evaluate(self.state.step, feeds, parts.stepper, world, self._count_targets)
+            evaluation = evaluate(self.state.step, feeds, parts.stepper, world, self._agree_on)
         self._has_evaluated = True
         world.channel.send(warming_up=not self._has_stepped)
         world.channel.begin(Activity.TRAINING)
         return evaluation
 
-    def _count_targets(self, share: Share) -> int:
-        return self._agree(self._propose(share)).targets
+    def _agree_on(self, share: Share) -> tuple[int, Plan]:
+        agreed = self._agree(self._propose(share))
+        return agreed.targets, agreed.plan
 
     def _save_if_best(self) -> None:
         """This can't be put off while storage is away: the next step changes the weights."""

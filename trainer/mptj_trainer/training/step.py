@@ -115,7 +115,8 @@ class Stepper:
         # Over the whole world and not the shards alone, so that replicas can't decide apart.
         if world.size > 1:
             dist.all_reduce(sums)
-        return StepResult(sums, targets, tokens, scale, share.token_count, torch.cat(rows))
+        by_row = share.in_row_order(torch.cat(rows))
+        return StepResult(sums, targets, tokens, scale, share.workload, by_row)
 
     def update(self, result: StepResult, rate: float, withhold: Tensor | bool) -> None:
         """Apply the gradients if they are finite and not withheld, and let go of them."""

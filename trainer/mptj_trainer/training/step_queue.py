@@ -19,6 +19,7 @@ from mptj_trainer.model.weights import seed_from
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.ranks.faults import DivergedError
 from mptj_trainer.ranks.world import World
+from mptj_trainer.training.buckets import Plan
 from mptj_trainer.training.feed import Share
 from mptj_trainer.training.layer_watch import LayerWatch
 from mptj_trainer.training.measurements import ComputeTimer, Speedometer
@@ -41,6 +42,7 @@ class StepOrder:
     tokens: int
     """Of the global batch, like `targets`."""
     logged: bool
+    plan: Plan
 
 
 @dataclass(frozen=True)
@@ -214,7 +216,7 @@ class StepQueue:
 
     def _share(self, order: StepOrder) -> Share:
         assert self._replayer
-        return self._replayer.feed.share(order.batch, self._world.rank)
+        return self._replayer.feed.share(order.batch, self._world.rank).cut_to(order.plan)
 
     def _rate(self, order: StepOrder) -> float:
         return learning_rate(self._spec.training, order.step, self._total)

@@ -1,4 +1,4 @@
-"""Rotary settings by the keys of transformers 4, which version 5 folds into `rope_parameters`."""
+"""Rotary settings: whether they depend on a row's length, and their keys in transformers 4."""
 
 import copy
 import inspect
@@ -16,8 +16,25 @@ _MARK = 0.75
 """A value that any of the keys may have, to see where it ends up."""
 
 
+def rescales_with_length(config: PretrainedConfig, length: int) -> bool:
+    """Whether a pass of this length gets other rotary frequencies than a short one does."""
+    text = config.get_text_config()
+    parameters = getattr(text, "rope_parameters", None) or {}
+    by_layer_type = [each for each in parameters.values() if isinstance(each, dict)]
+
+    def steady_up_to(rope: dict[str, Any]) -> int:
+        if (kind := rope.get("rope_type") or "") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+        return int(text.max_position_embeddings) if "dynamic" in kind else length
+
+    return any(length > steady_up_to(rope) for rope in by_layer_type or [parameters])
+
+
 def old_rope_keys(config: PretrainedConfig) -> dict[str, Any]:
-    """Empty if the model has no rotary positions, or if the old keys can't describe them."""
+    """The keys that version 5 folds into `rope_parameters`.
+
+    Empty if the model has no rotary positions, or if the old keys can't describe them.
+    """
     if not (parameters := getattr(config, "rope_parameters", None)):
         return {}
     main = parameters.get("full_attention") or parameters

@@ -125,7 +125,7 @@ class Replayer:
         """Shares stay whole, as FP8's scales span a pass."""
         world, ranges = self.world, ModuleRanges(self.sharded, compiled=self.compiled)
         owner = (world.rank + shift) % world.size
-        share = self.feed.share(withheld.share.batch, owner)
+        share = self.feed.share(withheld.share.batch, owner).cut_to(withheld.share.plan)
         theirs = {name: self._from_all(own.cpu())[owner] for name, own in withheld.buffers.items()}
         withheld.rewind(theirs, owner)
         with ranges.watching():

@@ -1,0 +1,85 @@
+"""Length buckets: the few shapes of pass in which unpacked rows are computed with little padding.
+
+A compiled model has a graph for each shape, so the shapes are fixed for a round. All ranks run the
+same passes: they wait for each other anyway, and so they also compile at the same time.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_LENGTHS = 8
+_TILE = 128
+"""The shortest length, and a divisor of the others. Attention kernels work in such tiles."""
+_PASS_TOKENS = 8192
+"""Enough to keep a GPU busy. In a larger pass, one long row would pad more short ones."""
+_PASS_OVERHEAD_TOKENS = 1024
+"""The cost of one more pass, which gathers the weights again, as a number of tokens."""
+
+
+class PassShape(NamedTuple):
+    rows: int
+    length: int
+
+
+Plan = tuple[PassShape, ...]
+"""A share's passes. Its rows fill them in order of length, the longest first."""
+
+
+@dataclass(frozen=True)
+class Buckets:
+    """The shapes that a pass may have, by rising length. With none, no pass is cut."""
+
+    shapes: tuple[PassShape, ...] = ()
+
+    @classmethod
+    def within(cls, full: PassShape, share_rows: int, max_rows: int | None = None) -> Self:
+        """Buckets whose passes have no more tokens than `full`, for which memory was planned.
+
+        `share_rows` is the most rows that a rank has in a step.
+        """
+        if full.length <= _TILE:
+            return cls()
+        tokens, shapes = min(full.rows * full.length, _PASS_TOKENS), {full}
+        for length in _lengths(full.length):
+            most = min(max(tokens // length, 1), max_rows or share_rows)
+            shapes.add(PassShape(math.ceil(share_rows / math.ceil(share_rows / most)), length))
+        return cls(tuple(sorted(shapes, key=lambda shape: (shape.length, shape.rows))))
+
+    def demand(self, row_lengths: NDArray[np.int64]) -> list[int]:
+        """For each shape, how many of the rows are too long for the shapes before it."""
+        shorter = [0, *(shape.length for shape in self.shapes)][:-1]
+        return [int((row_lengths > length).sum()) for length in shorter]
+
+    def plan(self, demand: Sequence[int]) -> Plan:
+        """The cheapest passes that meet a demand. The largest of all ranks' suits every rank."""
+        count = max(demand, default=0)
+        # From each row to the last: the least cost, and the first pass of that plan.
+        best: dict[int, tuple[int, PassShape]] = {}
+
+        def cost(row: int, shape: PassShape) -> int:
+            rest = best[row + shape.rows][0] if row + shape.rows < count else 0
+            return shape.rows * shape.length + _PASS_OVERHEAD_TOKENS + rest
+
+        for row in reversed(range(count)):
+            shortest = sum(row < rows for rows in demand) - 1
+            best[row] = min((cost(row, shape), shape) for shape in self.shapes[shortest:])
+        passes, row = [], 0
+        while row < count:
+            passes.append(best[row][1])
+            row += passes[-1].rows
+        return tuple(passes)
+
+
+NO_BUCKETS = Buckets()
+
+
+def _lengths(longest: int) -> set[int]:
+    """Lengths from one tile to `longest`, evenly spread on a logarithmic scale."""
+    ratio = longest / _TILE
+    gaps = min(math.ceil(math.log2(ratio)), MAX_LENGTHS - 1)
+    return {_TILE * round(ratio ** (gap / gaps)) for gap in range(gaps)} | {longest}
