@@ -3,9 +3,11 @@
 import os
 import pty
 import random
+import resource
 import signal
 import subprocess
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -93,12 +95,15 @@ def test_killed_at_any_moment_it_goes_on_to_the_same_history(tmp_path, undisturb
 def test_sigterm_saves_the_last_step_and_metrics_are_served_meanwhile(tmp_path):
     job, spec = long_job(tmp_path, training={"steps": 10**6}, output={})
     (port,) = free_ports(1)
-    with start("run", job, "--ranks", 2, "--metrics-port", port) as process:
+    few_files = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 1000))
+    with start("run", job, "--ranks", 2, "--metrics-port", port, preexec_fn=few_files) as process:
         read_until(process, "step 3/")
+        limits = {resource.prlimit(pid, resource.RLIMIT_NOFILE) for pid in descendants(process.pid)}
         text = loopback.get(f"http://127.0.0.1:{port}/metrics")
         process.terminate()
         said = process.stdout.read()
     assert process.returncode == 143
+    assert limits == {(1000, 1000)}
     assert checkpoint_steps(spec) == [len(history(spec))]
     assert f"Stopped at step {len(history(spec))}" in said
     families = text_string_to_metric_families(text if isinstance(text, str) else text.decode())

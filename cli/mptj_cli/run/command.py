@@ -20,7 +20,7 @@ from mptj_api.recovery import Decision
 from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_cli.run.display import Lines, audience_for
 from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent import fork_server, open_files
 from mptj_trainer.agent.lines import figures
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -95,6 +95,7 @@ def run(
     spec, name = spec.but(gpus_per_worker=ranks), manifest.metadata.name
     output = uris.redact(spec.output.uri.rstrip("/"))
     _set_environment(spec)
+    open_files.raise_limit()
     signals: list[int] = []
     if spec.script:
         fork_server.serve_a_script()

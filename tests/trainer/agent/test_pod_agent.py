@@ -318,3 +318,18 @@ def test_an_agent_that_is_told_to_terminate_during_its_imports_goes_at_once(
         Pod(tmp_path, new_spec(), fails_if_terminated=fails)
     command = [sys.executable, "-c", SIGNALLED_WHILE_IMPORTING, tmp_path]
     assert subprocess.run(command).returncode == code
+
+
+STARTING_THE_FORK_SERVER = """
+import multiprocessing.forkserver, os, resource, runpy
+def tell_limit():
+    print(resource.getrlimit(resource.RLIMIT_NOFILE)[0], flush=True)
+    os._exit(0)
+multiprocessing.forkserver.ensure_running = tell_limit
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1000))
+runpy.run_module("mptj_trainer.agent", run_name="__main__")
+"""
+
+
+def test_the_fork_server_may_open_as_many_files_as_the_hard_limit_allows():
+    assert subprocess.check_output([sys.executable, "-c", STARTING_THE_FORK_SERVER]) == b"1000\n"
