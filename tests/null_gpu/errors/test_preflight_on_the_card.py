@@ -1,17 +1,20 @@
 """The null GPU computes nothing, and answers every question with zero."""
 
 import asyncio
+import itertools
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mptj_api.protocol import Assignment
 from mptj_trainer.agent import early_check
+from mptj_trainer.training.preflight.measuring import FIRST_LOOK_SECONDS
 from tests.null_gpu.device import counters, null_gpu
 from tests.trainer.agent.test_early_check import multiply
 from tests.trainer.harness import column, play_round
-from tests.trainer.plants import around, plant, record, recorded
+from tests.trainer.plants import around, plant, record, recorded, set_attribute
 
 
 @pytest.mark.parametrize(("mode", "ranks"), [("bf16", 2), ("fp8", 1)])
@@ -38,6 +41,7 @@ def passing(folder):
         world.meet()
         raise RuntimeError("far enough")
 
+    FIRST_LOOK_SECONDS["cuda"] = 0
     around("torch:count_nonzero", lambda original, same: int(original(same)) + same.numel())
     around("torch:equal", lambda *_: True)
     around("torch:_scaled_mm", scaled_mm)
@@ -56,13 +60,47 @@ def test_a_card_that_passes_has_run_fp8_and_nccl_and_holds_no_memory(
     assert (all_reduces, fixed_segments, reserved, peak) == (1, 0, 0, 0)
 
 
+@plant
+def throttled_under_load():
+    """The card slows from 1 ms to 3 ms after 30 runs, or 0.3 s, on random factors."""
+    product = "mptj_trainer.training.preflight.product"
+    random_factors, hot_runs, clock = set(), [], itertools.count(step=0.01)
+
+    def randn(original, *args, **options):
+        values = original(*args, **options).bfloat16()  # So that the cast keeps the storage.
+        random_factors.update(factor.data_ptr() for factor in values)
+        return values
+
+    def gpu_seconds(original, work):
+        original(work)
+        if {factor.data_ptr() for factor in work.args[:2]} == random_factors:
+            hot_runs.append(work)
+        return 0.003 if len(hot_runs) > 30 else 0.001
+
+    around("torch:count_nonzero", lambda _original, same: same.numel())
+    around("torch:randn", randn)
+    around(f"{product}:_gpu_seconds", gpu_seconds)
+    set_attribute(f"{product}:time", SimpleNamespace(monotonic=clock.__next__, thread_time=float))()
+
+
+def assignment_on_gpus(spec):
+    fields = Assignment.spec_for_workers(spec)
+    return Assignment(name="a", namespace="b", uid="c", device="cuda", spec=fields)
+
+
+def test_the_figure_is_that_of_a_card_under_sustained_load(new_spec, monkeypatch):
+    assignment = assignment_on_gpus(new_spec(precision={"mode": "bf16"}))
+    planted = [null_gpu(), throttled_under_load()]
+    monkeypatch.setattr(early_check, "multiply", partial(multiply, planted))
+    assert asyncio.run(early_check.run(assignment, lambda: True)) == (0.003, None)
+
+
 @pytest.mark.parametrize(
     ("gpus", "reason", "words"),
     [(2, "WrongResult", "16,777,216 values wrong"), (1, "GpuFault", "needs 2 GPUs")],
 )
 def test_it_is_rejected_before_any_round_too(new_spec, monkeypatch, gpus, reason, words):
-    fields = Assignment.spec_for_workers(new_spec(precision={"mode": "bf16"}, gpusPerWorker=2))
-    assignment = Assignment(name="a", namespace="b", uid="c", device="cuda", spec=fields)
+    assignment = assignment_on_gpus(new_spec(precision={"mode": "bf16"}, gpusPerWorker=2))
     monkeypatch.setattr(early_check, "multiply", partial(multiply, [null_gpu(count=gpus)]))
     seconds, fault = asyncio.run(early_check.run(assignment, lambda: True))
     assert (seconds, fault.reason, words in fault.message) == (None, reason, True)

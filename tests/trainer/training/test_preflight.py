@@ -31,11 +31,11 @@ def products_take(seconds_by_rank, at_first=None):
     """Each rank's time. `at_first` is for the first look alone."""
     looks = [at_first or seconds_by_rank, seconds_by_rank]
 
-    def best_seconds(original, mode, device, _seconds, **_options):
+    def measure(original, mode, device, _seconds, **_options):
         original(mode, device, 0)
         return looks.pop(0)[rank()]
 
-    around(f"{PREFLIGHT}.product:best_seconds", best_seconds)
+    around(f"{PREFLIGHT}.product:measure", measure)
 
 
 @plant
@@ -44,7 +44,7 @@ def record_work(folder):
         return lambda original, *a, **k: record(folder, word) or original(*a, **k)
 
     around(f"{PREFLIGHT}.check:Preflight.__init__", noting("takes part"))
-    around(f"{PREFLIGHT}.product:best_seconds", noting("multiplies"))
+    around(f"{PREFLIGHT}.product:measure", noting("multiplies"))
 
 
 @plant

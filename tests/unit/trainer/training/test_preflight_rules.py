@@ -11,7 +11,7 @@ CPU = torch.device("cpu")
 @pytest.mark.parametrize("mode", ["fp32", "bf16", "fp16", "fp8"])
 def test_the_product_is_exact_and_draws_no_random_numbers(mode):
     before = torch.get_rng_state()
-    assert product.best_seconds(mode, CPU, 0) > 0
+    assert product.measure(mode, CPU, 0) > 0
     assert torch.equal(torch.get_rng_state(), before)
 
 
@@ -30,7 +30,7 @@ def test_a_later_product_that_writes_nothing_is_wrong(monkeypatch):
     kernels = iter([product._multiply, product._multiply, lambda *_: None])
     monkeypatch.setattr(product, "_multiply", lambda *args: next(kernels)(*args))
     with pytest.raises(WrongResultError, match="known bf16 product"):
-        product.best_seconds("bf16", CPU, 0)
+        product.measure("bf16", CPU, 0)
 
 
 @pytest.mark.parametrize(

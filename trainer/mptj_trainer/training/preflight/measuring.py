@@ -9,20 +9,19 @@ from mptj_trainer.ranks import world
 from mptj_trainer.ranks.faults import HARDWARE_CURE, WrongResultError
 from mptj_trainer.training.preflight import product
 
-FIRST_LOOK_SECONDS = {"cuda": 0.25, "cpu": 0.005}
+FIRST_LOOK_SECONDS = {"cuda": 1.5, "cpu": 0.005}
+"""A GPU needs a sustained load before its power and heat limits slow it."""
 
 
 def in_every_mode(spec: PrecisionSpec, device: torch.device, seconds: float) -> float:
     """A pod is checked once, so for all that the run may come to. The time is of its first mode."""
     precision.allow_tf32(spec.tf32)
     mode = precision.mode_for(spec, device)
-    best = product.best_seconds(
-        mode, device, seconds, rowwise=spec.fp8_settings.recipe == "rowwise"
-    )
+    figure = product.measure(mode, device, seconds, rowwise=spec.fp8_settings.recipe == "rowwise")
     others: set[Mode] = {compute_dtype(mode), spec.fallback_mode or mode}
     for other in sorted(others - {mode}):
-        product.best_seconds(other, device, 0)
-    return best
+        product.measure(other, device, 0)
+    return figure
 
 
 def alone(assignment: Assignment, index: int) -> float:

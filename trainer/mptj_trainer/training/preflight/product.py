@@ -1,9 +1,9 @@
-"""A matrix product whose answer is known, and how long a device takes over it."""
+"""The preflight's matrix products: one whose answer is known, and one that loads a GPU fully."""
 
-import math
 import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -21,29 +21,42 @@ _LARGEST = 15
 _TERMS = 17
 """So no sum, however it is split or ordered, passes 256, up to which BF16 holds them all."""
 _LEAST_RUNS = 3
-_QUEUED = 4
+_QUEUED = 16
+"""Products between two waits of the host, which leave a GPU idle."""
 
 
-def best_seconds(
-    mode: Mode, device: torch.device, seconds: float, *, rowwise: bool = False
-) -> float:
-    """Multiply for about so long, and give the shortest time. Each result must be exact."""
+def measure(mode: Mode, device: torch.device, seconds: float, *, rowwise: bool = False) -> float:
+    """Multiply for about `seconds`, and return the time of one product.
+
+    The known product is checked all along, and must be exact. A GPU is timed on dense random
+    factors in between, since the known ones are mostly zeros and draw too little power to throttle
+    it. Its figure is from the later runs, once it is hot. A CPU's is its best run.
+    """
     left, right, answer = _problem(mode, device)
     result = torch.empty_like(answer)
     shapes = ((len(result), 1), (1, len(result))) if rowwise else ((), ())
     scales = [torch.ones(shape, device=device) for shape in shapes]
-    best, runs, deadline = math.inf, 0, time.monotonic() + seconds
-    while runs < _LEAST_RUNS or time.monotonic() < deadline:
+    known = partial(_multiply, left, right, result, scales)
+    dense = None
+    if device.type == "cuda":
+        dense = partial(_multiply, *_dense_factors(left), result, scales)
+    times: list[float] = []
+    deadline = time.monotonic() + seconds
+    while len(times) < _LEAST_RUNS or time.monotonic() < deadline:
+        if dense:
+            times.append(_gpu_seconds(dense))
         result.zero_()
-        best = min(best, _timed(partial(_multiply, left, right, result, scales), device))
+        began = time.thread_time()  # It leaves out the time in which a busy host runs others.
+        known()
+        if not dense:
+            times.append(time.thread_time() - began)
         # Counting the wrong ones would pass a device that answers every question with zero.
         if wrong := answer.numel() - int(torch.count_nonzero(result == answer)):
             raise WrongResultError(
                 f"{_name(device)} got {wrong:,} of {answer.numel():,} values wrong, in a known "
                 f"{mode} product."
             )
-        runs += 1
-    return best
+    return median(times[len(times) // 2 :]) if dense else min(times)
 
 
 def _name(device: torch.device) -> str:
@@ -72,6 +85,12 @@ def _problem(mode: Mode, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     return factor(left, rows), factor(right, columns).T, answer
 
 
+def _dense_factors(like: Tensor) -> tuple[Tensor, Tensor]:
+    dice = torch.Generator(like.device).manual_seed(0)
+    left, right = torch.randn(2, *like.shape, generator=dice, device=like.device).to(like.dtype)
+    return left, right.T
+
+
 def _fp8_of(device: torch.device) -> torch.dtype:
     on_amd = device.type == "cuda" and torch.version.hip
     is_mi300 = on_amd and torch.cuda.get_device_capability(device) == (9, 4)
@@ -85,12 +104,8 @@ def _multiply(left: Tensor, right: Tensor, result: Tensor, scales: list[Tensor])
         torch._scaled_mm(left, right, scales[0], scales[1], out_dtype=result.dtype, out=result)
 
 
-def _timed(work: Callable[[], None], device: torch.device) -> float:
-    """By clocks that leave out the time for which a busy host runs something else."""
-    if device.type == "cpu":
-        began = time.thread_time()
-        work()
-        return time.thread_time() - began
+def _gpu_seconds(work: Callable[[], None]) -> float:
+    """The time of one call, by the GPU's own clock."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     work()  # The host queues the rest meanwhile, so its own speed does not count.
     start.record()
