@@ -80,6 +80,8 @@ RUN if [ -n "$TORCH_INDEX_URL" ]; then \
     fi
 RUN pip install --no-cache-dir --no-compile -c /requirements/constraints.txt -r /requirements/trainer.txt \
  && { python -m compileall -qq -j0 -x /tests/ /opt/venv/lib || true; }
+# GKE mounts the NVIDIA driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64
 USER 65532:65532
 ENTRYPOINT ["python", "-m", "mptj_trainer.agent"]
 COPY --from=package /package/opt/venv /opt/venv

@@ -34,6 +34,7 @@ def plant():
         with (HERE / f"rank-{name}.jsonl").open("a") as file:
             file.write("".join(json.dumps([number, row]) + "\n" for row in rows))
         (HERE / f"maps-{name}").write_text(Path("/proc/self/maps").read_text())
+        (HERE / "library-path").write_text(os.environ.get("LD_LIBRARY_PATH", ""))
 
     def with_gpu_figures(loop, *arguments):
         return progress(loop, *arguments).but(mfu=0.5, gpu_memory_peak_bytes=2**30)

@@ -35,6 +35,7 @@ def test_a_compiled_bf16_job_trains_to_an_exported_model(cluster):
     assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
     assert pod["spec"]["containers"][0]["image"] == cluster.images.trainer.name
 
+    assert (job.planted / "library-path").read_text() == "/usr/local/nvidia/lib64", "for GKE"
     (maps,) = job.planted.glob("maps-*")
     assert re.search(r"r-xp .* /tmp/inductor/\S+\.so", maps.read_text())
     (trace,) = (output / "profile").iterdir()

@@ -60,6 +60,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
       .major = attribute(cudaDevAttrComputeCapabilityMajor),
       .minor = attribute(cudaDevAttrComputeCapabilityMinor),
       .multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount),
+      .pciBusID = device,
       .warpSize = attribute(cudaDevAttrWarpSize),
       .maxThreadsPerBlock = attribute(cudaDevAttrMaxThreadsPerBlock),
       .maxThreadsPerMultiProcessor = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),

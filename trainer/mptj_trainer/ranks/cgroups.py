@@ -1,6 +1,7 @@
-"""What the container's cgroup, of version 1 or 2, says about its memory."""
+"""What the container's cgroup, of version 1 or 2, says about its memory and CPUs."""
 
 import os
+import sys
 from pathlib import Path
 
 _ROOT = Path("/sys/fs/cgroup")
@@ -38,3 +39,8 @@ def oom_kills() -> int:
     """How many of this container's processes the kernel has killed for their memory."""
     lines = _lines("memory.events", "memory/memory.oom_control")
     return sum(int(line.split()[1]) for line in lines if line.startswith("oom_kill "))
+
+
+def usable_cpus() -> int:
+    """How many CPUs this thread may run on."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -9,6 +9,7 @@ import sys
 from contextlib import suppress
 
 from mptj_trainer.agent import fork_server
+from mptj_trainer.ranks import cgroups
 
 # Ctrl-C in `mptj run` reaches this process too, and means "checkpoint first".
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -18,6 +19,8 @@ os.environ.setdefault("MPTJ_THREADS", os.environ.get("OMP_NUM_THREADS", ""))
 os.environ["OMP_NUM_THREADS"] = "1"
 # Nor does CUDA. This makes asking whether there is a GPU harmless.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Inductor would start up to 32 processes for each rank, whatever the pod's limits.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(4, cgroups.usable_cpus())))
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import _WorkerServer
 from mptj_api.protocol import Ending
 from mptj_api.reasons import Reason
 from mptj_trainer.output.fence import TakenOverError
-from mptj_trainer.ranks import nccl
+from mptj_trainer.ranks import cgroups, nccl, numa
 from mptj_trainer.ranks.channel import Channel, Launch, end_of, without_secrets
 from mptj_trainer.ranks.faults import ending_for
 from mptj_trainer.ranks.world import World
@@ -25,9 +25,8 @@ from mptj_trainer.training.round import Round
 from mptj_trainer.training.storage_waits import tell_of_waits
 
 
-def _use_threads(world: World, *, offloads: bool) -> None:
+def _use_threads(world: World, cores: int, *, offloads: bool) -> None:
     """One thread a rank, as under plain torchrun, unless the host does the work alone."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     has_use = world.size == 1 if world.device.type == "cpu" else offloads
     asked = os.environ.get("MPTJ_THREADS", "")
     torch.set_num_threads(
@@ -57,12 +56,15 @@ def main(launch_file: Path) -> None:
         _recorder = _WorkerServer(launch.recorder_path(rank))
         spec = launch.assignment.job_spec()
         world = World(launch.assignment.device, spec.recovery, channel, join=False)
+        cores, offloads = cgroups.usable_cpus(), spec.sharding.cpu_offload  # All ranks' cores.
+        if world.device.type == "cuda":
+            numa.bind(world.local_rank, world.local_size, needs_all_cpus=offloads)
         preflight = Preflight(world, launch) if Preflight.is_due(world) else None
         if preflight:
             preflight.check_workers()
         world.join()
         tell_of_waits(world, spec.recovery)
-        _use_threads(world, offloads=spec.sharding.cpu_offload)
+        _use_threads(world, cores, offloads=offloads)
         with nccl.watching(world.device, partial(_fail, channel, number)):
             if preflight:
                 preflight.check_collectives()
