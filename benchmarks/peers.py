@@ -1,14 +1,19 @@
-"""The trainer's peers. Each runs in every rank, and returns the time at which each step ended."""
+"""The trainer's peers. Each runs in every rank, and returns the time at which each step ended.
+
+`after_step` is called at those times.
+"""
 
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks.workload import BETAS, LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Workload
@@ -20,9 +25,10 @@ def _model(workload: Workload) -> LlamaForCausalLM:
         return LlamaForCausalLM(LlamaConfig(**workload.config))
 
 
-def bare_fsdp2(workload: Workload) -> list[float]:
+def bare_fsdp2(
+    workload: Workload, *, after_step: Callable[[], object] = lambda: None
+) -> list[float]:
     """FP32 on CPUs, in one pass: forward, backward, clip, fused AdamW. Nothing is logged."""
-    dist.init_process_group("gloo")
     model, mesh = _model(workload), init_device_mesh("cpu", (workload.ranks,))
     blocks = model.model.layers
     for block in blocks:
@@ -39,11 +45,17 @@ def bare_fsdp2(workload: Workload) -> list[float]:
         optimizer.step()
         optimizer.zero_grad()
         ends.append(time.perf_counter())
+        after_step()
     dist.barrier()
     return ends
 
 
-def hugging_face(workload: Workload, compile_backend: str | None = None) -> list[float]:
+def hugging_face(
+    workload: Workload,
+    compile_backend: str | None = None,
+    *,
+    after_step: Callable[[], object] = lambda: None,
+) -> list[float]:
     """`Trainer` with its defaults. On several ranks that is DDP."""
     from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
@@ -51,9 +63,13 @@ def hugging_face(workload: Workload, compile_backend: str | None = None) -> list
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
+            uses_ddp = isinstance(trainer.model_wrapped, DistributedDataParallel)
+            if uses_ddp != (workload.ranks > 1):
+                raise RuntimeError(f"Trainer ran {type(trainer.model_wrapped)}")
             if workload.device == "cuda":
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
+            after_step()
 
     if workload.ranks == 1:
         del os.environ["LOCAL_RANK"]  # With it, Trainer would pay for DDP on a single GPU.
@@ -83,9 +99,6 @@ def hugging_face(workload: Workload, compile_backend: str | None = None) -> list
         trainer = Trainer(_model(workload), arguments, train_dataset=rows, callbacks=[Clock()])
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    uses_ddp = isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
-    if uses_ddp != (workload.ranks > 1):
-        raise RuntimeError(f"Trainer ran {type(trainer.model_wrapped)} on {workload.ranks} ranks")
-    if uses_ddp:
+    if workload.ranks > 1:
         dist.barrier()
     return ends

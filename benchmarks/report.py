@@ -44,6 +44,8 @@ class Result:
     theirs: float
     unit: str
     target: Target | None = None
+    margin: float | None = None
+    """Half the width of the ratio's 95% confidence interval."""
 
     @property
     def ratio(self) -> float:
@@ -56,6 +58,8 @@ class Result:
             target, verdict = self.target.describe(self.unit), "met" if met else "missed"
         ours, theirs = (f"{figure(value)} {self.unit}" for value in (self.ours, self.theirs))
         ratio = f"{self.ratio:.3f}x" if self.theirs else ""
+        if self.margin is not None:
+            ratio += f" ± {self.margin:.3f}"
         return self.what, ours, self.beside, theirs, ratio, target, verdict
 
 

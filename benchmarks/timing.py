@@ -1,8 +1,9 @@
 """Timing two things on a machine that is never quite the same twice."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
-from statistics import median
+from statistics import NormalDist, fmean, median, stdev
 from typing import TypeVar
 
 _Value = TypeVar("_Value")
@@ -17,6 +18,13 @@ def in_turns(
         for side in (1, 0) if repeat % 2 else (0, 1):
             results[side].append((ours, theirs)[side]())
     return results
+
+
+def ratio_margin(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """Half the width of the 95% confidence interval of the ratio of two paired samples' means."""
+    ratio = fmean(ours) / fmean(theirs)
+    deviation = stdev(one - ratio * other for one, other in zip(ours, theirs, strict=True))
+    return NormalDist().inv_cdf(0.975) * deviation / (fmean(theirs) * math.sqrt(len(ours)))
 
 
 def median_step(runs: Iterable[list[float]], *, warm_up: int) -> float:

@@ -1,6 +1,6 @@
 """The trainer beside its peers, on CPUs.
 
-    python -m benchmarks.trainer [ROW ...] [--repeats 5]
+    python -m benchmarks.trainer [ROW ...] [--turns 100] [--repeats 3]
 
 docs/benchmarks.md gives the method of each row.
 """
@@ -10,19 +10,20 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from statistics import median
+from statistics import fmean, median
 
 from benchmarks import gauges
-from benchmarks.peer_launch import run_peer
+from benchmarks.interleaving import beside_peer
 from benchmarks.product import train
 from benchmarks.report import Result, Target, machine, measure_all, publish
-from benchmarks.timing import in_turns, median_step
-from benchmarks.workload import Workload, llama
+from benchmarks.timing import in_turns, median_step, ratio_margin
+from benchmarks.workload import CHAT_TOKENS, Workload, llama
 
 MEGABYTE = 10**6
 
 SMALL = llama(layers=4, width=256, heads=4, feed_forward=688, vocabulary=4096)
 SPEED = Workload(SMALL, sequence_length=256, rows=6, steps=14)
+SHORT_CHATS = Workload(SMALL, sequence_length=2048, rows=32, steps=8, unpacked_chats=True)
 LOGITS = Workload(
     llama(layers=4, width=128, heads=4, feed_forward=344, vocabulary=128_256),
     sequence_length=1024,
@@ -40,31 +41,50 @@ SAVES = Workload(
 )
 
 
-def step_seconds(workload: Workload, peer: str, repeats: int) -> list[float]:
-    """Our median step and the peer's, over the warm steps of all runs."""
-    sides = in_turns(lambda: train(workload).step_ends, lambda: run_peer(peer, workload), repeats)
-    return [median_step(runs, warm_up=2) for runs in sides]
+def in_milliseconds(
+    what: str, ours: list[float], beside: str, theirs: list[float], target: Target
+) -> Result:
+    """The result of paired times, in seconds."""
+    margin = ratio_margin(ours, theirs)
+    return Result(what, 1000 * fmean(ours), beside, 1000 * fmean(theirs), "ms", target, margin)
 
 
-def step_time(repeats: int, workload: Workload = SPEED) -> Iterator[Result]:
-    ours, theirs = step_seconds(workload, "bare_fsdp2", repeats)
-    what = "Step time, every step logged"
-    yield Result(what, ours * 1000, "a bare FSDP2 loop", theirs * 1000, "ms", Target(at_most=1.03))
+def step_time(turns: int, workload: Workload = SPEED) -> Iterator[Result]:
+    ours, theirs = beside_peer(workload, "bare_fsdp2", turns)
+    what, beside = "Step time, every step logged", "a bare FSDP2 loop"
+    yield in_milliseconds(what, ours, beside, theirs, Target(at_most=1.03))
 
 
-def cost_of_checks(repeats: int, workload: Workload = SPEED) -> Iterator[Result]:
-    """Within one run, since two runs differ by more than the checks cost."""
-    run = train(replace(workload, steps=80 * repeats), gauges.checks_in_turns)
-    ours, theirs = (1000 * median(run.readings[side][2:]) for side in ("checked", "unchecked"))
+def cost_of_checks(turns: int, workload: Workload = SPEED) -> Iterator[Result]:
+    run = train(replace(workload, steps=4 * (turns + 1)), gauges.checks_in_turns)
+    # The first turn, of three steps, warms up.
+    ours, theirs = (
+        [fmean(run.readings[side][first + 2 * turn :][:2]) for turn in range(turns)]
+        for side, first in (("checked", 1), ("unchecked", 2))
+    )
     what = "Step time with suspect steps and numerics by layer"
-    yield Result(what, ours, "the same without", theirs, "ms", Target(at_most=1.01))
+    yield in_milliseconds(what, ours, "the same without", theirs, Target(at_most=1.01))
 
 
-def throughput(repeats: int, workload: Workload = SPEED) -> Iterator[Result]:
-    seconds = step_seconds(replace(workload, strategy="none"), "hugging_face", repeats)
-    ours, theirs = (workload.tokens_per_step / each for each in seconds)
-    what, beside = "Throughput, `strategy: none`, 2 ranks", "Hugging Face Trainer (DDP)"
-    yield Result(what, ours, beside, theirs, "tokens/s", Target(at_least=1))
+def throughput(turns: int, workload: Workload = SPEED) -> Iterator[Result]:
+    ours, theirs = beside_peer(replace(workload, strategy="none"), "hugging_face", turns)
+    yield Result(
+        what="Throughput, `strategy: none`, 2 ranks",
+        ours=workload.tokens_per_step / fmean(ours),
+        beside="Hugging Face Trainer (DDP)",
+        theirs=workload.tokens_per_step / fmean(theirs),
+        unit="tokens/s",
+        target=Target(at_least=1),
+        margin=ratio_margin(theirs, ours),
+    )
+
+
+def padding(repeats: int, workload: Workload = SHORT_CHATS) -> Iterator[Result]:
+    tight = replace(workload, sequence_length=CHAT_TOKENS)
+    sides = in_turns(lambda: train(workload).step_ends, lambda: train(tight).step_ends, repeats)
+    ours, theirs = (workload.rows / median_step(runs, warm_up=2) for runs in sides)
+    what = f"Unpacked short chats at length {workload.sequence_length:,}"
+    yield Result(what, ours, f"length {CHAT_TOKENS}", theirs, "chats/s", Target(at_least=0.8))
 
 
 def peak_memory(workload: Workload = LOGITS) -> Iterator[Result]:
@@ -117,22 +137,28 @@ def main() -> int:
         "rows",
         nargs="*",
         metavar="ROW",
-        help="step, checks, throughput, memory, bytes or checkpoint",
+        help="step, checks, throughput, padding, memory, bytes or checkpoint",
     )
-    parser.add_argument("--repeats", type=int, default=5, help="runs of each side of a timed row")
+    parser.add_argument(
+        "--turns", type=int, default=100, help="turns of each side of step, checks and throughput"
+    )
+    parser.add_argument(
+        "--repeats", type=int, default=3, help="runs of each side of the other rows"
+    )
     args = parser.parse_args()
     rows = {
-        "step": partial(step_time, args.repeats),
-        "checks": partial(cost_of_checks, args.repeats),
-        "throughput": partial(throughput, args.repeats),
+        "step": partial(step_time, args.turns),
+        "checks": partial(cost_of_checks, args.turns),
+        "throughput": partial(throughput, args.turns),
+        "padding": partial(padding, args.repeats),
         "memory": peak_memory,
         "bytes": bf16_bytes,
-        "checkpoint": partial(checkpoint_pause, (args.repeats + 1) // 2),
+        "checkpoint": partial(checkpoint_pause, args.repeats),
     }
     if unknown := [name for name in args.rows if name not in rows]:
         parser.error(f"there is no row {unknown[0]}: choose from {', '.join(rows)}")
-    if args.repeats < 1:
-        parser.error("--repeats must be at least 1")
+    if args.repeats < 1 or args.turns < 2:
+        parser.error("--repeats must be at least 1, and --turns at least 2")
     results = measure_all({name: rows[name] for name in args.rows or rows})
     return publish(results, machine("torch", "transformers", "accelerate"))
 

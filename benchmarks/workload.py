@@ -1,5 +1,6 @@
 """A Llama, a batch and an optimizer, described once for the trainer and for its peers."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,8 @@ LEARNING_RATE = 3e-4
 BETAS = (0.9, 0.95)
 WEIGHT_DECAY = 0.1
 MAX_GRAD_NORM = 1.0
+CHAT_TOKENS = 128
+"""No unpacked chat has more."""
 
 
 def llama(
@@ -45,6 +48,8 @@ class Workload:
     checkpoint_every_steps: int | None = None
     lora: bool = False
     """With the default rank and targets, on a hollow model."""
+    unpacked_chats: bool = False
+    """In place of random tokens."""
 
     @property
     def tokens_per_step(self) -> int:
@@ -64,18 +69,13 @@ class Workload:
 
     def job_spec(self, folder: Path) -> JobSpec:
         """Write the data to a folder, and return a job that has its output there too."""
-        self.tokens().astype(np.uint32).tofile(data := folder / "tokens.bin")
         model = {"preset": "tiny", "config": self.sizes}
         if self.lora:
             model = write_hollow(folder / "base", self.config) | {"lora": {}}
         fields = {
             "gpusPerWorker": self.ranks,
             "model": model,
-            "data": {
-                "train": [{"uri": str(data)}],
-                "tokenDtype": "uint32",
-                "sequenceLength": self.sequence_length,
-            },
+            "data": self._write_data(folder) | {"sequenceLength": self.sequence_length},
             "training": {
                 "steps": self.steps,
                 "globalBatchSize": self.rows,
@@ -95,3 +95,13 @@ class Workload:
             },
         }
         return JobSpec.model_validate(fields)
+
+    def _write_data(self, folder: Path) -> dict[str, Any]:
+        if not self.unpacked_chats:
+            self.tokens().astype(np.uint32).tofile(path := folder / "tokens.bin")
+            return {"train": [{"uri": str(path)}], "tokenDtype": "uint32"}
+        # A token is a byte, and the chat template adds a few.
+        sizes = np.random.default_rng(0).integers(10, CHAT_TOKENS // 2 - 10, self.steps * self.rows)
+        chats = ({"prompt": "a" * size, "completion": "b" * size} for size in sizes)
+        (path := folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
+        return {"train": [{"uri": str(path)}], "packing": False}

@@ -5,13 +5,14 @@ import subprocess
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from benchmarks import alarms, h100, trainer
 from benchmarks.peer_launch import PeerError, run_peer
 from benchmarks.product import require_tuned, train
 from benchmarks.report import COLUMNS, Failure, Result, Target, measure_all, publish
-from benchmarks.timing import in_turns, median_step
+from benchmarks.timing import in_turns, median_step, ratio_margin
 from benchmarks.workload import Workload, llama
 from mptj_api.protocol import Optimisation
 from mptj_api.sizing.memory import Shape
@@ -137,11 +138,25 @@ def test_a_job_that_went_without_an_optimisation_is_refused_by_its_name(new_spec
         require_tuned(job)
 
 
-@pytest.mark.parametrize("peer", ["bare_fsdp2", "hugging_face"])
-def test_a_peer_takes_every_step_on_two_ranks(peer):
-    ends = run_peer(peer, MICRO)
-    assert len(ends) == MICRO.steps
-    assert ends == sorted(set(ends))
+@pytest.mark.parametrize("row", [trainer.step_time, trainer.throughput])
+def test_a_peer_takes_turns_with_the_trainer_on_two_ranks(row):
+    (result,) = row(2, MICRO)
+    assert 0 < result.ours != result.theirs > 0
+    assert f"± {result.margin:.3f}" in result.cells()[4]
+
+
+def test_the_interval_of_a_ratio_holds_the_truth_19_times_in_20_on_a_drifting_machine():
+    random, hits = np.random.default_rng(0), 0
+    for _ in range(400):
+        drift = random.uniform(1, 2, 100)
+        ours, theirs = ((size * drift * random.normal(1, 0.05, 100)).tolist() for size in (1.1, 1))
+        hits += abs(sum(ours) / sum(theirs) - 1.1) < ratio_margin(ours, theirs)
+    assert 0.92 < hits / 400 < 0.98
+
+
+def test_short_chats_are_timed_at_both_lengths():
+    (result,) = trainer.padding(1, replace(MICRO, sequence_length=256, unpacked_chats=True))
+    assert 0 < result.ours != result.theirs > 0
 
 
 def test_bytes_are_those_of_the_model():
@@ -177,5 +192,5 @@ def test_a_healthy_run_raises_no_alarm(kind, mode):
 
 
 def test_the_checks_are_timed_on_and_off_in_one_run():
-    (row,) = trainer.cost_of_checks(1, replace(MICRO, ranks=1))
+    (row,) = trainer.cost_of_checks(2, replace(MICRO, ranks=1))
     assert 0 < row.ours != row.theirs > 0
