@@ -15,6 +15,7 @@ from mptj_api.spec import RecoverySpec
 from mptj_trainer.ranks import cgroups, nccl
 from mptj_trainer.ranks.channel import STORE_PREFIX, Channel
 from mptj_trainer.ranks.faults import GpuFaultError
+from mptj_trainer.ranks.host_group import HostGroup
 
 _Result = TypeVar("_Result")
 _WORK = "work"
@@ -65,14 +66,19 @@ class World:
             self.join()
 
     def join(self) -> None:
-        """Make the process group, which connects every rank to every other."""
+        """Make torch's process group, for tensors on the devices, and `hosts` for all others."""
         dist.init_process_group(
-            "gloo" if self.device.type == "cpu" else "cpu:gloo,cuda:nccl",
+            "gloo" if self.device.type == "cpu" else "nccl",
             store=PrefixStore("groups", self._whole_store),
             rank=self.rank,
             world_size=self.size,
             timeout=self.timeout,
         )
+        self.hosts = self.new_host_group("loop")
+
+    def new_host_group(self, name: str) -> HostGroup:
+        """Each thread that reduces needs its own group, as the order between threads varies."""
+        return HostGroup(rank=self.rank, size=self.size, timeout=self.timeout)
 
     @property
     def is_lead(self) -> bool:
@@ -84,39 +90,16 @@ class World:
             memory = torch.cuda.get_device_properties(self.device).total_memory
         else:
             memory = cgroups.host_memory_bytes() // (2 * self.local_size)
-        smallest = torch.tensor(memory)
-        dist.all_reduce(smallest, dist.ReduceOp.MIN)
-        return int(smallest)
+        return self.smallest(memory)
 
     def add_up(self, numbers: Sequence[int]) -> list[int]:
         """Sum over all ranks, on the hosts, without waiting for any GPU."""
-        return self.begin_adding(numbers)()
+        return self.hosts.begin_numbers(numbers)()
 
-    def begin_adding(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
-        """Like `add_up`, in the background. The result is a call that waits for the sums."""
-        return self._begin_reducing(numbers, dist.ReduceOp.SUM)
-
-    def begin_largest(self, numbers: Sequence[int]) -> Callable[[], list[int]]:
-        """Like `largest`, in the background."""
-        return self._begin_reducing(numbers, dist.ReduceOp.MAX)
-
-    def _begin_reducing(
-        self, numbers: Sequence[int], op: dist.ReduceOp.RedOpType
-    ) -> Callable[[], list[int]]:
-        if self.size == 1 or not numbers:
-            return lambda: list(numbers)
-        totals = torch.tensor(numbers, dtype=torch.int64)
-        work = dist.all_reduce(totals, op, async_op=True)
-
-        def wait() -> list[int]:
-            work.wait()
-            return totals.tolist()
-
-        return wait
-
-    def largest(self, numbers: Sequence[int]) -> list[int]:
-        """Like `add_up`, but the largest of each."""
-        return self.begin_largest(numbers)()
+    def smallest(self, number: int) -> int:
+        """The smallest of all ranks' numbers, found on the hosts."""
+        ceiling = 2**62
+        return ceiling - self.hosts.begin_numbers((), maxima=[ceiling - number])()[0]
 
     def confirm(self) -> None:
         """Return only if all that every rank has computed so far is sound, and may be committed.

@@ -285,9 +285,8 @@ class Loop:
             self._steps.holds_a_suspect,
         )
         counts = share.target_count, share.token_count
-        sums = self._world.begin_adding((*counts, *votes, *self._schedule.proposal()))
-        demand = self._world.begin_largest(self._buckets.demand(share.lengths))
-        return lambda: sums() + demand()
+        sums = *counts, *votes, *self._schedule.proposal()
+        return self._world.hosts.begin_numbers(sums, maxima=self._buckets.demand(share.lengths))
 
     def _agree(self, proposal: Callable[[], list[int]]) -> _Agreed:
         targets, tokens, long_steps, stop, suspect, overdue, *rest = proposal()

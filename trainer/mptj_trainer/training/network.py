@@ -70,11 +70,11 @@ class Network:
             dist.all_reduce(buffer)
             if buffer.is_cuda:
                 torch.cuda.synchronize()
-            seconds = torch.tensor(time.perf_counter() - began)
+            nanoseconds = math.ceil(1e9 * (time.perf_counter() - began))
             world.channel.tick()
         # The rank that came last waited for no other.
-        dist.all_reduce(seconds, dist.ReduceOp.MIN)
-        return round(2 * _sent_share(world.size) * buffer.nbytes / float(seconds))
+        seconds = world.smallest(nanoseconds) / 1e9
+        return round(2 * _sent_share(world.size) * buffer.nbytes / seconds)
 
 
 def bytes_sent_in_step(sharded: ShardedModel, spec: JobSpec, ranks: int, passes: int) -> float:

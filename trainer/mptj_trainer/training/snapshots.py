@@ -28,7 +28,9 @@ class Snapshots:
         self._cut: Callable[[], ShardTensors] = dict
         self._free_bytes: Callable[[], int] = int
         self._pace = Pace()
-        self._ask_at_step = self._last_step = 0
+        self._last_step = self._updates = self._ask_at_update = 0
+        self._answer: Callable[[], list[int]] | None = None
+        """Waits for all ranks' word: how many steps to wait, and whether to give snapshots up."""
         self._held_seconds: float | None = None
         """For how long the loop has been held up by the attempt that is yet to be counted."""
 
@@ -69,22 +71,23 @@ class Snapshots:
             self._snapshotter = Snapshotter(world, holders, spread, like, fence, resumed)
 
     def before_update(self) -> None:
-        if self._snapshotter and self._snapshotter.copy and self._held_seconds is not None:
+        """Make the update wait for a copy under way, and ask beside it whether another is due."""
+        if not (snapshotter := self._snapshotter):
+            return
+        if snapshotter.copy and self._held_seconds is not None:
             began = time.monotonic()
-            self._snapshotter.copy.before_update()
+            snapshotter.copy.before_update()
             self._held_seconds += time.monotonic() - began
+        self._updates += 1
+        if self._updates >= self._ask_at_update:
+            self._answer = self._ask(snapshotter)
 
     def after_step(self, step: int, capture: Callable[[], Describe]) -> None:
         """Begin one if every rank is ready. The answer also says when to ask again."""
-        if not (snapshotter := self._snapshotter) or step < self._ask_at_step:
+        if not (snapshotter := self._snapshotter) or not self._answer:
             return
-        busy = not (snapshotter.attempt.done() and self._count_cost(snapshotter))
-        now, world = time.monotonic(), self._world
-        tight = world.local_rank == 0 and self._free_bytes() < 0
-        trouble = not busy and snapshotter.attempt.result().trouble
-        wait = self._pace.steps_to_wait(step, now, busy=busy)
-        wait, give_up = world.largest([wait, tight or bool(trouble)])
-        self._ask_at_step = step + wait
+        wait, give_up = self._answer()
+        self._answer, self._ask_at_update = None, self._updates + wait
         if give_up:
             tight_reason = "a worker was about to run out of memory. Give the workers more"
             self._stop(snapshotter.attempt.result().trouble or tight_reason)
@@ -110,6 +113,13 @@ class Snapshots:
         """Give back what earlier snapshots hold. No rank may be reading or writing any."""
         if self._vault and self._world.local_rank == 0:
             self._vault.release()
+
+    def _ask(self, snapshotter: Snapshotter) -> Callable[[], list[int]]:
+        busy = not (snapshotter.attempt.done() and self._count_cost(snapshotter))
+        tight = self._world.local_rank == 0 and self._free_bytes() < 0
+        trouble = not busy and snapshotter.attempt.result().trouble
+        wait = self._pace.steps_to_wait(self._updates, time.monotonic(), busy=busy)
+        return self._world.hosts.begin_numbers((), maxima=[wait, tight or bool(trouble)])
 
     def _begin(self, snapshotter: Snapshotter, step: int, capture: Callable[[], Describe]) -> None:
         self._pace.begin(began := time.monotonic())

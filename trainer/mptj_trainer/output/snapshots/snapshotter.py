@@ -6,7 +6,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-import torch.distributed as dist
 
 from mptj_api.protocol import Saved
 from mptj_trainer.output.checkpoints import checkpoint
@@ -81,8 +80,7 @@ class Snapshotter:
         self._mirror_failures = 0
         on_gpu = world.device.type == "cuda"
         self._stream = torch.cuda.Stream(world.device) if on_gpu else None
-        # A group of its own, since the order of its collectives among the loop's is not fixed.
-        self._group = dist.new_group(backend="cpu:gloo", timeout=world.timeout)
+        self._group = world.new_host_group("snapshots")
         self._sizes = self._gather(layout.file_bytes(like))
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="snapshot")
         self.attempt: Future[Taken] = self._thread.submit(self._make_room, like, Taken())
@@ -144,8 +142,8 @@ class Snapshotter:
             text = checkpoint.encode_manifest(manifest.but(header_checksums=checksums))
         if not (size := self._add_up([len(text)])[0]):
             return False
-        data = bytearray(text.ljust(size))
-        dist.broadcast(torch.frombuffer(data, dtype=torch.uint8), 0, self._group)
+        data = bytearray(text or size)  # The lead's text, added to every other rank's zeros.
+        self._group.begin(torch.frombuffer(data, dtype=torch.uint8))()
         if self._world.local_rank == 0:
             name, shards = checkpoint.MANIFEST_FILE, self._spread.shards
             label = Label(snapshot=snapshot, name=name, size=size, shards=shards)
@@ -207,6 +205,4 @@ class Snapshotter:
         return self._add_up([number * (i == self._world.rank) for i in range(self._spread.shards)])
 
     def _add_up(self, numbers: list[int]) -> list[int]:
-        totals = torch.tensor(numbers, dtype=torch.int64)
-        dist.all_reduce(totals, group=self._group)
-        return totals.tolist()
+        return self._group.begin_numbers(numbers)()

@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import gt
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from mptj_api.protocol import SuspectStep
@@ -150,9 +148,7 @@ class Replayer:
         return self._from_all((withheld.share.targets != IGNORED).sum(2).flatten())
 
     def _from_all(self, own: Tensor) -> Tensor:
-        parts = [own.clone() for _ in range(self.world.size)]
-        dist.all_gather(parts, own)
-        return torch.stack(parts)
+        return self.world.hosts.gather(own)
 
     def _worker_of(self, rank: int | None) -> int | None:
         if rank is None:
