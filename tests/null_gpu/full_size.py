@@ -76,6 +76,8 @@ def measure(folder, steps):
         return dict(counters()) | {
             "graphs": compiler["stats"]["unique_graphs"],
             "graph_breaks": compiler["graph_break"].total(),
+            "cache_bypasses": compiler["aot_autograd"]["autograd_cache_bypass"]
+            + compiler["inductor"]["fxgraph_cache_bypass"],
             "flushes": torch.cuda.memory_stats()["num_alloc_retries"],
         }
 
@@ -86,7 +88,7 @@ def measure(folder, steps):
             record(
                 folder,
                 {name: now[name] - before[name] for name in (*counters(), "graphs", "flushes")}
-                | {name: now[name] for name in ("pinned_bytes", "graph_breaks")}
+                | {name: now[name] for name in ("pinned_bytes", "graph_breaks", "cache_bypasses")}
                 | {"allocated": torch.cuda.max_memory_allocated()}
                 | {"reserved": torch.cuda.max_memory_reserved()},
             )
@@ -101,7 +103,7 @@ def measure(folder, steps):
 class Measured:
     setup: Setup
     steps: list[dict[str, int]]
-    """Counts are of that step. Memory and graph breaks are the most so far."""
+    """Counts are of that step. Memory, graph breaks and bypasses are the most so far."""
 
     @property
     def steady(self):

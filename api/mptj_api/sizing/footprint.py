@@ -10,6 +10,7 @@ from mptj_api.sizing.shape import Attention, Shape
 from mptj_api.spec import Checkpointing
 
 FP32 = 4
+_INDEX = 8
 
 
 def lighter(level: Checkpointing) -> Checkpointing:
@@ -99,28 +100,37 @@ class Rank:
 
     def _kept(self, level: Checkpointing) -> int:
         """What one block keeps for the backward pass, for each token."""
-        shape, size = self.shape, self.value_bytes
+        shape, size, inner = self.shape, self.value_bytes, self.shape.active_feed_forward
         if level == "full":
-            return size * shape.width
+            return size * shape.width + self._routing()
         # The compiler keeps no FP32 copies in norms, no activation function's output, and no
         # product that the backward pass has no use for. Nor, in FP8, the inputs of products.
         lean = level == "selective" or (self.compiled and self.fp8)
         if self.compiled:
             widths = shape.norms + (0 if lean else 2)
-            outside = size * (widths * shape.width + (2 if lean else 3) * shape.feed_forward)
+            outside = size * (widths * shape.width + (2 if lean else 3) * inner)
         elif lean:
-            outside = size * (3 * shape.width + 2 * shape.feed_forward)
+            outside = size * (3 * shape.width + 2 * inner)
         else:
-            outside = shape.norms * (FP32 + 2 * size) * shape.width + 4 * size * shape.feed_forward
+            outside = shape.norms * (FP32 + 2 * size) * shape.width + 4 * size * inner
+        # The experts' results; their inputs, unless recomputed; and, uncompiled, results twice.
+        copies = 1 if level == "selective" else 2 if self.compiled else 3
+        outside += size * copies * shape.routed_width + self._routing()
         inside = 2 * size * (shape.query_width + shape.key_width)
         if level == "selective":
             return outside + inside
         if lora := shape.lora:  # A frozen layer keeps no input. Its pair does, and dropout's mask.
-            outside -= 0 if lean else size * (2 * shape.width + shape.feed_forward)
+            outside -= 0 if lean else size * (2 * shape.width + inner)
             outside += (size + lora.has_dropout) * lora.inputs // shape.layers
         elif lean and shape.in_bf16:
             outside += size * shape.in_bf16.inputs // shape.layers
         return outside + inside + self._attention_extras()
+
+    def _routing(self) -> int:
+        """A token's scores and, for each choice, its weight, its expert and its sorted place."""
+        if (experts := self.shape.experts) is None:
+            return 0
+        return round(FP32 * experts.scores + (FP32 + 3 * _INDEX) * experts.choices)
 
     def _attention_extras(self) -> int:
         """What attention keeps for each token, besides queries, keys, values and its output."""
@@ -159,7 +169,7 @@ class Rank:
         """One block's, while the output layer's gradient waits for the end of the pass."""
         shape, size = self.shape, self.value_bytes
         recomputed = self._kept("none") - self._kept(level)
-        scratch = size * (shape.width + 2 * shape.feed_forward)
+        scratch = size * (shape.width + shape.routed_width + 2 * shape.active_feed_forward)
         if self.attention == "eager":
             scratch += (size if self.compiled else 2 * FP32) * shape.heads * self.length
         waiting = size * shape.embedding if shape.trained_outside_blocks else 0

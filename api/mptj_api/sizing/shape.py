@@ -28,6 +28,17 @@ class Bf16Shape:
 
 
 @dataclass(frozen=True)
+class ExpertShape:
+    """What one token passes through in a mixture of experts, on average over all blocks."""
+
+    scores: float
+    choices: float
+    """The experts that get a copy of the token."""
+    feed_forward: int
+    """The inner widths of those experts, of shared experts and of dense layers, added up."""
+
+
+@dataclass(frozen=True)
 class Shape:
     layers: int
     width: int
@@ -47,6 +58,7 @@ class Shape:
     has_flex: bool = True
     lora: LoraShape | None = None
     in_bf16: Bf16Shape | None = None
+    experts: ExpertShape | None = None
 
     @classmethod
     def of(cls, config: dict[str, Any], parameters: int | None = None) -> Self:
@@ -65,6 +77,16 @@ class Shape:
             window=config.get("sliding_window"),
             has_flex=head in _FLEX_HEAD_SIZES and not config.get("attention_dropout"),
         )
+
+    @property
+    def active_feed_forward(self) -> int:
+        """The inner width that one token passes through in a block."""
+        return self.experts.feed_forward if self.experts else self.feed_forward
+
+    @property
+    def routed_width(self) -> int:
+        """The values in a block's copies of one token for its experts."""
+        return round(self.experts.choices * self.width) if self.experts else 0
 
     @property
     def embedding(self) -> int:

@@ -35,4 +35,5 @@ def test_deepseek_v3_takes_compiled_and_balanced_steps(tmp_path):
     assert "compile" in measured.setup.optimisations
     assert plants.recorded(calls) == [[["model.layers.0.mlp.gate.weight"], n] for n in (1, 2)]
     steady = measured.steady
+    assert steady["cache_bypasses"] == 0
     assert (steady["graph_breaks"], steady["graphs"], steady["host_waits"]) == (0, 0, 0)

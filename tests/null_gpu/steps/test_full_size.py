@@ -29,6 +29,7 @@ def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), **setti
     assert (setup.precision, setup.micro_batch_size) == (mode, choice.micro_batch_size)
     assert setup.recomputed_blocks == choice.recomputed_blocks
     assert choice.footprint.total == pytest.approx(steady["allocated"], rel=0.1)
+    assert steady["cache_bypasses"] == 0
     assert [step["flushes"] for step in measured.steps] == [0, 0]
     return plan, measured
 

@@ -46,8 +46,8 @@ def compile_without_kernels():
     def as_it_is(graph, *_, **__):
         return make_boxed_func(graph.forward)
 
-    def backend(graph, inputs):
-        return compile_fx(graph, inputs, inner_compile=as_it_is)
+    def backend(graph, inputs, options):
+        return compile_fx(graph, inputs, inner_compile=as_it_is, config_patches=options)
 
     plants.around("torch:compile", lambda real, f, **options: real(f, backend=backend, **options))
 

@@ -23,19 +23,20 @@ DEFAULT_COEFFICIENT = 0.001
 _COEFFICIENT_FIELDS = (BALANCE_FIELD, "aux_loss_coef", "aux_loss_alpha")
 
 
-class _WithLoss(torch.autograd.Function):
-    """Passes tensors on, and differentiates a loss along with them.
+def _copies(loss: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.clone() for tensor in tensors]  # Models change them in place.
 
-    So the loss need not leave its block, which may be compiled or recomputed.
-    """
 
-    @staticmethod
-    def forward(_ctx: Any, _loss: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensor.clone() for tensor in tensors)  # Models change them in place.
+_with_loss = torch.library.custom_op("mptj::with_loss", _copies, mutates_args=())
+"""An operator that passes tensors on, and differentiates a loss along with them.
 
-    @staticmethod
-    def backward(_ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        return grads[0].new_ones((), dtype=torch.float32), *grads
+So the loss need not leave its block, which may be compiled or recomputed. An `autograd.Function`
+would do as much, but AOTAutograd caches no graph that has one.
+"""
+_with_loss.register_fake(_copies)
+_with_loss.register_autograd(
+    lambda _ctx, grads: (grads[0].new_ones((), dtype=torch.float32), grads)
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Router:
     choices_at: int | None
 
 
-def _is_of_experts(name: str, module: nn.Module) -> bool:
+def is_of_experts(name: str, module: nn.Module) -> bool:
     return "expert" in f"{name} {type(module).__name__}".lower()
 
 
@@ -63,12 +64,18 @@ def _count_experts(parent: nn.Module) -> int:
         stacks = (p for p in module.parameters() if p.dim() == 3)
         return int(getattr(module, "num_experts", 0) or len(next(stacks, ())))
 
-    holders = (child for name, child in parent.named_children() if _is_of_experts(name, child))
+    holders = (child for name, child in parent.named_children() if is_of_experts(name, child))
     return max(map(count, holders), default=0)
 
 
+def mixtures(blocks: list[nn.Module]) -> dict[nn.Module, int]:
+    """The modules that route tokens among experts, each with its number of experts."""
+    counts = {module: _count_experts(module) for block in blocks for module in block.modules()}
+    return {module: count for module, count in counts.items() if count > 1}
+
+
 def has_experts(blocks: list[nn.Module]) -> bool:
-    return any(_count_experts(module) > 1 for block in blocks for module in block.modules())
+    return bool(mixtures(blocks))
 
 
 @contextmanager
@@ -95,7 +102,7 @@ def finding_routers(blocks: list[nn.Module]) -> Iterator[list[Router]]:
             experts = _count_experts(parent)
             for name, child in parent.named_children():
                 rows = (len(p) for p in child.parameters() if p.dim() == 2)
-                if experts > 1 and experts in rows and not _is_of_experts(name, child):
+                if experts > 1 and experts in rows and not is_of_experts(name, child):
                     hooks.enter_context(child.register_forward_hook(partial(look, experts)))
         yield routers
     routers += found.values()
@@ -144,7 +151,7 @@ class Balancer:
         losses = router.experts * (loads * (scores * self._shares).sum(1)).sum(-1)
         real = [at for at, p in enumerate(parts) if isinstance(p, Tensor) and p.is_floating_point()]
         loss = (losses * self._weights).sum()
-        passed = _WithLoss.apply(loss, *(parts[at] for at in real))  # type: ignore[no-untyped-call]
+        passed = _with_loss(loss, [parts[at] for at in real])
         for at, part in zip(real, passed, strict=True):
             parts[at] = part
         return tuple(parts) if isinstance(output, tuple) else parts[0]

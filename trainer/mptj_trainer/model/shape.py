@@ -7,10 +7,12 @@ from typing import Any
 from transformers import PretrainedConfig, PreTrainedModel
 
 from mptj_api.errors import BadInputError
-from mptj_api.sizing.shape import Bf16Shape, LoraShape, Shape
+from mptj_api.sizing.shape import Bf16Shape, ExpertShape, LoraShape, Shape
 from mptj_api.spec import JobSpec, ModelSpec
+from mptj_trainer.model.balance import is_of_experts, mixtures
 from mptj_trainer.model.fp8_layers import excluded_layers, linear_layers
 from mptj_trainer.model.lora import adapted_layers
+from mptj_trainer.model.source.parts import find_blocks
 
 PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 """Those whose masks are known to be no more than causal, packed and windowed."""
@@ -61,6 +63,7 @@ def shape_of(model: PreTrainedModel, spec: ModelSpec | None = None) -> Shape:
         has_sdpa=has_sdpa,
         has_flex=shape.has_flex and model._supports_flex_attn and wants_flex,
         lora=_lora_shape(model, spec) if spec else None,
+        experts=_expert_shape(model, shape),
     )
 
 
@@ -77,6 +80,27 @@ def job_shape(model: PreTrainedModel, spec: JobSpec, moved: Collection[str] = ()
         inputs=sum(width for _, width in inputs),
     )
     return replace(shape_of(model, spec.model), in_bf16=in_bf16 if layers else None)
+
+
+def _expert_shape(model: PreTrainedModel, shape: Shape) -> ExpertShape | None:
+    """The experts' widths follow from their parameters, as if each were a gated MLP."""
+    blocks = find_blocks(model)
+    if not (found := mixtures(blocks)):
+        return None
+    chosen = _largest(model.config.get_text_config(), "num_experts_per_tok") or 1
+    active = 0.0
+    for mixture, experts in found.items():
+        for name, child in mixture.named_children():
+            if is_of_experts(name, child):
+                share = 1 if "shared" in name else chosen / experts
+                active += share * sum(parameter.numel() for parameter in child.parameters())
+    dense = sum(not mixtures([block]) for block in blocks)
+    inner = active / (3 * shape.width) + dense * shape.feed_forward
+    return ExpertShape(
+        scores=sum(found.values()) / len(blocks),
+        choices=chosen * len(found) / len(blocks),
+        feed_forward=round(inner / len(blocks)),
+    )
 
 
 def _lora_shape(model: PreTrainedModel, spec: ModelSpec) -> LoraShape | None:

@@ -22,7 +22,7 @@ from transformers import PreTrainedModel
 from mptj_api.sizing.footprint import lighter
 from mptj_api.sizing.memory import LOGITS_PER_CHUNK, shard_count
 from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
-from mptj_trainer.model import lora, precision, tuning
+from mptj_trainer.model import balance, lora, precision, tuning
 from mptj_trainer.model.fp8_layers import excluded_layers
 from mptj_trainer.model.loss import Objective
 from mptj_trainer.model.replicated_gradients import ReplicatedGradients
@@ -61,6 +61,8 @@ class ShardedModel:
     in_fp32: frozenset[str] = frozenset()
     """The parameters and buffers that no mode rounds."""
     adapter: lora.Adapter | None = None
+    scales_rows: bool = False
+    """Whether FP8 has a scale for each row of a tensor, and not one for all."""
 
     @property
     def model(self) -> PreTrainedModel:
@@ -140,10 +142,13 @@ class ShardedModel:
         pass, when there is most room to recompute them.
         """
         rank = self.adapter.config.r if self.adapter else None
+        expert_counts = set(balance.mixtures(self.blocks).values())
         for index, block in enumerate(self.blocks):
             level = checkpointing if blocks is None or index < blocks else lighter(checkpointing)
-            forward = tuning.recomputing(block.forward, level, rank)
-            block.forward = tuning.compiled(forward) if compiled else forward
+            forward = tuning.recomputing(block.forward, level, rank, expert_counts)
+            if compiled:
+                forward = tuning.compiled(forward, exact_casts=self.scales_rows)
+            block.forward = forward
         if compiled:
             self.objective.chunk_loss = tuning.compiled(self.objective.chunk_loss)
 
@@ -218,9 +223,11 @@ def shard_model(
     owners = list(dict.fromkeys(model.get_submodule(name.rpartition(".")[0]) for name in exact))
     precision.cast_buffers(model, buffer_dtype, in_fp32)
     adapter = lora.adapt(model, spec, dtype, in_fp32) if spec.model.lora else None
-    gathers_fp8 = False
+    gathers_fp8 = scales_rows = False
     if mode == "fp8":
         fp8 = spec.precision.fp8_settings
+        recipe = fp8.recipe or "tensorwise"
+        scales_rows = recipe != "tensorwise"
         pays = fp8_all_gather and shards > 1 and not spec.sharding.cpu_offload
         excluded = excluded_layers(model, fp8.exclude or ()).values()
         gathers_fp8 = precision.convert_to_fp8(
@@ -228,7 +235,7 @@ def shard_model(
             shards if pays and fp8.can_gather_in_fp8 else None,
             emulate=not on_gpu,
             spared={*owners, *lora.pair_layers(model), *excluded},
-            recipe=fp8.recipe or "tensorwise",
+            recipe=recipe,
         )
     objective = Objective(model, LOGITS_PER_CHUNK[world.device.type])
     reduce_dtype = precision.reduce_dtype(spec.precision, mode)
@@ -264,5 +271,5 @@ def shard_model(
         replicated = ReplicatedGradients(model, modules, world.device, reduce_dtype)
     return ShardedModel(
         *(objective, blocks, parameters, mode, strategy, world.rank % shards, shards),
-        *(gathers_fp8, replicated, in_fp32, adapter),
+        *(gathers_fp8, replicated, in_fp32, adapter, scales_rows),
     )
