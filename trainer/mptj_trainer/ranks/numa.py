@@ -7,6 +7,7 @@ to however few of the node's CPUs the pod's cpuset has.
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -34,7 +35,7 @@ def bind(local_rank: int, local_size: int, *, needs_all_cpus: bool) -> None:
 
 def _cpus_near(gpu_index: int) -> set[int]:
     """The CPUs of a GPU's NUMA node, or all of the machine's if the kernel knows of no node."""
-    gpu = torch.cuda.get_device_properties(gpu_index)
+    gpu: Any = torch.cuda.get_device_properties(gpu_index)  # The stubs lack the PCI fields.
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     spans = (_PCI_DEVICES / address / "local_cpulist").read_text().split(",")
     bounds = ([int(number) for number in span.split("-")] for span in spans)
