@@ -26,8 +26,10 @@ from mptj_trainer.training import reruns
 from mptj_trainer.training.assembly import Assembly
 from mptj_trainer.training.loop import Loop, Parts
 from mptj_trainer.training.network import Network
+from mptj_trainer.training.peer_cache import share_compile_cache
 from mptj_trainer.training.tracking import Tracking
 from mptj_trainer.vault.buffers import Vault
+from mptj_trainer.vault.compile_cache import CompileCache
 
 _DATA_EVENTS = 6
 """A round posts ten warnings as Events, and a damaged checkpoint's must still be among them."""
@@ -92,6 +94,8 @@ class Round:
             vault=self._vault,
         ).build(tokenizer)
         parts = network.check(parts)
+        if parts.compiled:
+            self._share_compile_cache()
         world.channel.send(setup=parts.setup)
         outages.trust("")  # Everything that the run reads has been read once.
         self._tracking.follow()
@@ -115,6 +119,11 @@ class Round:
         corpus = data.open_corpus(*inputs)
         self._tell(corpus.warnings_for(self._spec.training))
         return corpus
+
+    def _share_compile_cache(self) -> None:
+        cache = CompileCache.from_environment()
+        timeout = self._spec.recovery.startup_timeout_seconds
+        share_compile_cache(self._world, self._roster, self._vault, cache, timeout)
 
     def _tell(self, warnings: list[str]) -> None:
         for warning in warnings[:_DATA_EVENTS]:

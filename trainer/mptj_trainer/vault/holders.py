@@ -1,14 +1,19 @@
-"""Finding out which workers hold which snapshots, and reading one as if it were a folder."""
+"""Reading from the job's workers: which snapshots they hold, those files, and a compile cache."""
 
+import hmac
+import secrets
+import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse
+from typing import IO
 
 from mptj_api.protocol import Roster
 from mptj_api.wire import Record
-from mptj_trainer.vault import requests
+from mptj_trainer.vault import compile_cache, requests
 from mptj_trainer.vault.buffers import LABEL_BYTES, SnapshotId, Vault
 from mptj_trainer.vault.requests import Inventory
 
@@ -80,6 +85,33 @@ class Holders:
                     got = response.readinto(piece)
             if got != len(piece):
                 raise ConnectionError(f"{name} was cut short")
+
+    @contextmanager
+    def compile_cache_of(self, address: str, deadline: float) -> Iterator[IO[bytes]]:
+        """That worker's archive, in a file with no name. `deadline` is by `time.monotonic`.
+
+        A cache is code, so this raises OSError unless the whole archive is proven by the token.
+        """
+        if not (token := self.vault.token):
+            raise PermissionError("this worker does not know the job's token")
+        nonce = secrets.token_hex(16)
+        path = requests.COMPILE_CACHE_PATH.format(processor=requests.processor(), nonce=nonce)
+        proof, tail = requests.answer_proof(token, path), b""
+        with tempfile.TemporaryFile() as archive:
+            with self._get(address, path, {}) as answer:
+                while piece := answer.read1(compile_cache.PIECE_BYTES):
+                    piece = tail + piece  # The answer's last bytes are its proof.
+                    piece, tail = piece[: -proof.digest_size], piece[-proof.digest_size :]
+                    if archive.tell() + len(piece) > compile_cache.MAX_BYTES:
+                        raise ConnectionError("its answer is too large")
+                    if time.monotonic() > deadline:
+                        raise TimeoutError("its answer is too slow")
+                    proof.update(piece)
+                    archive.write(piece)
+            if not hmac.compare_digest(tail, proof.digest()):
+                raise PermissionError("its answer is damaged, or not signed with the job's token")
+            archive.seek(0)
+            yield archive
 
     def _inventory(self, address: str) -> Inventory:
         with (

@@ -1,6 +1,8 @@
 """What both ends of the shards' port agree on. Ranks import it, and so need no HTTP server."""
 
+import hashlib
 import hmac
+from pathlib import Path
 
 from pydantic import Field
 
@@ -8,6 +10,7 @@ from mptj_api.wire import Record
 from mptj_trainer.vault.buffers import Label, SnapshotId
 
 INVENTORY_PATH = "/inventory"
+COMPILE_CACHE_PATH = "/compile-cache/{processor}/{nonce}"
 MAX_PIECE_BYTES = 32 * 2**20
 
 
@@ -24,3 +27,18 @@ def file_path(snapshot: SnapshotId, name: str) -> str:
 def signature(token: bytes, path: str) -> str:
     """The token itself is never sent, since a stranger may have taken over a peer's address."""
     return hmac.new(token, path.encode(errors="replace"), "sha256").hexdigest()
+
+
+def answer_proof(token: bytes, path: str) -> hmac.HMAC:
+    """An HMAC to feed an answer's bytes to. The path's nonce ties the answer to one request.
+
+    No request's signature can stand in for it, since every path begins with a slash.
+    """
+    return hmac.new(token, f"answer to {path}\n".encode(), "sha256")
+
+
+def processor() -> str:
+    """A digest of the instructions that this machine's processor has."""
+    with Path("/proc/cpuinfo").open("rb") as lines:
+        features = next((line for line in lines if line.startswith((b"flags", b"Features"))), b"")
+    return hashlib.sha256(features).hexdigest()[:16]

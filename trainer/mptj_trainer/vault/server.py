@@ -1,11 +1,15 @@
-"""The shards' port. It only reads, a bounded piece at a time, and for those who have the token."""
+"""The port for snapshots and the compile cache. It only reads, and for those who have the token."""
 
+import asyncio
 import hmac
+from contextlib import suppress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from mptj_trainer.vault import requests
 from mptj_trainer.vault.buffers import SnapshotId, Vault
+from mptj_trainer.vault.compile_cache import CompileCache
 from mptj_trainer.vault.requests import INVENTORY_PATH, MAX_PIECE_BYTES, Inventory, signature
 
 _MAX_LINE_BYTES = 512
@@ -17,7 +21,7 @@ class VaultServer:
         self.leaving = False
         self.askers: set[str] = set()
         """The job's workers that have asked what is here, which may be of a later round."""
-        self._vault = vault
+        self._vault, self._cache = vault, CompileCache.from_environment()
         self._runner: web.AppRunner | None = None
 
     async def start(self, address: str, port: int) -> None:
@@ -26,6 +30,7 @@ class VaultServer:
         await self.stop()
         app = web.Application(middlewares=[self._admit])
         app.router.add_get(INVENTORY_PATH, self._inventory)
+        app.router.add_get(requests.COMPILE_CACHE_PATH, self._compile_cache, allow_head=False)
         app.router.add_get(r"/{fence:[0-9]{1,18}}/{step:[0-9]{1,18}}/{name}", self._piece)
         self._runner = web.AppRunner(
             app,
@@ -58,6 +63,24 @@ class VaultServer:
         self.askers.update(filter(None, [request.remote]))
         inventory = Inventory(labels=self._vault.labels(), leaving=self.leaving)
         return web.json_response(text=inventory.to_json())
+
+    async def _compile_cache(self, request: web.Request) -> web.StreamResponse:
+        """The archive, and then the proof that it comes from a holder of the token."""
+        cache = self._cache
+        if cache is None or not await asyncio.to_thread(cache.has_graphs):
+            raise web.HTTPNotFound
+        is_alike = request.match_info["processor"] == requests.processor()
+        if not is_alike and await asyncio.to_thread(cache.has_cpu_kernels):
+            raise web.HTTPConflict
+        proof, pieces = requests.answer_proof(self._vault.token, request.path), cache.pack()
+        response = web.StreamResponse()
+        with suppress(OSError):  # An answer that ends without its proof is refused.
+            await response.prepare(request)
+            while piece := await asyncio.to_thread(next, pieces, b""):
+                proof.update(piece)
+                await response.write(piece)
+            await response.write(proof.digest())
+        return response
 
     async def _piece(self, request: web.Request) -> web.FileResponse:
         """The range is of the buffer, label and all, so that the kernel can send it as it is."""
