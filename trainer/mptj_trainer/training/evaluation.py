@@ -12,6 +12,7 @@ from mptj_api.protocol import MAX_NAMED_LOSSES, Activity, Progress
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.buckets import Plan
 from mptj_trainer.training.feed import Feed, Share
+from mptj_trainer.training.first_passes import FirstPasses
 from mptj_trainer.training.step import Stepper
 
 
@@ -35,6 +36,7 @@ def evaluate(
     stepper: Stepper,
     world: World,
     agree_on: Callable[[Share], tuple[int, Plan]],
+    first_passes: FirstPasses,
 ) -> Evaluation:
     """Call it within `ShardedModel.evaluating`. `agree_on` gives all ranks' targets and plan."""
     totals = torch.zeros(len(feeds), dtype=torch.float64, device=world.device)
@@ -44,7 +46,8 @@ def evaluate(
             targets, plan = agree_on(share)
             counts[name] += targets
             total.add_(stepper.loss_sum(share.cut_to(plan)))
-            world.channel.begin(Activity.EVALUATING)
+            first_passes.finish(then=Activity.EVALUATING)
+            world.channel.tick()
     dist.all_reduce(totals)
     sums = dict(zip(feeds, totals.tolist(), strict=True))
     by_name = {name: _mean(sums[name], count) for name, count in counts.items() if name and count}

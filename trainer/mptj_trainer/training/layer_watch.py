@@ -15,7 +15,6 @@ from mptj_trainer.model.precision import DTYPES
 from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.recompiles import Recompiles
 
 _TOLD_LAYERS = 7
 
@@ -35,6 +34,8 @@ class LayerWatch:
         """Make it before the first step, with the state that the round starts from."""
         self.figures: LayerFigures | None = None
         """Of the last step that `after_step` was called for."""
+        self.model_version = 0
+        """Rises with each move after which some blocks must compile again."""
         dtype = DTYPES[compute_dtype(sharded.mode)]
         names = {module: name for name, module in sharded.model.named_modules()}
         self._world, self._limit = world, torch.finfo(dtype).max
@@ -42,10 +43,9 @@ class LayerWatch:
         self._fp8 = Fp8Errors(sharded, world.device) if sharded.mode == "fp8" else None
         self._adaptive = adaptive and self._fp8 is not None
         self._ranges = BlockRanges(sharded.blocks, dtype, world.device, with_input=self._adaptive)
-        self._recompiles: Recompiles | None = None
+        self._compiled = compiled
         if self._fp8 and adaptive:
             self._fp8.move_to_bf16(state.bf16_layers)
-            self._recompiles = Recompiles(sharded.objective, world.channel) if compiled else None
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
@@ -67,8 +67,7 @@ class LayerWatch:
     def _make(self, move: Move, step: int) -> None:
         assert self._fp8 is not None
         self._fp8.move_to_bf16(move.layers)
-        if self._recompiles:
-            self._recompiles.expect()
+        self.model_version += self._compiled
         told, more = ", ".join(move.layers[:_TOLD_LAYERS]), len(move.layers) - _TOLD_LAYERS
         told += f" and {more} more" if more > 0 else ""
         self._world.note(f"Moving {told} to BF16 after step {step}: {move.why}.")

@@ -28,6 +28,7 @@ from mptj_trainer.training.best import Best
 from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, PassShape, Plan
 from mptj_trainer.training.evaluation import Evaluation, evaluate
 from mptj_trainer.training.feed import Feed, Share
+from mptj_trainer.training.first_passes import FirstPasses
 from mptj_trainer.training.layer_watch import LayerWatch
 from mptj_trainer.training.profiling import Profiler
 from mptj_trainer.training.save_schedule import SaveSchedule
@@ -128,7 +129,12 @@ class Loop:
         self._fault: Exception | None = None
         self._snapshots = parts.snapshots or Snapshots(parts.world)
         self._schedule = SaveSchedule(parts.world, parts.checkpointer, parts.spec.output)
-        self._has_evaluated = self._has_stepped = False
+        self._first_passes = FirstPasses(
+            parts.sharded.objective,
+            parts.world,
+            model_version=lambda: parts.layers.model_version if parts.layers else 0,
+            compiled=parts.compiled,
+        )
         self._step_seconds = math.inf
         self._best: Best | None = None
         if parts.spec.output.keep_best:
@@ -198,7 +204,7 @@ class Loop:
         shares = self._feed.shares(
             corpus.step_rows(seed=seed, step=step, batch_size=size, epochs=epochs) for step in steps
         )
-        self._world.channel.begin(Activity.COMPILING if parts.compiled else Activity.TRAINING)
+        self._world.channel.begin(Activity.TRAINING)
         self._steps.begin(self.state)
         self._speed.resume()
         for step, (share, following) in zip(steps, pairwise(chain(shares, [None])), strict=True):
@@ -206,8 +212,8 @@ class Loop:
             self._next_share = following
             with parts.profiler.step(step):
                 self._step(step, share)
-            if step == first:
-                self._after_first_step()
+            if self._first_passes.under_way:
+                self._after_warm_up()
             if step < self._total and self._best_is_committed():
                 self._snapshots.after_step(step, self._capture)
             if self._is_checkpointed(step):
@@ -296,17 +302,13 @@ class Loop:
         plan = self._buckets.plan(demand)
         return _Agreed(targets, tokens, bool(overdue), bool(long_steps), bool(suspect), plan)
 
-    def _after_first_step(self) -> None:
-        """Warming up and compiling are start-up, and no measure of speed."""
+    def _after_warm_up(self) -> None:
+        """Finish a step that had a first pass. Its time is no measure of speed."""
         self._read_results()
         if not self._is_logged(self.state.step):
             self._speed.read()
-        gc.collect()  # The compiler's garbage can hold device memory.
-        gc.freeze()
+        self._first_passes.finish(then=Activity.TRAINING)
         self._speed.resume()
-        self._has_stepped = True
-        self._world.channel.send(warming_up=False)
-        self._world.channel.begin(Activity.TRAINING)
 
     def _read_results(self) -> None:
         """Catch up with the device: the only place where the loop waits for it."""
@@ -395,13 +397,11 @@ class Loop:
         parts, world, micro = self._parts, self._world, self._parts.setup.micro_batch_size
         evals = parts.corpus.evals.items()
         feeds = {name: Feed(rows, world, micro, self._buckets) for name, rows in evals}
-        compiles = parts.compiled and not self._has_evaluated
-        world.channel.begin(Activity.COMPILING if compiles else Activity.EVALUATING)
-        world.channel.send(warming_up=not self._has_evaluated)
+        world.channel.begin(Activity.EVALUATING)
         with parts.sharded.evaluating():
-            evaluation = evaluate(self.state.step, feeds, parts.stepper, world, self._agree_on)
-        self._has_evaluated = True
-        world.channel.send(warming_up=not self._has_stepped)
+            evaluation = evaluate(
+                self.state.step, feeds, parts.stepper, world, self._agree_on, self._first_passes
+            )
         world.channel.begin(Activity.TRAINING)
         return evaluation
 

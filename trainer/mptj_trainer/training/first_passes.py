@@ -1,0 +1,50 @@
+"""The first pass of each kind in a round, which may compile, and so must not be called a stall."""
+
+import gc
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import nn
+
+from mptj_api.protocol import Activity
+from mptj_trainer.ranks.world import World
+
+
+class FirstPasses:
+    """Tells the agent that a rank is warming up, from a first pass until all ranks are through it.
+
+    A new pod may compile for minutes, while the others have the graph cached and only wait. All
+    ranks run the same kinds of pass in the same order, so they agree on which passes are first.
+    """
+
+    def __init__(
+        self,
+        objective: nn.Module,
+        world: World,
+        model_version: Callable[[], int],
+        *,
+        compiled: bool,
+    ) -> None:
+        """`model_version` rises whenever the model changes so that it must compile again."""
+        self.under_way = False
+        self._world, self._model_version = world, model_version
+        self._activity = Activity.COMPILING if compiled else None
+        self._seen: set[Hashable] = set()
+        objective.register_forward_pre_hook(self._before_pass, prepend=True)
+
+    def finish(self, then: Activity) -> None:
+        """If a first pass is under way, wait for all ranks to be through it, and begin `then`."""
+        if not self.under_way:
+            return
+        self.under_way = False
+        gc.collect()  # The compiler's garbage can hold device memory.
+        gc.freeze()
+        self._world.add_up([0])
+        self._world.channel.send(activity=then, warming_up=False, worked=True)
+
+    def _before_pass(self, objective: nn.Module, arguments: tuple[Any, ...]) -> None:
+        shapes = tuple(getattr(argument, "shape", None) for argument in arguments)
+        if (kind := (objective.training, shapes, self._model_version())) not in self._seen:
+            self._seen.add(kind)
+            self.under_way = True
+            self._world.channel.send(activity=self._activity, warming_up=True, worked=True)
