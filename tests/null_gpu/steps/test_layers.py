@@ -10,7 +10,6 @@ from tests.null_gpu.device import counters
 from tests.null_gpu.full_size import run_steps
 from tests.null_gpu.steps.test_full_size import H100_BYTES
 from tests.trainer import plants
-from tests.trainer.probes import TRAIN
 
 LAYER = "model.layers.1.mlp.down_proj"
 COUNTS = ("graphs", "graph_breaks", "host_waits", "all_reduces", "all_gathers")
@@ -29,13 +28,15 @@ def serves_badly(name):
 
 @plants.plant
 def record_waits_within(folder):
-    def train(original, *args, **kwargs):
-        before = counters()["host_waits"]
-        result = original(*args, **kwargs)
-        plants.record(folder, counters()["host_waits"] - before)
-        return result
+    """What queueing a step waits for, and how many all-reduces are queued with the step."""
 
-    plants.around(TRAIN, train)
+    def take(original, *args):
+        before = counters()
+        original(*args)
+        used = counters() - before
+        plants.record(folder, [used["host_waits"], used["all_reduces"]])
+
+    plants.around("mptj_trainer.training.step_queue:StepQueue.take", take)
 
 
 def small(folder, fp8, **changes):
@@ -71,7 +72,8 @@ def test_a_logged_step_runs_the_same_graphs_and_leaves_nothing_behind(
     assert counts(after) == counts(before)
     assert (logged["graphs"], logged["graph_breaks"]) == (0, 0)
     assert logged["all_reduces"] == before["all_reduces"] + 2, "the ranges, and the errors"
-    assert max(plants.recorded(waits)[1:]) == 0
+    queued = [[0, step["all_reduces"]] for step in (before, logged, after)]
+    assert plants.recorded(waits)[1:] == queued, "none is left for when the GPU is idle"
     assert after["allocated"] == pytest.approx(before["allocated"], rel=0.002)
     assert_as_planned(spec, after)
     shape = model_shape(spec)

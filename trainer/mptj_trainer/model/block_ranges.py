@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -48,9 +47,11 @@ class BlockRanges:
         self._extremes: list[tuple[int, int, Tensor]] = []
         """Each with its kind and its place."""
         self._samples: dict[int, Tensor] = {}
+        self._found = torch.zeros(3, len(blocks) + 1)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
+        """Around a step, on all ranks. The reduction is queued behind the step, with no wait."""
         self._extremes, self._samples = [], {}
         with ExitStack() as hooks:
             for place, block in enumerate(self._blocks, 1):
@@ -58,25 +59,34 @@ class BlockRanges:
                     hooks.enter_context(block.register_forward_pre_hook(partial(self._see, 0)))
                 hooks.enter_context(block.register_forward_hook(partial(self._see, place)))
             yield
+        self._found = self._own_figures()
+        self._extremes, self._samples = [], {}
+        if dist.get_world_size() > 1:
+            dist.all_reduce(self._found, dist.ReduceOp.MAX)
 
     def read(self) -> Ranges:
-        """Waits for the device, and for all ranks."""
-        found = np.zeros((3, len(self._blocks) + 1), dtype=np.float32)
+        """The ranges of the last measured step. Waits for the device."""
+        return Ranges(*self._found.tolist())
+
+    def _own_figures(self) -> Tensor:
+        """This rank's figures, by kind and place, on the device."""
+        found = torch.zeros(3, width := len(self._blocks) + 1, device=self._device)
+        cells = [kind * width + place for kind, place, _ in self._extremes]
+        cells += [_UNDERFLOW * width + place for place in self._samples]
+        figures = []
         if self._extremes:
-            kinds, places, extremes = zip(*self._extremes, strict=True)
-            peaks = np.abs(_on_host(torch.stack(extremes)))
-            np.maximum.at(found, (kinds, places), np.where(np.isnan(peaks), np.inf, peaks))
+            peaks = torch.stack([extreme for _, _, extreme in self._extremes]).float().abs()
+            figures.append(peaks.nan_to_num(math.inf, math.inf))
         if self._samples:
-            sizes = np.abs(_on_host(torch.stack(list(self._samples.values()))))
+            sizes = torch.stack(list(self._samples.values())).float().abs()
             # Zeros are left out: they are what padding and a prompt's tokens rightly get.
             used = sizes > 0
-            small = used & (sizes < self._smallest)
-            found[_UNDERFLOW, list(self._samples)] = small.sum(1) / np.maximum(used.sum(1), 1)
-        self._extremes, self._samples = [], {}
-        largest = torch.from_numpy(found)
-        if dist.get_world_size() > 1:
-            dist.all_reduce(largest := largest.to(self._device), dist.ReduceOp.MAX)
-        return Ranges(*largest.tolist())
+            figures.append((used & (sizes < self._smallest)).sum(1) / used.sum(1).clamp(min=1))
+        if figures:
+            index = torch.tensor(cells, pin_memory=found.is_cuda)
+            index = index.to(self._device, non_blocking=True)
+            found.view(-1).scatter_reduce_(0, index, torch.cat(figures), "amax")
+        return found
 
     def _see(self, place: int, _block: nn.Module, *passed: Any) -> None:
         """`passed` ends in the arguments before a block, and in its result after it."""
@@ -103,7 +113,3 @@ class BlockRanges:
 def _spread_over(count: int, device: torch.device) -> Tensor:
     """An odd step, so as not to meet the same few channels again and again."""
     return torch.arange(_SAMPLED_VALUES, device=device) * (count // _SAMPLED_VALUES | 1) % count
-
-
-def _on_host(values: Tensor) -> np.ndarray:
-    return values.cpu().float().numpy()

@@ -49,6 +49,9 @@ class Fp8Errors:
         ]
         """Those of each block that are still in FP8."""
         self._sums: dict[str, Tensor] = {}
+        self._measured: dict[str, int] = {}
+        """The block of each layer that has a row in `_totals`."""
+        self._totals = torch.zeros(0, 3)
         # A block's samples are read before the next block runs, so all can use the same memory.
         samples: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
         new = partial(torch.zeros, _TOKENS, dtype=torch.bfloat16, device=device)
@@ -65,27 +68,26 @@ class Fp8Errors:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
+        """Around a step, on all ranks. The reduction is queued behind the step, with no wait."""
         self._sums = {}
         with ExitStack() as hooks:
             for block, layers in zip(self._sharded.blocks, self._layers, strict=True):
                 hooks.enter_context(block.register_forward_pre_hook(partial(self._clear, layers)))
                 hooks.enter_context(block.register_forward_hook(partial(self._check, layers)))
             yield
+        self._measured = {name: i for i, layers in enumerate(self._layers) for name in layers}
+        nothing = torch.zeros(3, device=self._device)
+        sums = [self._sums.pop(name, nothing) for name in self._measured]
+        self._totals = torch.stack(sums) if sums else torch.zeros(0, 3)
+        if sums and dist.get_world_size() > 1:
+            dist.all_reduce(self._totals)
 
     def read(self) -> dict[str, LayerError]:
-        """Over all ranks, in the model's order. Waits for the device."""
-        blocks = {name: block for block, layers in enumerate(self._layers) for name in layers}
-        if not blocks:
-            return {}
-        nothing = torch.zeros(3, device=self._device)
-        sums = torch.stack([self._sums.pop(name, nothing) for name in blocks])
-        if dist.get_world_size() > 1:
-            dist.all_reduce(sums)
+        """The last measured step's errors, in the model's order. Waits for the device."""
+        rows = zip(self._measured.items(), self._totals.tolist(), strict=True)
         return {
             name: LayerError(block, total / max(count, 1), broken > 0)
-            for (name, block), (total, count, broken) in zip(
-                blocks.items(), sums.tolist(), strict=True
-            )
+            for (name, block), (total, count, broken) in rows
         }
 
     def _clear(self, layers: "dict[str, Fp8Linear]", *_: Any) -> None:

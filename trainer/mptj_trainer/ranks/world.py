@@ -107,9 +107,14 @@ class World:
         An aborted NCCL collective ends as if it had worked, and may hand its peers rubbish too.
         gloo raises in such a case.
         """
-        if self.device.type == "cuda":
-            self._check_own_work()
-            self.add_up([0])
+        self.begin_confirming()()
+
+    def begin_confirming(self) -> Callable[[], object]:
+        """Like `confirm`, but the wait for other ranks is left to the call that this returns."""
+        if self.device.type == "cpu":
+            return lambda: None
+        self._check_own_work()
+        return self.hosts.begin_numbers([0])
 
     def tick(self) -> None:
         """Note work that others may be waiting for, so that their watchdogs see it too."""

@@ -267,6 +267,7 @@ class Loop:
         began = time.monotonic()
         order = StepOrder(step, share.batch, agreed.targets, agreed.tokens, logged, agreed.plan)
         self._steps.take(order, share.cut_to(agreed.plan), self.state)
+        parts.journal.finish_logging()
         world.channel.send(worked=True, step=step)
         adapts = self.state.numerics.adapts(parts.spec.precision.loss_scale)
         if logged or adapts or len(self._steps) >= _MAX_UNREAD_STEPS:
@@ -312,6 +313,7 @@ class Loop:
 
     def _read_results(self) -> None:
         """Catch up with the device: the only place where the loop waits for it."""
+        self._parts.journal.finish_logging()
         self.state, error = self._steps.read(self.state, long_steps=self._has_long_steps)
         if isinstance(error, DivergedError):
             self._world.confirm()
@@ -389,8 +391,10 @@ class Loop:
             self._speed.resume()
         progress = progress.but(epoch=self._epoch(), best_step=self._best_step)
         self.state = self.state.but(progress=progress)
-        self._world.confirm()
-        self._parts.journal.log(self.state, evaluated=evaluated, named_losses=named)
+        self._parts.journal.begin_logging(self.state, evaluated=evaluated, named_losses=named)
+        # Otherwise the other ranks are waited for once the GPU has the next step to work on.
+        if evaluated or self._has_long_steps or self._world.device.type == "cpu":
+            self._parts.journal.finish_logging()
         self._save_if_best()
 
     def _evaluate(self) -> Evaluation:

@@ -1,6 +1,6 @@
 """Where logged steps go: to the history, from the lead, and to the agent, from every rank."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pydantic import TypeAdapter
 
@@ -18,6 +18,7 @@ class Journal:
     def __init__(self, world: World, fence: Fence, resumed_step: int, carried: str = "") -> None:
         self._world = world
         self._history: History | None = None
+        self._pending: Callable[[], None] | None = None
 
         def open_history() -> str:
             self._history = History(fence.guarded, resumed_step, carried)
@@ -38,23 +39,37 @@ class Journal:
         logged = resumed.progress is not None and resumed.progress.step == resumed.step
         return logged and self.found.last_step < resumed.step
 
-    def log(
+    def begin_logging(
         self,
         state: RunState,
         *,
         evaluated: bool,
         named_losses: Mapping[str, float | None] | None = None,
     ) -> None:
-        assert state.progress is not None
-        if self._history:
-            self._history.add(
-                state.progress,
-                evaluated=evaluated,
-                world_size=state.world_size,
-                precision=state.numerics.mode,
-                named_losses=named_losses,
-            )
-        self._world.channel.send(progress=state.progress)
+        """Begin to confirm a step with all ranks. `finish_logging` then logs the step."""
+        self.finish_logging()
+        progress, wait_for_ranks = state.progress, self._world.begin_confirming()
+        assert progress is not None
+
+        def log() -> None:
+            wait_for_ranks()
+            if self._history:
+                self._history.add(
+                    progress,
+                    evaluated=evaluated,
+                    world_size=state.world_size,
+                    precision=state.numerics.mode,
+                    named_losses=named_losses,
+                )
+            self._world.channel.send(progress=progress)
+
+        self._pending = log
+
+    def finish_logging(self) -> None:
+        """Log the pending step, if any. A later step's snapshot or checkpoint needs its line."""
+        log, self._pending = self._pending, None
+        if log:
+            log()
 
     def undurable(self) -> str:
         return self._history.undurable() if self._history else ""
