@@ -47,6 +47,8 @@ class Ledger(Record):
     """The size of the last round that ran out of memory."""
     suspect_nodes: list[str] = Field(default_factory=list)
     """Nodes that were once the first to fail."""
+    bad_peer_access_nodes: list[str] = Field(default_factory=list)
+    """Nodes that had CUDA error 226 once. The second time is a GPU fault."""
     broken_link_nodes: list[str] = Field(default_factory=list)
     """Nodes that could not reach a peer."""
     avoided_nodes: list[str] = Field(default_factory=list)

@@ -10,6 +10,9 @@ from mptj_api.wire import Record
 
 _WHY_CHARACTERS = 160
 _KNOWN = frozenset(Optimisation)
+GRADIENT_SUSPECTS = (Optimisation.CUDNN_ATTENTION.value, Optimisation.COMPILE.value)
+"""The optimisations whose kernels may silently give gradients that are not finite."""
+_GRADIENT_TRIALS = [*([name] for name in GRADIENT_SUSPECTS), [*GRADIENT_SUSPECTS]]
 
 
 class Omission(Record):
@@ -23,6 +26,8 @@ class Omission(Record):
     """Where that was. It is tried again in a round that does not use this node."""
     on_trial: bool = False
     """It is a guess, which no progress has borne out yet."""
+    for_divergence: bool = False
+    """It is a guess at why the run diverged, and holds until the run diverges again."""
 
 
 class Omissions(Record):
@@ -42,6 +47,10 @@ class Omissions(Record):
     @property
     def guesses(self) -> list[str]:
         return [omission.name for omission in self.left_out if omission.on_trial]
+
+    @property
+    def divergence_guesses(self) -> list[str]:
+        return [omission.name for omission in self.left_out if omission.for_divergence]
 
     def after_error(self, ending: Ending, node: str) -> Self | None:
         """Without the optimisation that the error names, if there is such a one to leave out."""
@@ -70,6 +79,23 @@ class Omissions(Record):
 
     def without_guesses(self) -> Self:
         return self.but(left_out=[each for each in self.left_out if not each.on_trial])
+
+    def next_divergence_trial(self, ending: Ending) -> Self | None:
+        """The next guess at the kernel behind a divergence, in place of the last guess.
+
+        Progress bears out no such guess: a run that goes back makes progress until it diverges.
+        """
+        last, kept = self.divergence_guesses, self.without_divergence_guesses()
+        tried = _GRADIENT_TRIALS.index(last) + 1 if last in _GRADIENT_TRIALS else 0
+        suspects = {*last, *ending.suspects} - {*kept.names}
+        for names in _GRADIENT_TRIALS[tried:]:
+            if suspects.issuperset(names):
+                guesses = [_omission(name, ending, "").but(for_divergence=True) for name in names]
+                return self.but(left_out=[*kept.left_out, *guesses])
+        return None
+
+    def without_divergence_guesses(self) -> Self:
+        return self.but(left_out=[each for each in self.left_out if not each.for_divergence])
 
     def after_progress(self) -> Self:
         return type(self)(left_out=[each.but(on_trial=False) for each in self.left_out])

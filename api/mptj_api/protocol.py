@@ -288,7 +288,7 @@ class Verdicts(Record):
     """Suspect steps since the run began, by what was behind them."""
 
     hardware: WholeNumber = 0
-    """The result did not repeat."""
+    """A replay differed by more than rounding."""
     precision: WholeNumber = 0
     """It repeated, and was not finite."""
     data: WholeNumber = 0
@@ -304,7 +304,7 @@ class SuspectStep(Record):
     """A field of `Verdicts`."""
     message: SafeText
     worker: Annotated[int, Field(ge=0, lt=10_000)] | None = None
-    """The place in the round of the one that computed a wrong result, which was healed."""
+    """The place in the round of the worker that computed a wrong result, if the round went on."""
 
 
 NamedLosses = Annotated[
@@ -393,12 +393,14 @@ class Ending(OpenRecord):
     """This worker only failed because a peer did."""
     host_memory: bool = False
     """The memory that ran out is the host's."""
+    bad_peer_access: bool | None = None
+    """The crash is CUDA error 226, which a broken GPU gives, and software can give too."""
     failed_optimisation: OptimisationName | None = None
     """The one that the error comes from."""
     warming_up: bool = False
     """The round's first step, or its first evaluation, had not finished."""
     suspects: list[OptimisationName] = Field(default_factory=list, max_length=16)
-    """If the error names none: the optimisations that may have failed."""
+    """If the error names none, or the run diverged: the optimisations that may have failed."""
     position: Position | None = None
     """If work had stopped: that of this worker's hindmost rank."""
     unreachable: Places = Field(default_factory=list)

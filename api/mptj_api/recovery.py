@@ -85,7 +85,8 @@ def decide(
     if fault is None:
         return judge(cause)
     # Ranks may be killed or starved as their pod is taken away, which is no failure of the job's.
-    if fault.ending.echo or (fault.worker in leavers and fault.ending.reason in causes.COUNTED):
+    is_leavers = fault.worker in leavers and fault.ending.reason in causes.COUNTED
+    if fault.ending.echo or is_leavers or (leavers and fault.ending.bad_peer_access):
         told = f"{cause.ending.message} Also {fault.ending.reason}: {fault.ending.message}"
         return judge(replace(cause, ending=cause.ending.but(message=tidy_message(told))))
     decision = judge(fault)
@@ -108,11 +109,8 @@ def _respond(
     match cause.ending.reason:
         case Reason.COMPLETED:
             return Decision("succeed", cause, "The run is finished.", ledger)
-        case Reason.BAD_INPUT | Reason.STORAGE_FULL:
-            return Decision("fail", cause, "Not retried: mend this and run the job again.", ledger)
-        case Reason.STORAGE_UNAVAILABLE:
-            advice = "When storage is back, run the job again: it resumes from its last checkpoint."
-            return Decision("fail", cause, advice, ledger)
+        case Reason.BAD_INPUT | Reason.STORAGE_FULL | Reason.STORAGE_UNAVAILABLE:
+            return Decision("fail", cause, _advice_for_fatal_error(cause), ledger)
         case Reason.NODE_LOST | Reason.GPU_FAULT | Reason.WRONG_RESULT:
             return _leave_broken_nodes(ledger, cause, outcomes)
         case Reason.UNREACHABLE:
@@ -121,7 +119,9 @@ def _respond(
             ledger = ledger.but(out_of_memory_workers=workers)
             return _find_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
         case Reason.DIVERGED:
-            return _fall_back(spec, ledger, cause, setup)
+            return _suspect_kernels(ledger, cause) or _fall_back(spec, ledger, cause, setup)
+        case Reason.CRASHED if cause.ending.bad_peer_access and cause.node:
+            return _ban_at_second_time(ledger, cause, outcomes)
         case Reason.STALLED if (step := cause.ending.stalled_early_at_step) is not None:
             # The pause may have been a rare and honest one, which must not fail the job.
             ledger = ledger.but(patient_until_step=step + _STEPS_APART)
@@ -134,6 +134,12 @@ def _respond(
             return _count_failure(spec, ledger.but(remedies=remedies), cause)
         case _:
             return _go_on(spec, ledger, cause, outcomes)
+
+
+def _advice_for_fatal_error(cause: Outcome) -> str:
+    if cause.ending.reason is Reason.STORAGE_UNAVAILABLE:
+        return "When storage is back, run the job again: it resumes from its last checkpoint."
+    return "Not retried: mend this and run the job again."
 
 
 def _note_progress(ledger: Ledger, checkpoint_step: int) -> Ledger:
@@ -183,6 +189,17 @@ def _leave_broken_nodes(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outco
         return Decision("fail", cause, _advice_for_no_sound_node(cause), ledger)
     where = ", ".join(sorted(lost | faulty)[:3])
     return _retry(ledger, cause, f"Replacing the workers on {where}.", lost | faulty)
+
+
+def _ban_at_second_time(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
+    """Note the node of a bad peer access, which software can cause. A second is a GPU fault."""
+    noted = ledger.bad_peer_access_nodes
+    if cause.node not in noted:
+        ledger = ledger.but(bad_peer_access_nodes=_remember(noted, frozenset({cause.node})))
+        return _retry(ledger, cause, f"Resuming. If {cause.node} has this error again, it is left.")
+    ledger = ledger.but(bad_peer_access_nodes=[node for node in noted if node != cause.node])
+    fault = replace(cause, ending=cause.ending.but(reason=Reason.GPU_FAULT))
+    return _leave_broken_nodes(ledger, fault, [fault, *outcomes])
 
 
 def _advice_for_no_sound_node(cause: Outcome) -> str:
@@ -239,6 +256,8 @@ def _find_memory(
     if decision.verdict == "fail" and ledger.omissions.guesses:
         # The model may fit only with the optimisation that this round left out on a guess.
         return _try_next_guess(spec, ledger, cause)
+    if decision.verdict == "fail" and ledger.omissions.divergence_guesses:
+        return _fall_back(spec, ledger, cause, setup)
     return decision
 
 
@@ -288,18 +307,32 @@ def _use_less_host_memory(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> D
     return replace(counted, response=advice) if counted.verdict == "fail" else counted
 
 
+def _suspect_kernels(ledger: Ledger, cause: Outcome) -> Decision | None:
+    """After divergence: go back without an optimisation that may be the cause, if any is left."""
+    if not (trial := ledger.omissions.next_divergence_trial(cause.ending)):
+        return None
+    names = " and ".join(trial.divergence_guesses)
+    response = f"Going back to the last healthy checkpoint without {names}, which may be the cause."
+    return _retry(_omitting(ledger, trial), cause, response)
+
+
 def _fall_back(spec: AnyJobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None) -> Decision:
+    """After divergence: change precision or fail. What was left out on a guess comes back."""
+    guesses = " and ".join(ledger.omissions.divergence_guesses)
+    tried = f"Going without {guesses} did not cure the divergence. " if guesses else ""
+    ledger = _omitting(ledger, ledger.omissions.without_divergence_guesses())
     fallback = spec.precision.fallback_mode
     in_force = ledger.remedies.precision or (setup.precision if setup else spec.precision.mode)
     if fallback and fallback != in_force:
         ledger = ledger.but(remedies=ledger.remedies.but(precision=fallback))
-        return _retry(ledger, cause, f"Going back to the last healthy checkpoint, in {fallback}.")
+        response = f"{tried}Going back to the last healthy checkpoint, in {fallback}."
+        return _retry(ledger, cause, response)
     advice = "Lower training.learningRate"
     if in_force != "fp32":
         safer = "fp32" if in_force == "bf16" else "bf16"
         advice = f"Set precision.fallback to {safer}, or lower training.learningRate"
     advice += ", and run the job again: it resumes from the last healthy checkpoint."
-    return Decision("fail", cause, advice, ledger)
+    return Decision("fail", cause, tried + advice, ledger)
 
 
 def _calls_for_search(spec: AnyJobSpec, ledger: Ledger, ending: Ending) -> bool:

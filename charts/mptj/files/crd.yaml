@@ -1346,6 +1346,10 @@ spec:
                               description: It is a guess, which no progress has borne
                                 out yet.
                               type: boolean
+                            forDivergence:
+                              description: It is a guess at why the run diverged,
+                                and holds until the run diverges again.
+                              type: boolean
                           required:
                           - name
                           - why
@@ -1369,6 +1373,12 @@ spec:
                     description: The size of the last round that ran out of memory.
                   suspectNodes:
                     description: Nodes that were once the first to fail.
+                    items:
+                      type: string
+                    type: array
+                  badPeerAccessNodes:
+                    description: Nodes that had CUDA error 226 once. The second time
+                      is a GPU fault.
                     items:
                       type: string
                     type: array

@@ -113,7 +113,7 @@ def test_each_result_of_cublas_and_nccl_gets_its_reason(raised):
     [
         ("ECCUncorrectable", "GpuFault"),
         ("NvlinkUncorrectable", "GpuFault"),
-        ("Contained", "GpuFault"),
+        ("Contained", "Crashed"),
         ("SystemNotReady", "GpuFault"),
         ("SystemDriverMismatch", "GpuFault"),
         ("InsufficientDriver", "GpuFault"),

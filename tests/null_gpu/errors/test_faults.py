@@ -1,8 +1,10 @@
 """CUDA's and NCCL's faults in real ranks, through the agent and the recovery policy."""
 
+import math
 from contextlib import closing
 
 import pytest
+import torch
 
 from mptj_api import recovery
 from mptj_api.causes import Outcome
@@ -35,15 +37,21 @@ def one_round(spec, *planted, **options):
     return [report.ending for report in play_round(spec, *planted, device="cuda", **options)]
 
 
-def judge(spec, endings):
+def judge(spec, endings, ledger=None):
     outcomes = [Outcome(ending, node=f"node-{i}") for i, ending in enumerate(endings)]
-    return recovery.decide(spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
+    return recovery.decide(spec, ledger or Ledger(), outcomes, checkpoint_step=0, setup=None)
 
 
-@pytest.mark.parametrize(("code", "words"), [(ECC, "uncorrectable ECC"), (CONTAINED, "nvlink")])
-def test_a_broken_gpu_is_a_gpu_fault_of_its_node(gpu_spec, gpu, code, words):
+@pytest.mark.parametrize(
+    ("code", "words", "forgiven"), [(ECC, "uncorrectable ECC", 0), (CONTAINED, "nvlink", 1)]
+)
+def test_a_broken_gpu_is_a_gpu_fault_of_its_node(gpu_spec, gpu, code, words, forgiven):
     spec = gpu_spec()
-    decision = judge(spec, one_round(spec, *gpu, faults.at_step(3, 1, cuda=code), workers=2))
+    endings = one_round(spec, *gpu, faults.at_step(3, 1, cuda=code), workers=2)
+    decision = judge(spec, endings)
+    for _ in range(forgiven):
+        assert (decision.verdict, decision.ledger.faulty_nodes) == ("retry", [])
+        decision = judge(spec, endings, decision.ledger)
     assert (decision.cause.ending.reason, decision.ledger.faulty_nodes) == ("GpuFault", ["node-1"])
     assert words in decision.cause.ending.message
 
@@ -152,7 +160,7 @@ def test_memory_that_cannot_be_pinned_never_shrinks_the_micro_batch(gpu_spec, gp
 
 
 def test_a_gpu_that_breaks_while_memory_is_pinned_is_a_gpu_fault(gpu_spec, gpu):
-    (ending,) = one_round(gpu_spec(), *gpu, faults.from_the_start(pin=CONTAINED))
+    (ending,) = one_round(gpu_spec(), *gpu, faults.from_the_start(pin=ECC))
     assert ending.reason == "GpuFault", ending.message
 
 
@@ -179,6 +187,24 @@ def test_an_illegal_access_is_traced_to_the_optimisation_that_it_comes_with(gpu_
     fault = faults.at_step(1, only_with="cudnnAttention", cuda=ILLEGAL_ADDRESS)
     run = attempt(spec, *gpu, fault, device="cuda")
     assert (finished_without(run), run.job.status.round) == (["cudnnAttention"], 3)
+
+
+@plants.plant
+def nan_gradients_from_cudnn():
+    """The null GPU gives only zeros, so the norm is spoilt as the host reads it."""
+
+    def read(original, result):
+        loss, norm, underflow = original(result)
+        return loss, math.nan if torch.backends.cuda.cudnn_sdp_enabled() else norm, underflow
+
+    plants.around("mptj_trainer.training.step:StepResult.read", read)
+
+
+def test_gradients_that_cudnn_spoils_cost_that_kernel_and_not_the_precision(gpu_spec, gpu):
+    spec = gpu_spec(precision={"fallback": "fp32"}, training={"steps": 3})
+    run = attempt(spec, *gpu, nan_gradients_from_cudnn(), device="cuda")
+    assert (finished_without(run), run.job.status.round) == (["cudnnAttention"], 2)
+    assert column(spec, "precision") == ["bf16"] * 3
 
 
 def test_a_driver_that_a_fork_has_spoilt_is_started_cold(gpu_spec):

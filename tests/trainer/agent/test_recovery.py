@@ -1,9 +1,13 @@
 """Faults in real ranks, through the agent and the recovery policy."""
 
+import os
+import signal
+
 import pytest
 
 from mptj_api import recovery
 from mptj_api.causes import Outcome, first_cause
+from tests.cluster.machine.waiting import wait_for
 from tests.trainer import plants
 from tests.trainer.harness import attempt, column, curve, play_round, train
 from tests.trainer.snapshots.crew import at_every_step
@@ -50,6 +54,30 @@ def test_the_cause_is_the_worker_that_failed_and_not_its_peers(new_spec, action)
     assert first_cause(outcomes).worker == "1"
 
 
+@plants.plant
+def bad_peer_access_as_a_sibling_dies(heard):
+    """A process that is killed loses its GPU memory before its socket closes."""
+
+    def step(*_):
+        if plants.rank() == 0:
+            raise RuntimeError("CUDA error: Invalid access of peer GPU memory over nvlink")
+        wait_for("the agent to hear of rank 0's error", heard.exists, 60)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    plants.around(plants.STEP, step)
+
+
+def test_a_bad_peer_access_only_echoes_a_siblings_death(new_spec, tmp_path):
+    def hear(event):
+        if event.ending and event.ending.bad_peer_access:
+            heard.touch()
+
+    fault = bad_peer_access_as_a_sibling_dies(heard := tmp_path / "heard")
+    (report,) = play_round(new_spec(), fault, ranks=2, hear=hear)
+    assert "Rank 1 was killed by SIGKILL" in report.ending.message
+    assert (heard.exists(), report.ending.bad_peer_access) == (True, None)
+
+
 def test_the_worker_that_hangs_is_found_by_its_collectives(new_spec):
     spec = new_spec(recovery=IMPATIENT)
     reports = play_round(spec, plants.fault_at(3, "hang", on_rank=1), workers=3)
@@ -70,6 +98,28 @@ def test_a_compiler_that_fails_costs_no_run(new_spec, undisturbed, tmp_path, whe
     assert (run.decision.verdict, run.job.status.round) == ("succeed", rounds)
     assert "without compile" in run.lines[-1]
     assert column(spec, "loss") == column(undisturbed, "loss")
+
+
+@plants.plant
+def compiler_of_nan_gradients():
+    def compiler(_original, function, **_options):
+        def compiled(*args, **kwargs):
+            if (result := function(*args, **kwargs)).requires_grad:
+                result.register_hook(lambda gradient: gradient * float("nan"))
+            return result
+
+        return compiled
+
+    plants.around("torch:compile", compiler)
+
+
+def test_gradients_that_the_compiler_spoils_cost_compiling_and_not_the_run(new_spec, undisturbed):
+    spec = new_spec(training={"compile": True}, recovery={"maxFailures": 0})
+    run = attempt(spec, compiler_of_nan_gradients(), ranks=2)
+    assert (run.decision.verdict, run.job.status.round) == ("succeed", 2)
+    assert "the gradients were not finite. Going back" in run.lines[0]
+    assert run.decision.ledger.remedies.without == ["compile"]
+    assert curve(spec) == curve(undisturbed)
 
 
 @pytest.mark.parametrize(

@@ -261,6 +261,8 @@ class Supervisor:
         """No optimisation of ours is behind it, and no node if its own code may be."""
         is_doubtful = self._assignment.device == "cpu" or CODE_MAY_CAUSE.search(ending.message)
         is_crash = ending.reason is Reason.GPU_FAULT and is_doubtful
+        if is_doubtful:
+            ending = ending.but(bad_peer_access=None)
         return ending.but(suspects=[], reason=Reason.CRASHED if is_crash else ending.reason)
 
     def _verdict(self) -> Ending | None:
@@ -293,16 +295,22 @@ class Supervisor:
         return self._ending(Reason.STORAGE_UNAVAILABLE, message, since=time.time() - wait.seconds)
 
     def _fault(self) -> Ending | None:
-        """The first real error on this worker, once it has had time to show."""
-        first = min(self._endings.values(), key=lambda e: (e.echo, e.time), default=None)
-        if first and not first.echo:
+        """The first real error on this worker, once it has had time to show.
+
+        A bad peer access may only echo a sibling's death, which can take seconds to show.
+        """
+        endings = self._endings.values()
+        first = min(endings, key=lambda e: (e.echo, bool(e.bad_peer_access), e.time), default=None)
+        if first and not (first.echo or first.bad_peer_access):
             return self._death(first) if first is self._endings.get(LAUNCHER) else first
         if self._vanished_at:
             overdue = time.time() - self._vanished_at > _EXIT_SECONDS
             unexplained = self._ending(Reason.CRASHED, "A rank exited without reporting why.")
             return self._death(unexplained) if overdue or self._launcher_is_gone() else None
         if first:
-            return first if time.time() - first.time > _ECHO_SECONDS else None
+            may_be_dying = first.bad_peer_access and len(endings) < self._spec.gpus_per_worker
+            patience = _EXIT_SECONDS if may_be_dying else _ECHO_SECONDS
+            return first if time.time() - first.time > patience else None
         error = self._launcher.exception()
         message = f"torchrun did not start: {error!r}" if error else "torchrun was killed."
         return self._death(self._ending(Reason.CRASHED, message))

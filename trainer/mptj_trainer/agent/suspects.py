@@ -39,6 +39,8 @@ class Suspects:
     def name_in(self, ending: Ending) -> Ending:
         """The ending, with the optimisation that failed or else those that may have."""
         in_use = self._in_use()
+        if ending.reason is Reason.DIVERGED:  # Its suspects are guesses, and none is known to fail.
+            return ending.but(suspects=[name for name in ending.suspects if name in in_use])
         named = next((name for name in ending.suspects if name in in_use), None)
         ending = ending.but(failed_optimisation=named, suspects=[])
         stalled = ending.reason is Reason.STALLED

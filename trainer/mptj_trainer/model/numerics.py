@@ -95,6 +95,10 @@ class Numerics(Record):
         first = step - self.skipped_in_a_row + 1
         return f"Steps {first} to {step} were all skipped in {self.mode}: {what}."
 
+    def may_be_a_kernels_fault(self, loss: float) -> bool:
+        """Whether a divergence is of the gradients alone, with no loss scale to overflow them."""
+        return math.isfinite(loss) and self.scale <= 1
+
     def _after_clean_step(self, policy: LossScaleSpec) -> Self:
         state = self.but(clean_steps=self.clean_steps + 1, skipped_in_a_row=0, hopeless_in_a_row=0)
         if self.adapts(policy) and state.clean_steps >= policy.growth_interval:

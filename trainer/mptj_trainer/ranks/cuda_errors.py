@@ -7,6 +7,8 @@ from enum import Enum, auto
 class Kind(Enum):
     NODE = auto()
     """The GPU, its links, its driver or the node's set-up is broken. Another node may work."""
+    PEER_ACCESS = auto()
+    """The hardware is broken, or a kernel reached for memory of another GPU that was not there."""
     OLD_DRIVER = auto()
     START = auto()
     """The driver did not start: on a broken node, or in a process forked from one that uses it."""
@@ -40,7 +42,7 @@ _TOLD_APART = {
     220: (Kind.NODE, "uncorrectable NVLink error"),
     221: (Kind.NODE, "PTX JIT compiler library not found"),
     222: (Kind.OLD_DRIVER, "the provided PTX was compiled with an unsupported toolchain"),
-    226: (Kind.NODE, "Invalid access of peer GPU memory over nvlink"),
+    226: (Kind.PEER_ACCESS, "Invalid access of peer GPU memory over nvlink"),
     700: (Kind.KERNEL, "an illegal memory access"),
     702: (Kind.NODE, "the launch timed out"),
     710: (Kind.KERNEL, "device-side assert triggered"),

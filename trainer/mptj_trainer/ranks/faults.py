@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from mptj_api.errors import BadInputError
+from mptj_api.omissions import GRADIENT_SUSPECTS
 from mptj_api.protocol import Ending, Optimisation
 from mptj_api.reasons import OLD_DRIVER, Reason
 from mptj_trainer.ranks.channel import without_secrets
@@ -78,6 +79,10 @@ class PeerAtFaultError(Exception):
 
 class DivergedError(Exception):
     """The run can't go on in the precision in force."""
+
+
+class GradientsDivergedError(DivergedError):
+    """Only the gradients are not finite, and no loss scale explains that. A kernel may be wrong."""
 
 
 class CollectiveFailedError(Exception):
@@ -171,6 +176,7 @@ def ending_for(error: BaseException, round_number: int) -> Ending:
     reason, message, echo = classify(error)
     kind = _kind(error)
     unexpected = reason in (Reason.CRASHED, Reason.GPU_FAULT) and not echo
+    suspects: list[str] = [*_optimisations_behind(error, kind)] if unexpected else []
     return Ending(
         round=round_number,
         reason=reason,
@@ -178,6 +184,7 @@ def ending_for(error: BaseException, round_number: int) -> Ending:
         time=time.time(),
         echo=echo,
         host_memory=kind is Kind.HOST_MEMORY,
-        suspects=[*_optimisations_behind(error, kind)] if unexpected else [],
+        bad_peer_access=kind is Kind.PEER_ACCESS or None,
+        suspects=[*GRADIENT_SUSPECTS] if isinstance(error, GradientsDivergedError) else suspects,
         unreachable=error.places if isinstance(error, CutOffError) else [],
     )

@@ -17,7 +17,7 @@ from mptj_api.spec import JobSpec
 from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.model.weights import seed_from
 from mptj_trainer.output.checkpoints.checkpoint import RunState
-from mptj_trainer.ranks.faults import DivergedError
+from mptj_trainer.ranks.faults import DivergedError, GradientsDivergedError
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.buckets import Plan
 from mptj_trainer.training.feed import Share
@@ -200,7 +200,8 @@ class StepQueue:
             tokens=state.tokens + result.tokens,
         )
         what = state.numerics.divergence(state.step, self._total, loss=loss)
-        return state, DivergedError(what) if what else None
+        error = GradientsDivergedError if numerics.may_be_a_kernels_fault(loss) else DivergedError
+        return state, error(what) if what else None
 
     def _buffers(self) -> dict[str, Tensor]:
         found = self._sharded.buffers() if self._changing else {}

@@ -12,7 +12,7 @@ from mptj_api.recovery import (
     Outcome,
     decide,
 )
-from tests.unit.operator.world import make_job
+from tests.unit.operator.world import make_job, training
 
 SPEC = make_job(training={"microBatchSize": 4}, precision={"mode": "fp16", "fallback": "bf16"}).spec
 
@@ -184,3 +184,32 @@ def test_a_node_that_is_twice_the_first_to_fail_is_left(echo, left):
     first = judge(outcome(Reason.CRASHED))
     second = judge(outcome(Reason.CRASHED, echo=echo), ledger=first.ledger)
     assert (first.leave_nodes, second.leave_nodes) == (set(), left)
+
+
+def bad_peer_access(node):
+    crash = outcome(Reason.CRASHED, node, time=1)
+    return Outcome(crash.ending.but(bad_peer_access=True), crash.worker, node)
+
+
+def test_a_bad_peer_access_bans_its_node_the_second_time():
+    world, seen = training(3, workers=2, recovery={"maxFailures": 0}), []
+    for _ in range(2):
+        worker = world.members()[1]
+        world.crash(worker)
+        report = worker.agent.report
+        worker.agent.report = report.but(ending=report.ending.but(bad_peer_access=True))
+        status = world.train(10)
+        seen.append((status.rounds[-1].reason, [(b.node, b.reason) for b in status.recovery.bans]))
+    assert seen == [("Crashed", []), ("GpuFault", [("n1", "GpuFault")])]
+    assert [member.node for member in status.current.members] == ["n0", "n2"]
+
+
+@pytest.mark.parametrize("first", [Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.EVICTED])
+def test_a_bad_peer_access_after_a_peers_end_is_not_held_against_its_node(first):
+    decision = judge(bad_peer_access("a"), outcome(first, "b"))
+    assert (decision.cause.node, decision.ledger.bad_peer_access_nodes) == ("b", [])
+
+
+def test_bad_peer_accesses_end_a_job_that_has_no_other_node():
+    ledger = Ledger(failures=SPEC.recovery.max_failures)
+    assert judge(bad_peer_access(""), ledger=ledger).verdict == "fail"

@@ -204,3 +204,53 @@ def test_a_stall_is_blamed_on_the_one_worker_that_is_behind(counts, blamed):
     decision = decide(make_job().spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
     assert decision.cause.ending.reason is Reason.STALLED
     assert decision.ledger.suspect_nodes == ([blamed] if blamed else [])
+
+
+def divergences(diverges, in_use=IN_USE, **precision):
+    """The decisions of rounds that save something new and then diverge, while `diverges` says."""
+    spec, ledger, decisions = make_job(precision=precision).spec, Ledger(), []
+    while not decisions or decisions[-1].verdict == "retry":
+        suspects = [name for name in in_use if name not in ledger.remedies.without]
+        if not diverges(suspects, ledger.remedies.precision):
+            break
+        diverged = ending(Reason.DIVERGED, suspects=suspects)
+        decisions.append(judge(diverged, ledger, "a", spec, saved=len(decisions) + 1))
+        ledger = reconsider(decisions[-1].ledger, "h100", ["b"])
+    return decisions
+
+
+@pytest.mark.parametrize("culprits", [["cudnnAttention"], ["compile"], IN_USE[:2]])
+def test_gradients_that_diverge_cost_only_the_kernel_behind_them(culprits):
+    *_, last = divergences(lambda in_use, _: {*culprits} & {*in_use}, fallback="fp32")
+    assert (last.verdict, last.ledger.remedies) == ("retry", Remedies(without=culprits))
+    later = judge(ending(), last.ledger, saved=99).ledger
+    assert (later.remedies.without, last.ledger.failures) == (culprits, 0)
+
+
+@pytest.mark.parametrize(
+    ("in_use", "trials"),
+    [
+        (IN_USE, [["cudnnAttention"], ["compile"], IN_USE[:2]]),
+        (["compile"], [["compile"]]),
+        (["warmFork"], []),
+    ],
+)
+def test_kernels_that_were_not_behind_a_divergence_come_back_for_the_fallback(in_use, trials):
+    *tried, last = divergences(lambda _, mode: mode != "fp32", in_use, fallback="fp32")
+    assert [each.ledger.remedies for each in tried] == [Remedies(without=n) for n in trials]
+    assert last.ledger.remedies == Remedies(precision="fp32")
+
+
+def test_a_divergence_that_nothing_cures_fails_and_says_what_was_tried():
+    *_, last = decisions = divergences(lambda *_: True, fallback="fp32")
+    assert (len(decisions), last.verdict, last.ledger.remedies.without) == (8, "fail", [])
+    assert last.response.startswith("Going without cudnnAttention and compile did not cure")
+
+
+@pytest.mark.parametrize("reason", [Reason.DIVERGED, Reason.OUT_OF_MEMORY])
+def test_a_trial_that_loses_its_loss_or_cannot_fit_goes_to_the_fallback(reason):
+    small = {"training": {"microBatchSize": 1}, "sharding": {"activationCheckpointing": "full"}}
+    spec = make_job(precision={"fallback": "fp32"}, **small).spec
+    trial = judge(ending(Reason.DIVERGED, suspects=IN_USE), spec=spec)
+    decision = judge(ending(reason), trial.ledger, spec=spec)
+    assert (decision.verdict, decision.ledger.remedies) == ("retry", Remedies(precision="fp32"))

@@ -6,12 +6,18 @@ from mptj_api.protocol import Assignment, Ending, Optimisation, Remedies, Roster
 from mptj_api.reasons import Reason
 from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.ranks.channel import RankEvent
-from mptj_trainer.ranks.faults import RankDiedError, ending_for
+from mptj_trainer.ranks.faults import (
+    DivergedError,
+    GradientsDivergedError,
+    RankDiedError,
+    ending_for,
+)
 from tests.unit.operator.world import make_job
 
 ALL = ["cudnnAttention", "flexAttention", "fp8AllGather", "compile", "expandableSegments"]
 GENERATED = "/lib/torch/_inductor/output_code.py"
 SEGFAULT = ending_for(RankDiedError("Rank 1 was killed by SIGSEGV."), 1)
+BAD_GRADIENTS = ending_for(GradientsDivergedError("The gradients were not finite."), 1)
 STALL = Ending(round=1, reason=Reason.STALLED, time=0, echo=True)
 
 
@@ -76,6 +82,9 @@ def test_an_error_names_its_optimisation_at_any_step(text, in_file, name):
         (SEGFAULT, {"in_use": None, "without": ["cudnnAttention"]}, [ALL[-1], "warmFork"]),
         (ending_for(RankDiedError("Rank 1 was killed by SIGKILL."), 1), {}, []),
         (STALL, {"in_use": []}, ["warmFork"]),
+        (BAD_GRADIENTS, {}, ["cudnnAttention", "compile"]),
+        (BAD_GRADIENTS, {"in_use": ["compile", "flexAttention"]}, ["compile"]),
+        (ending_for(DivergedError("The loss was not finite."), 1), {}, []),
     ],
 )
 def test_a_failure_that_names_none_has_suspects_where_they_were_at_work(

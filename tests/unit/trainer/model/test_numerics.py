@@ -48,6 +48,20 @@ def test_divergence_waits_for_the_floor_and_then_for_patience():
     assert first_divergence(("x" * (PATIENCE_STEPS - 1) + ".") * 5, mode="bf16") is None
 
 
+@pytest.mark.parametrize(
+    ("step", "policy", "suspected"),
+    [
+        ("x", {"mode": "bf16"}, True),
+        ("n", {"mode": "bf16"}, False),
+        ("x", {}, True),
+        ("x", {"min": 8}, False),
+        ("x", {"dynamic": False}, False),
+    ],
+)
+def test_a_kernel_is_suspected_only_of_gradients_that_no_scale_overflows(step, policy, suspected):
+    assert play(step * 20, **policy)[-1].may_be_a_kernels_fault(STEPS[step][0]) == suspected
+
+
 def test_a_fallback_starts_afresh_but_keeps_the_counts():
     diverged = play("xxn")[-1]
     state = Numerics.start("bf16", LossScaleSpec(), diverged)

@@ -93,6 +93,7 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
             suspects=list(Optimisation),
             position=Position(**dict.fromkeys(Position.model_fields, big)),
             logged=True,
+            bad_peer_access=True,
         ),
     )
     assert len(report.as_termination_message().encode()) <= MAX_REPORT_BYTES
