@@ -23,6 +23,7 @@ from tests.trainer.model.test_precision import metric
 from tests.trainer.plants import around, plant
 from tests.trainer.snapshots.crew import at_every_step
 from tests.trainer.training.flips import flip
+from tests.trainer.training.noise import every_step_is_suspect, other_kernel, replies
 
 DROPOUT = {"model": {"config": {"attention_dropout": 0.1}}}
 UNREAD = {"training": {"steps": 12, "logEverySteps": 6}, **DROPOUT}
@@ -87,6 +88,23 @@ def test_with_lora_a_flip_in_the_backward_pass_is_pinned_too(new_spec, tmp_path)
     spec = new_spec(model=from_folder(reference.save_model(tmp_path), lora={}))
     (suspect,) = train(spec, flip({4}, 1, "backward"), ranks=2).heard("suspect")
     assert "rank 1 computed a wrong result" in suspect.message
+
+
+@pytest.mark.parametrize(
+    ("mode", "targets", "ranks"), [("bf16", 1, 3), ("fp8", 1, 4), ("fp8", 256, 2)]
+)
+def test_the_rounding_of_another_kernel_blames_nobody_and_hides_no_flip(
+    new_spec, tmp_path, mode, targets, ranks
+):
+    """`tests/unit/trainer/suspects/test_noise.py` has the cases between these."""
+    training = {"steps": 5, "logEverySteps": None}
+    spec = new_spec(data=replies(tmp_path, targets), precision={"mode": mode}, training=training)
+    planted = *every_step_is_suspect(), other_kernel(1, mode, targets), flip({2}, 0, "backward")
+    flipped, *healthy = train(spec, *planted, ranks=ranks).heard("suspect")
+    assert [each.worker for each in healthy if "repeats in each" in each.message] == [None] * 3
+    assert "rank 0 computed a wrong result" in flipped.message
+    assert {row["targets"] for row in cases(spec)[3]["rows"]} == {targets}
+    assert set(column(spec, "skipped_steps")[-1].values()) == {0}
 
 
 @plant

@@ -60,7 +60,7 @@ def _blame(draft: Draft, suspect: SuspectStep, member: Member) -> None:
     ending = Ending(
         round=draft.status.round,
         reason=Reason.WRONG_RESULT,
-        message=f"Step {suspect.step} is the second that this node got wrong. Both were healed.",
+        message=f"Step {suspect.step} is the second that this node got wrong.",
         time=draft.now.timestamp(),
     )
     cause = Cause(ending=ending, worker=member.name, node=member.node)
@@ -94,7 +94,7 @@ def _warn_of_staying(draft: Draft, member: Member, why: str) -> None:
     assert draft.status.current
     told = draft.status.current.wrong_nodes_kept
     if member.node not in told and len(told) < TOLD_A_ROUND:
-        found = f"{member.node} has computed another step wrongly, which was healed."
+        found = f"{member.node} has computed another step wrongly."
         draft.event("WrongNodeKept", f"{found} The job stays there, since {why}", warning=True)
         draft.update_round(wrong_nodes_kept=[*told, member.node])
 

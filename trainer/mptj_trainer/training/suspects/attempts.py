@@ -1,30 +1,20 @@
 """Comparing several attempts at one step. Pure: every rank comes to the same answer."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
-import torch
 from torch import Tensor
 
-_TOLERANCE = torch.tensor([0.01, 0.1])
-"""Of a loss and of a gradient's norm, and again of the mean row's: a GPU's kernels add up in no
-fixed order."""
+from mptj_trainer.training.suspects.rounding import GROSS, Rounding
+
 _ABSURD = 1e15
-
-
-def _apart(one: Tensor, other: Tensor) -> Tensor:
-    """For tables of losses and norms. Two that are not finite agree."""
-    lower = one.minimum(other).reshape(-1, 2)
-    typical = lower.masked_fill(lower.isinf(), math.nan).nanmean(0).nan_to_num()
-    return (one - other).abs() > _TOLERANCE * (lower.view_as(one) + typical)
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """What is not finite is infinite here."""
+    """One computation of a step. A figure that is not finite is infinite here."""
 
     totals: Tensor
     """The step's loss and gradient norm."""
@@ -36,26 +26,80 @@ class Attempt:
     def rank_of(self, share: int) -> int:
         return (share - self.shift) % len(self.rows)
 
-    def agrees_with(self, other: "Attempt") -> bool:
-        return not (_apart(self.totals, other.totals).any() or _apart(self.rows, other.rows).any())
+    def distance(self, other: "Attempt", rounding: Rounding) -> float:
+        """The largest difference in any figure, in tolerances."""
+        rows = rounding.of_rows(self.rows, other.rows)
+        return float(max(rows.max(), rounding.of_totals(self.totals, other.totals).max()))
 
 
-def culprit(attempts: Sequence[Attempt]) -> int | None:
-    """The rank without whose work all rows would agree with themselves.
+@dataclass(frozen=True)
+class Comparison:
+    """What the attempts at a step show."""
+
+    confirmed: bool
+    """The last attempt agrees with the one before, which other ranks made."""
+    repeats: bool
+    """All attempts on the step's own ranks agree."""
+    is_stray: bool
+    """The last attempt is grossly unlike every other, those of the same ranks included."""
+    culprit: int | None = None
+    """The rank that computed wrongly."""
+    is_broken: bool = False
+    """The culprit keeps making gross errors, so the last attempt can't be used."""
+
+    @property
+    def healed(self) -> bool:
+        """An earlier attempt on the step's own ranks was wrong, and the last is right."""
+        return self.confirmed and not self.repeats
+
+
+@dataclass(frozen=True)
+class _Outlier:
+    """The one rank that is behind all differences of some size."""
+
+    rank: int
+    follows_rank: bool
+    """The rank differs on several shares, or from itself. Otherwise the cause may be one
+    ill-conditioned row, which amplifies the rounding of healthy kernels."""
+
+
+def compare(attempts: Sequence[Attempt], rounding: Rounding) -> Comparison:
+    """Judge attempts that ran in turn on the step's own ranks and on others, ending on its own."""
+    distances = [attempts[-1].distance(earlier, rounding) for earlier in attempts[:-1]]
+    found = Comparison(
+        confirmed=distances[-1] <= 1,
+        repeats=max(distances[::2]) <= 1,
+        is_stray=min(distances) > GROSS,
+    )
+    if len(rounding.targets) == 1 and not found.confirmed:
+        return found  # With one rank, the model may just never repeat itself.
+    if gross := _outlier(attempts, rounding, GROSS):
+        is_broken = distances[-1] > GROSS and gross.follows_rank
+        return replace(found, culprit=gross.rank, is_broken=is_broken)
+    slight = _outlier(attempts, rounding, 1)
+    return replace(found, culprit=slight.rank) if slight and slight.follows_rank else found
+
+
+def _outlier(attempts: Sequence[Attempt], rounding: Rounding, tolerances: float) -> _Outlier | None:
+    """The rank without whose work all rows would agree within so many tolerances.
 
     Of only two ranks that each stick to their answer, both fit. One is then named only if its
     answers are absurd for both shares, as the step may be suspect for the data of one.
     """
-    suspects: set[int] | None = None
+    differences: set[tuple[int, frozenset[int]]] = set()
     absurd_for: dict[int, set[int]] = defaultdict(set)
     for pair in combinations(attempts, 2):
-        apart = _apart(pair[0].rows, pair[1].rows)
+        apart = rounding.of_rows(pair[0].rows, pair[1].rows) > tolerances
         for share in apart.flatten(1).any(1).nonzero().flatten().tolist():
-            ranks = {each.rank_of(share) for each in pair}
-            suspects = ranks if suspects is None else suspects & ranks
+            differences.add((share, frozenset(each.rank_of(share) for each in pair)))
             for each in pair:
                 if (each.rows[share][apart[share]] > _ABSURD).any():
                     absurd_for[each.rank_of(share)].add(share)
-    if suspects and len(suspects) > 1:
-        suspects = {rank for rank in suspects if len(absurd_for[rank]) > 1}
-    return suspects.pop() if suspects and len(suspects) == 1 else None
+    if not differences:
+        return None
+    shares, pairs = zip(*differences, strict=True)
+    fitting = frozenset.intersection(*pairs)
+    ranks = [rank for rank in fitting if len(fitting) == 1 or len(absurd_for[rank]) > 1]
+    if len(ranks) != 1:
+        return None
+    return _Outlier(ranks[0], follows_rank=len({*shares}) > 1 or frozenset(ranks) in pairs)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from mptj_trainer.model.evidence import Excess
+from mptj_trainer.training.suspects.attempts import Comparison
 
 ROWS_SHOWN = 8
 _DEVIATIONS = 6 * 1.4826
@@ -70,6 +71,21 @@ def describe_symptom(totals: Tensor, limits: tuple[float, float]) -> str:
         return f"its {names[0]} was not finite"
     over = [f"its {n} was {v:.4g}, above {limit:.4g}" for n, v, limit in figures if v > limit]
     return " and ".join(over) or "it was at the limit"
+
+
+def describe_replays(found: Comparison) -> str:
+    if found.is_broken:
+        return f"Rank {found.culprit} keeps getting other results than its peers do."
+    if found.confirmed and (found.healed or found.culprit is not None):
+        where = "an unknown GPU" if found.culprit is None else f"rank {found.culprit}"
+        return f"A replay disagreed: {where} computed a wrong result, now healed."
+    if found.culprit is not None:
+        return f"Rank {found.culprit} differs from its peers by more than rounding."
+    if found.confirmed:
+        return "It repeats in each replay."
+    if found.repeats:
+        return "It repeats on its own ranks. Others differ, and no one rank is behind that."
+    return "Each replay gave another result, and no one rank is behind that."
 
 
 def describe_findings(rows: list[RowFigures], excess: Excess | None) -> str:

@@ -17,8 +17,9 @@ from mptj_trainer.ranks.world import World
 from mptj_trainer.training.feed import Feed, Share
 from mptj_trainer.training.step import Stepper, StepResult
 from mptj_trainer.training.suspects import explanation
-from mptj_trainer.training.suspects.attempts import Attempt, culprit
+from mptj_trainer.training.suspects.attempts import Attempt, compare
 from mptj_trainer.training.suspects.casebook import Casebook, case_name
+from mptj_trainer.training.suspects.rounding import Rounding
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,11 @@ class Replayer:
     skips_spikes: bool
 
     def judge(self, withheld: Withheld) -> Judgement:
-        """Only an attempt on the step's own ranks is applied: it alone adds up in the same order,
-        so that the run is the undisturbed one to the bit."""
+        """Replay a step, apply it unless it is to be left out, and report what was behind it.
+
+        Only an attempt on the step's own ranks is applied, since other ranks may round otherwise.
+        """
+        rounding = Rounding(self.sharded.mode, self._targets(withheld))
         attempts = [self._gather(withheld.result, shift=0)]
         for shift, is_last in zip(self._shifts(), (False, True), strict=True):
             elsewhere, excess = self._on_other_ranks(withheld, shift)
@@ -69,39 +73,28 @@ class Replayer:
                 withheld.rewind(withheld.buffers, self.world.rank)
                 result = self._compute(withheld, withheld.share)
                 attempts += [elsewhere, here := self._gather(result, shift=0)]
-                settled, rank = here.agrees_with(elsewhere), culprit(attempts)
-                totals = here.totals.tolist()
+                found, totals = compare(attempts, rounding), here.totals.tolist()
                 spike = math.isfinite(sum(totals)) and any(map(gt, totals, withheld.limits))
-                left_out = spike and (self.skips_spikes or not settled)
-                unhealed = not settled and rank is not None and self.world.size > 1
-                again = not (settled or is_last)
-                self.stepper.update(result, withheld.rate, left_out or unhealed or again)
-            if settled:
+                left_out = spike and (self.skips_spikes or found.is_stray)
+                again = not (found.confirmed or is_last)
+                self.stepper.update(result, withheld.rate, left_out or found.is_broken or again)
+            if found.confirmed:
                 break
         self.world.confirm()  # A failed collective gives rubbish too, and that is no rank's fault.
         symptom = explanation.describe_symptom(attempts[0].totals, withheld.limits)
         opening = f"Step {withheld.step} was withheld, since {symptom}."
-        if unhealed:
-            message = f"{opening} Rank {rank} keeps getting other results than its peers do."
-            error = WrongResultError if rank == self.world.rank else PeerAtFaultError
+        if found.is_broken:
+            message = f"{opening} {explanation.describe_replays(found)}"
+            error = WrongResultError if found.culprit == self.world.rank else PeerAtFaultError
             return Judgement(result, "hardware", spike, left_out, error(message))
-        rows = explanation.worst_rows(withheld.share.batch, here.rows, self._targets(withheld))
-        verdict, worker, words = (
-            explanation.verdict_on(here.totals, withheld.limits, rows),
-            None,
-            [opening],
-        )
-        healed = settled and not all(map(here.agrees_with, attempts))
-        if healed:
-            verdict, worker = "hardware", self._worker_of(rank)
-            where = "an unknown GPU" if rank is None else f"rank {rank}"
-            words.append(f"A replay disagreed: {where} computed a wrong result, now healed.")
-        elif settled:
-            words.append("It repeats in each replay.")
-        else:
-            verdict = "unexplained"
-            words.append("Each replay gave another result, and no one rank is behind that.")
-        if healed and not (spike or here.totals.isinf().any()):
+        rows = explanation.worst_rows(withheld.share.batch, here.rows, rounding.targets)
+        verdict, worker = "unexplained", None
+        if found.culprit is not None or found.healed:
+            verdict, worker = "hardware", self._worker_of(found.culprit)
+        elif found.repeats:
+            verdict = explanation.verdict_on(here.totals, withheld.limits, rows)
+        words = [opening, explanation.describe_replays(found)]
+        if verdict == "hardware" and not (spike or here.totals.isinf().any()):
             rows, excess = [], None
         else:
             words.append(explanation.describe_findings(rows, excess))
