@@ -8,8 +8,9 @@ import torch
 from benchmarks.product import require_tuned
 from mptj_api.protocol import Optimisation
 from tests.trainer import plants, probes, reference
-from tests.trainer.harness import attempt, column, from_folder, history, train
+from tests.trainer.harness import attempt, column, from_folder, history, merged, train
 from tests.trainer.snapshots.crew import at_every_step
+from tests.trainer.training import noise
 
 pytestmark = [
     pytest.mark.gpu,
@@ -73,10 +74,37 @@ def test_cpu_offload_and_a_crash_change_nothing(new_spec, on_cpu, tmp_path, offl
     assert history(spec)[-1]["eval_loss"] == pytest.approx(on_cpu, rel=0.02)
 
 
-def test_the_card_passes_the_preflight_with_rowwise_scales(new_spec):
+@pytest.mark.parametrize("recomputed", ["selective", "full"])
+def test_compiled_rowwise_fp8_learns_for_100_steps_with_recomputation(new_spec, recomputed):
+    """Recomputed values that round otherwise give a flat loss, and NaN after about 40 steps."""
+    job = merged(JOB, {"training": {"steps": 100}})
     precision = {"mode": "fp8", "fallback": "bf16", "fp8": {"recipe": "rowwise"}}
-    spec = new_spec(training={"steps": 1, "compile": False}, precision=precision)
-    assert train(spec, device="cuda").heard("preflight_seconds")
+    spec = new_spec(**job, precision=precision, sharding={"activationCheckpointing": recomputed})
+    on_gpus(spec)
+    train(in_fp32 := new_spec(**job))
+    last, has_fp8 = history(spec)[-1], torch.cuda.get_device_capability() >= (8, 9)
+    assert (last["step"], last["precision"]) == (100, "fp8" if has_fp8 else "bf16")
+    assert set(last["skipped_steps"].values()) == {0}
+    assert last["eval_loss"] == pytest.approx(history(in_fp32)[-1]["eval_loss"], rel=0.02)
+
+
+@pytest.mark.parametrize(("mode", "targets"), [("bf16", 1), ("fp8", 1), ("fp8", 256)])
+def test_the_rounding_of_real_kernels_is_within_a_replays_tolerance(
+    new_spec, tmp_path, mode, targets
+):
+    """Every step is replayed, and the partners run uncompiled kernels, so one card is enough."""
+    spec = new_spec(
+        model={"config": CONFIG | {"num_hidden_layers": 12}},
+        data=noise.replies(tmp_path, targets),
+        training=JOB["training"] | {"logEverySteps": None},
+        precision={"mode": mode, "fallback": "bf16" if mode == "fp8" else "none"},
+    )
+    run = on_gpus(spec, *noise.every_step_is_suspect(), noise.uncompiled_partners(tmp_path))
+    worst = max(plants.recorded(tmp_path))
+    print(f"The worst difference is {worst:.2f} of the tolerance.")
+    assert 0 < worst <= 1
+    assert [each.verdict == "hardware" for each in run.heard("suspect")] == [False] * 59
+    assert set(history(spec)[-1]["skipped_steps"].values()) == {0}
 
 
 def test_ranks_are_forked_warm(new_spec, tmp_path):
