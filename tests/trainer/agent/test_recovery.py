@@ -79,8 +79,10 @@ def test_a_bad_peer_access_only_echoes_a_siblings_death(new_spec, tmp_path):
 
 
 def test_the_worker_that_hangs_is_found_by_its_collectives(new_spec):
+    """The host group is a tree here, as in a large job."""
     spec = new_spec(recovery=IMPATIENT)
-    reports = play_round(spec, plants.fault_at(3, "hang", on_rank=1), workers=3)
+    tree = plants.set_attribute("mptj_trainer.ranks.host_group:FAN_IN", 2)
+    reports = play_round(spec, tree, plants.fault_at(3, "hang", on_rank=1), workers=3)
     outcomes = [Outcome(report.ending, node=str(i)) for i, report in enumerate(reports)]
     decision = recovery.decide(spec, recovery.Ledger(), outcomes, checkpoint_step=0, setup=None)
     assert (decision.cause.ending.reason, decision.ledger.suspect_nodes) == ("Stalled", ["1"])

@@ -78,7 +78,13 @@ class World:
 
     def new_host_group(self, name: str) -> HostGroup:
         """Each thread that reduces needs its own group, as the order between threads varies."""
-        return HostGroup(rank=self.rank, size=self.size, timeout=self.timeout)
+        return HostGroup(
+            PrefixStore(f"hosts/{name}", self._whole_store),
+            rank=self.rank,
+            size=self.size,
+            local_size=self.local_size,
+            timeout=self.timeout,
+        )
 
     @property
     def is_lead(self) -> bool:
@@ -98,8 +104,7 @@ class World:
 
     def smallest(self, number: int) -> int:
         """The smallest of all ranks' numbers, found on the hosts."""
-        ceiling = 2**62
-        return ceiling - self.hosts.begin_numbers((), maxima=[ceiling - number])()[0]
+        return -self.hosts.begin_numbers((), maxima=[-number])()[0]
 
     def confirm(self) -> None:
         """Return only if all that every rank has computed so far is sound, and may be committed.
