@@ -139,7 +139,7 @@ OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffl
             "or use at least 2 workers",
         ),
         ({"resources": {"limits": {"memory": "1 TB"}}}, [], 2, "resources.limits.memory is '1 TB'"),
-        ({}, [], 0, "Snapshots: 179.5 GiB more on each worker. With them, request 259Gi."),
+        ({}, [], 0, "Snapshots: 134.6 GiB more on each worker. With them, request 214Gi."),
         ({"resources": {"limits": {"memory": "200Gi"}}}, [], 0, "They would be off"),
     ],
     ids=[

@@ -15,6 +15,7 @@ from mptj_api import names
 from mptj_api.errors import BadInputError
 from mptj_api.protocol import Assignment, Setup
 from tests.null_gpu.device import counters, null_gpu
+from tests.null_gpu.pinning import pinned_at_once, untouched_staging
 from tests.trainer import plants
 from tests.trainer.harness import attempt
 from tests.trainer.plants import around, plant, record
@@ -45,17 +46,13 @@ def rank_zero_of(spec, without, snapshots):
             roster = roster.but(peers=peers, snapshot_port=names.SNAPSHOT_PORT, wards=[1])
         original(self, assignment, roster, *args)
 
-    def new_group(original, *args, **options):
-        on_hosts = options.get("backend") == "cpu:gloo"
-        return original(*args, **options | ({"backend": "cpu:fake"} if on_hosts else {}))
-
     around("mptj_trainer.ranks.world:World.__init__", world)
     around("mptj_trainer.training.round:Round.__init__", round_)
     around(
         "torch.distributed:init_process_group",
         lambda original, _backend, **options: original("cpu:fake,cuda:nccl", **options),
     )
-    around("torch.distributed:new_group", new_group)
+    around("mptj_trainer.ranks.host_group:groups_of", lambda *_: ())
     around("mptj_trainer.ranks.world:World.meet", lambda *_: None)
     around("mptj_trainer.data:prepare", lambda real, *a, **k: real(*a, **k | {"parts": 1}))
     # Weights would be made on the host, for minutes, and then vanish.
@@ -118,6 +115,8 @@ def run_steps(spec, folder: Path, *planted, steps=2, without=(), snapshots=False
         null_gpu(**{"overhead_mib": OVERHEAD_MIB} | settings),
         rank_zero_of(spec, without, snapshots),
         measure(folder, steps),
+        pinned_at_once(),
+        untouched_staging(),
         *planted,
         device="cuda",
     )

@@ -21,7 +21,7 @@ _PUBLISHED_BYTES = 2
 
 
 def memory_bytes(spec: JobSpec, shape: Shape) -> int:
-    """On the fullest worker of a job on GPUs."""
+    """On the fullest worker of a job on GPUs, without snapshots."""
     ranks = spec.gpus_per_worker
     shards = shard_count(spec.sharding.strategy, spec.workers * ranks, ranks)
     size = BYTES[compute_dtype(spec.precision.mode)]
@@ -36,7 +36,7 @@ def memory_bytes(spec: JobSpec, shape: Shape) -> int:
 
 
 def staged_bytes(spec: JobSpec, shape: Shape) -> int:
-    """The fullest worker's copy of its shards, from which a checkpoint is written."""
+    """The fullest worker's copy of its shards, for checkpoints, where there are no snapshots."""
     ranks = spec.gpus_per_worker
     shards = shard_count(spec.sharding.strategy, spec.workers * ranks, ranks)
     return min(ranks, shards) * _CHECKPOINT_BYTES * math.ceil(shape.trained / shards)
@@ -48,11 +48,14 @@ def snapshot_bytes(own_bytes: int, wards: int) -> int:
 
 
 def snapshot_memory_bytes(spec: JobSpec, shape: Shape) -> int:
-    """On each worker, beside `memory_bytes`, if no node has more than half of the workers."""
+    """What snapshots add to `memory_bytes`, if no node has more than half of the workers.
+
+    Checkpoints are then written from them, so they take the staging's place.
+    """
     ranks = spec.gpus_per_worker
     sharing = math.ceil(shard_count(spec.sharding.strategy, spec.workers * ranks, ranks) / ranks)
     own = _CHECKPOINT_BYTES * math.ceil(shape.trained / sharing)
-    return snapshot_bytes(own, wards=int(sharing > 1))
+    return snapshot_bytes(own, wards=int(sharing > 1)) - staged_bytes(spec, shape)
 
 
 def scratch_bytes(spec: JobSpec, shape: Shape) -> int:

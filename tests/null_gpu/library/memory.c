@@ -7,6 +7,8 @@
 
 #define MAX_REGIONS 65536
 #define GUARD_BYTES 4096
+// Some versions of Linux refuse a pin of twice as much.
+#define MAX_PIN_BYTES (1L << 30)
 
 enum kind { DEVICE, PINNED, REGISTERED, RESERVED };
 struct region {
@@ -77,10 +79,14 @@ cudaError_t cudaHostAlloc(void **pointer, size_t bytes, unsigned flags) {
   return remember(fault("pin")) ?: allocate(pointer, bytes, PINNED);
 }
 
+// The fault `pin` refuses, and `slow_pin` holds the call for as long as it is planted.
 cudaError_t cudaHostRegister(void *pointer, size_t bytes, unsigned flags) {
-  cudaError_t error = remember(fault("pin"));
+  while (fault("slow_pin")) usleep(1000);
+  cudaError_t error = fault("pin");
+  if (bytes > MAX_PIN_BYTES) error = cudaErrorInvalidValue;
+  if (find_region(pointer, 0).kind == REGISTERED) error = cudaErrorHostMemoryAlreadyRegistered;
   if (!error) add_region(pointer, bytes, REGISTERED);
-  return error;
+  return remember(error);
 }
 
 cudaError_t cudaFree(void *pointer) { return release(pointer); }
@@ -115,9 +121,24 @@ static void zero(char *start, size_t bytes) {
   if (bytes > head + tail) madvise(start + head, bytes - head - tail, MADV_DONTNEED);
 }
 
+// CUDA wants a copy to lie within one registration, or outside all of them.
+static int crosses_a_pin(char *start, size_t bytes) {
+  int crosses = 0;
+  pthread_mutex_lock(&lock);
+  for (int i = 0; i < region_count && !crosses; i++) {
+    char *first = regions[i].start, *end = first + regions[i].bytes;
+    int overlaps = regions[i].kind == REGISTERED && start < end && first < start + bytes;
+    crosses = overlaps && (start < first || end < start + bytes);
+  }
+  pthread_mutex_unlock(&lock);
+  return crosses;
+}
+
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  if (kind == cudaMemcpyDeviceToHost) zero(to, bytes);
+  if (kind != cudaMemcpyDeviceToHost || !bytes) return cudaSuccess;
+  if (crosses_a_pin(to, bytes)) return remember(cudaErrorInvalidValue);
+  zero(to, bytes);
   return cudaSuccess;
 }
 

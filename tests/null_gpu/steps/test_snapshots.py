@@ -40,7 +40,7 @@ def test_a_snapshot_adds_no_wait_to_a_step_and_takes_the_planned_memory(tmp_path
     assert [step["host_waits"] for step in measured.steps[1:]] == [0, 0]
 
     shape, ranks = model_shape(spec), spec.gpus_per_worker
-    planned = host.snapshot_memory_bytes(spec, shape) / ranks
+    planned = (host.staged_bytes(spec, shape) + host.snapshot_memory_bytes(spec, shape)) / ranks
     assert held[-1] == pytest.approx(planned, rel=0.01)
-    pinned = host.staged_bytes(spec, shape) / ranks + planned / 2  # Mirrors are not pinned.
+    pinned = planned / 2  # There is no staging, and mirrors are not pinned.
     assert measured.steady["pinned_bytes"] == pytest.approx(pinned, rel=0.02)

@@ -185,8 +185,13 @@ def test_training_goes_on_while_a_checkpoint_is_written(new_spec, tmp_path):
 
 @plants.plant
 def unstaged():
-    target = "mptj_trainer.output.checkpoints.checkpointer:Checkpointer.__init__"
-    plants.around(target, lambda original, *args, **_: original(*args, staged=False))
+    """The round has the remedy for a lack of host memory."""
+
+    def wrapper(original, round_, assignment, roster, *args):
+        roster = roster.but(remedies=roster.remedies.but(unstaged_saves=True))
+        original(round_, assignment, roster, *args)
+
+    plants.around("mptj_trainer.training.round:Round.__init__", wrapper)
 
 
 def test_with_no_staging_training_waits_and_the_shards_are_the_same(new_spec, stopped_run):

@@ -21,7 +21,7 @@ def at_every_step():
     """Whatever it costs, so that a test knows which snapshot is the newest."""
     around(
         "mptj_trainer.training.snapshots:Snapshots.after_step",
-        lambda _original, snapshots, step, capture: snapshots.take_now(step, capture),
+        lambda _original, snapshots, step, capture, _: snapshots.take_now(step, capture),
     )
 
 

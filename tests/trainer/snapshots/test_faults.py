@@ -53,12 +53,15 @@ def test_a_lost_worker_is_read_from_its_mirror_and_the_history_on_a_bucket_has_n
 
 @pytest.mark.parametrize("strategy", ["hybrid", "none"])
 def test_where_each_worker_has_the_whole_model_any_one_is_enough(new_crew, calm, strategy):
-    crew = new_crew(at_every_step(), ranks=2, sharding={"strategy": strategy})
+    changes = {"sharding": {"strategy": strategy}, "output": {"checkpointEverySteps": 2}}
+    crew = new_crew(at_every_step(), ranks=2, **changes)
     lead, other = crew.hire(2)
     crew.play([lead, other], plants.fault_at(4, "SIGKILL"))
     assert len(other.keeper.vault.labels()) == 2 * 3, "two of each rank's part and the manifest"
     crew.lose(lead)
-    assert resumed(crew.play([other])) == (3, True)
+    assert resumed(crew.play([other], plants.fault_at(4, "SIGKILL"))) == (3, True)
+    crew.lose(other)
+    assert resumed(crew.play(crew.hire(1))) == (2, False), "the lead alone wrote that checkpoint"
     assert column(crew.spec, "loss") == pytest.approx(column(calm, "loss"), abs=1e-5)
 
 
@@ -113,13 +116,13 @@ def killed_within(target, on_rank, after_calls, seconds):
 
 
 @plants.plant
-def killed_halfway(target, argument, on_rank):
-    """The third call gets only half of a shard, or of the room for one, and is the rank's last."""
+def killed_halfway(target, argument, on_rank, after_calls=2):
+    """A call gets only half of a shard, or of the room for one, and is the rank's last."""
     calls = iter(range(10**9))
 
     def wrapper(original, *args):
         is_snapshot = threading.current_thread().name.startswith("snapshot")
-        if not (is_snapshot and plants.rank() == on_rank and next(calls) == 2):
+        if not (is_snapshot and plants.rank() == on_rank and next(calls) == after_calls):
             return original(*args)
         whole, args = args[argument], list(args)
         half = slice(len(whole) // 2)

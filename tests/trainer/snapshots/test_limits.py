@@ -9,6 +9,7 @@ from tests.trainer.snapshots.crew import at_every_step
 from tests.trainer.snapshots.test_faults import resumed
 
 CGROUPS = "mptj_trainer.ranks.cgroups"
+STAGE = "mptj_trainer.output.checkpoints.checkpointer:Checkpointer.stage"
 
 
 @plants.plant
@@ -23,19 +24,19 @@ def little_memory(function, on_rank, after_calls=0):
 
 
 @plants.plant
-def held_at_staging(folder):
+def held_at(target, folder):
     vaults = []
 
     def round_(original, *args):
         vaults.append(args[-1])
         original(*args)
 
-    def stage(original, checkpointer):
+    def measure(original, *args):
         plants.record(folder, vaults[0].held_bytes)
-        original(checkpointer)
+        return original(*args)
 
     plants.around("mptj_trainer.training.round:Round.__init__", round_)
-    plants.around("mptj_trainer.output.checkpoints.checkpointer:Checkpointer.stage", stage)
+    plants.around(target, measure)
 
 
 def test_the_parts_of_a_broken_snapshot_are_freed_before_more_memory_is_taken(new_crew, tmp_path):
@@ -44,7 +45,7 @@ def test_the_parts_of_a_broken_snapshot_are_freed_before_more_memory_is_taken(ne
     crew.play([first, *others], plants.fault_at(3, "SIGKILL"))
     crew.lose(*others)
     assert first.keeper.vault.held_bytes
-    crew.play([first], held_at_staging(tmp_path))
+    crew.play([first], held_at("mptj_trainer.training.assembly:Assembly.build", tmp_path))
     assert plants.recorded(tmp_path) == [0]
 
 
@@ -55,7 +56,7 @@ def test_a_round_with_no_room_saves_what_it_loaded_and_frees_the_memory(new_crew
     report = crew.play(
         workers,
         little_memory("host_memory_bytes", on_rank=1, after_calls=1),
-        held_at_staging(tmp_path),
+        held_at(STAGE, tmp_path),
     )
     assert plants.recorded(tmp_path) == [0, 0]
     assert (resumed(report), report.snapshot) == ((3, True), None)
@@ -64,10 +65,12 @@ def test_a_round_with_no_room_saves_what_it_loaded_and_frees_the_memory(new_crew
     assert (checkpoint_steps(crew.spec), curve(crew.spec)) == ([3, 16], curve(calm))
 
 
-def test_they_give_their_memory_back_before_it_runs_out(new_crew, calm):
+def test_they_give_their_memory_back_before_it_runs_out(new_crew, calm, tmp_path):
     crew = new_crew()
     workers = crew.hire(2)
-    report = crew.play(workers, little_memory("free_memory_bytes", on_rank=1, after_calls=3))
+    short = little_memory("free_memory_bytes", on_rank=1, after_calls=3)
+    report = crew.play(workers, short, held_at(STAGE, tmp_path))
+    assert plants.recorded(tmp_path) == [0, 0], "checkpoints are staged in their place"
     assert "about to run out of memory" in report.snapshot_trouble
     assert [worker.keeper.vault.held_bytes for worker in workers] == [0, 0]
     assert curve(crew.spec) == curve(calm)

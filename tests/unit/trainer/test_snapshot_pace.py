@@ -41,3 +41,13 @@ def test_the_interval_follows_the_cost_and_the_time_under_way(
 def test_one_costly_snapshot_does_not_hold_up_the_next():
     taken, _ = play(1, itertools.chain([0.01] * 3, [5], itertools.repeat(0.01)), 0.1, steps=10)
     assert taken == list(range(1, 10))
+
+
+def test_the_pace_knows_how_many_steps_a_snapshot_outlasts():
+    pace = Pace()
+    pace.steps_to_wait(1, 100, busy=False)
+    assert pace.steps_under_way == 0
+    pace.begin(100)
+    pace.finish(0, seconds=15)
+    pace.steps_to_wait(4, 118, busy=False)
+    assert pace.steps_under_way == 2

@@ -81,11 +81,7 @@ class Assembly:
             start.load_base(sharded, earlier)
         optimizer = Optimizer(sharded, spec.training)
         keep = spec.output.keep_checkpoints
-        room = HostRoom.of(deployment, choice, world)
-        staged, crowded = not self.roster.remedies.unstaged_saves, self._is_crowded(room)
-        checkpointer = Checkpointer(
-            world, self.fence, sharded, optimizer, keep, staged=staged and not crowded
-        )
+        checkpointer = Checkpointer(world, self.fence, sharded, optimizer, keep)
         in_memory = checkpointer.resume_from_memory(self.recalled.candidates, self.candidates)
         if in_memory or self.candidates:
             state = start.resume(checkpointer)
@@ -120,6 +116,7 @@ class Assembly:
         )
         journal = Journal(world, self.fence, last_logged, carried)
         state = journal.with_last_evaluation(state).but(diverged_in=diverged_in)
+        room = HostRoom.of(deployment, choice, world)
         snapshots = self._start_snapshots(checkpointer, sharded, room, resumed)
         if not snapshots.on:
             if in_memory and state.step > checkpointer.last_step:
@@ -127,9 +124,9 @@ class Assembly:
                 checkpointer.save(state, journal.flush)
                 checkpointer.wait()
             snapshots.release()
-        if staged and crowded:
-            world.meet()
-            checkpointer.stage()
+            if not self.roster.remedies.unstaged_saves:
+                world.meet()  # The snapshots' memory is free.
+                checkpointer.stage()
         adaptive = bool(spec.precision.fp8_settings.adaptive)
         parts = Parts(
             spec=spec,
@@ -157,17 +154,11 @@ class Assembly:
         candidates = (*self.recalled.candidates, *self.candidates)
         return next((each.manifest.state for each in candidates if each.manifest), None)
 
-    def _is_crowded(self, room: HostRoom) -> bool:
-        """Whether a larger round's snapshots leave no room yet in which to stage a checkpoint."""
-        if not (self.recalled.candidates and self.vault):
-            return False
-        return bool(self.world.add_up([self.vault.held_bytes > room.spare_bytes])[0])
-
     def _start_snapshots(
         self, checkpointer: Checkpointer, sharded: ShardedModel, room: HostRoom, resumed: Candidate
     ) -> Snapshots:
         wanted = self.roster.snapshots and self._spec.recovery.takes_snapshots
-        snapshots = Snapshots(self.world, self.vault)
+        snapshots = Snapshots(self.world, self.vault, when_stopped=checkpointer.stage)
         snapshots.start(
             self.roster.but(snapshots=wanted),
             checkpointer.slices,
@@ -234,8 +225,7 @@ class Assembly:
     ) -> dict[Optimisation, bool]:
         """Make the blocks fast, and say which of the model's optimisations are in use."""
         model, length = sharded.model, self._spec.data.sequence_length
-        flex = deployment.attention == "flex"
-        choose_attention(model, length, packed=deployment.packed, flex=flex)
+        choose_attention(model, deployment.attention, packed=deployment.packed)
         cudnn = sharded.mode != "fp32" and suits_cudnn(model, length)
         cudnn &= self._may_use(Optimisation.CUDNN_ATTENTION)
         blocks = choice.recomputed_blocks
@@ -244,7 +234,7 @@ class Assembly:
         return {
             Optimisation.COMPILE: deployment.compiled,
             Optimisation.CUDNN_ATTENTION: prefer_cudnn(self.world.device, allowed=cudnn),
-            Optimisation.FLEX_ATTENTION: flex,
+            Optimisation.FLEX_ATTENTION: deployment.attention == "flex",
             Optimisation.FP8_ALL_GATHER: sharded.gathers_fp8,
         }
 

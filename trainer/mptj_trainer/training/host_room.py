@@ -16,16 +16,16 @@ _LEAST_FREE_BYTES = GIB // 8
 @dataclass(frozen=True)
 class HostRoom:
     planned_bytes: int
-    """What the worker needs for all else."""
+    """What the worker needs for all else. A round with snapshots has no staging."""
     ranks: int
 
     @classmethod
     def of(cls, deployment: Deployment, choice: Choice, world: World) -> Self:
         spec, ranks = deployment.spec.but(workers=deployment.workers), world.local_size
         if world.device.type == "cuda":
-            return cls(host.memory_bytes(spec, deployment.shape), ranks)
-        training = ranks * (host.CPU_RANK_BYTES + choice.footprint.total)
-        return cls(training + host.staged_bytes(spec, deployment.shape), ranks)
+            staged = host.staged_bytes(spec, deployment.shape)
+            return cls(host.memory_bytes(spec, deployment.shape) - staged, ranks)
+        return cls(ranks * (host.CPU_RANK_BYTES + choice.footprint.total), ranks)
 
     @property
     def spare_bytes(self) -> int:
@@ -35,6 +35,10 @@ class HostRoom:
     def free_bytes(self) -> int:
         """Just now. Below 0, the kernel or the kubelet may soon kill for it."""
         return cgroups.free_memory_bytes() - self.ranks * _LEAST_FREE_BYTES
+
+    def fits(self, each: int, held: int) -> bool:
+        """Whether every rank can take `each` bytes just now, while the snapshots hold `held`."""
+        return self.ranks * each <= min(self.spare_bytes - held, self.free_bytes())
 
     def shortfall(self, need: int, held: int) -> str:
         """`held` is a snapshot of any size, which stays until a new one is committed."""

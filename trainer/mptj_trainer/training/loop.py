@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, pairwise
 
 import torch
@@ -160,7 +161,7 @@ class Loop:
         self._world.channel.send(warming_up=False)
         self.handed_over = not finished and self._hand_over()
         if not self.handed_over:
-            self._save()
+            self._save(is_last=True)
         self._world.channel.begin(Activity.SAVING)
         self._parts.profiler.finish()
         if not self.handed_over:
@@ -215,7 +216,7 @@ class Loop:
             if self._first_passes.under_way:
                 self._after_warm_up()
             if step < self._total and self._best_is_committed():
-                self._snapshots.after_step(step, self._capture)
+                self._snapshots.after_step(step, self._capture, self._next_save(step))
             if self._is_checkpointed(step):
                 self._save(may_put_off=True)
             if self._is_logged(step):
@@ -259,7 +260,7 @@ class Loop:
         agreed = self._agree(self._proposal or self._propose(share))
         if agreed.suspect:
             self._read_results()
-        if agreed.overdue:
+        if agreed.overdue and not self._snapshots.would_hold_up_save(step - 1):
             self._save(may_put_off=True)
         # The next step's reduction goes on beside this step, so that no rank waits for it.
         ahead = None if agreed.long_steps else self._next_share
@@ -425,19 +426,31 @@ class Loop:
     def _best_is_committed(self) -> bool:
         return self._best_step is None or self._best_step < self._schedule.unsaved_from
 
-    def _save(self, *, may_put_off: bool = False) -> None:
-        """Training goes on while the save before waits for storage. This one then follows it."""
+    def _save(self, *, may_put_off: bool = False, is_last: bool = False) -> None:
+        """Begin a checkpoint, unless the step has one.
+
+        With `may_put_off`, training goes on while the save before waits for storage, and this one
+        follows it. The round's last save takes no snapshot, as no step will change the model.
+        """
         checkpointer = self._parts.checkpointer
         self._read_results()
+        # Captured before the clock restarts: the snapshot may outlive an unfinished checkpoint.
+        lend = None if is_last else partial(self._snapshots.lend, self.state.step, self._capture())
         self._schedule.restart_clock()
         if self.state.step > checkpointer.last_step or self._lacks_best():
             self._world.channel.begin(Activity.SAVING)
             self._schedule.is_owed = may_put_off and checkpointer.is_held_up()
             if not self._schedule.is_owed:
                 self._world.confirm()
-                checkpointer.save(self.state, self._parts.journal.flush)
+                checkpointer.save(self.state, self._parts.journal.flush, lend)
             self._world.channel.begin(Activity.TRAINING)
             self._speed.resume()
+
+    def _next_save(self, step: int) -> int:
+        """The first step from this one on that is known to be saved, or may be the best."""
+        best_every = self._training.eval_every_steps if self._best else None
+        intervals = filter(None, (self._schedule.every_steps, best_every))
+        return min([self._total, *(step + -step % every for every in intervals)])
 
     def _is_checkpointed(self, step: int) -> bool:
         return self._falls_on(step, self._schedule.every_steps or None)

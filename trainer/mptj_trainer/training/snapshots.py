@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from mptj_api.protocol import Roster
 from mptj_api.sizing import host
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest
+from mptj_trainer.output.checkpoints.checkpointer import ShardSource
+from mptj_trainer.output.checkpoints.host_shard import ShardTensors
 from mptj_trainer.output.snapshots import layout
 from mptj_trainer.output.snapshots.pace import Pace
-from mptj_trainer.output.snapshots.snapshotter import ShardTensors, Snapshotter, Spread
+from mptj_trainer.output.snapshots.snapshotter import Snapshotter, Spread, Taken
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.tensor_files import Slice
 from mptj_trainer.training.host_room import HostRoom
@@ -19,18 +21,31 @@ Describe = Callable[[], CheckpointManifest | None]
 """Called on another thread, once the device has finished the step. None gives the snapshot up."""
 
 
+def _never_committed() -> None:
+    return None
+
+
 class Snapshots:
     """All ranks make the same calls at the same steps. Until `start`, they do nothing."""
 
-    def __init__(self, world: World, vault: Vault | None = None) -> None:
-        self._world, self._vault = world, vault
+    def __init__(
+        self,
+        world: World,
+        vault: Vault | None = None,
+        when_stopped: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`when_stopped` is called if snapshots give way within the round."""
+        self._world, self._vault, self._when_stopped = world, vault, when_stopped
+        self._shards = 0
+        self._describe: Describe = _never_committed
+        """The last attempt's."""
         self._snapshotter: Snapshotter | None = None
         self._cut: Callable[[], ShardTensors] = dict
         self._free_bytes: Callable[[], int] = int
         self._pace = Pace()
         self._last_step = self._updates = self._ask_at_update = 0
         self._answer: Callable[[], list[int]] | None = None
-        """Waits for all ranks' word: how many steps to wait, and whether to give snapshots up."""
+        """Waits for all ranks' word: steps to wait, whether to give up, and a snapshot's steps."""
         self._held_seconds: float | None = None
         """For how long the loop has been held up by the attempt that is yet to be counted."""
 
@@ -50,7 +65,7 @@ class Snapshots:
     ) -> None:
         world, vault, self._free_bytes = self._world, self._vault, room.free_bytes
         spread = Spread.of(world, model_shards, roster.wards)
-        self._cut = lambda: spread.cut(slices())
+        self._cut, self._shards = lambda: spread.cut(slices()), spread.shards
         like, trouble = self._cut(), ""
         if vault and world.local_rank == 0:
             vault.release(but=resumed)
@@ -68,7 +83,11 @@ class Snapshots:
             self._tell(world.first_error(trouble))
         if vault and not (unwanted or troubled):
             holders = Holders(vault, roster)
-            self._snapshotter = Snapshotter(world, holders, spread, like, fence, resumed)
+
+            def has_room(more: int) -> bool:
+                return room.fits(more, holders.vault.held_bytes)
+
+            self._snapshotter = Snapshotter(world, holders, spread, like, fence, resumed, has_room)
 
     def before_update(self) -> None:
         """Make the update wait for a copy under way, and ask beside it whether another is due."""
@@ -82,11 +101,16 @@ class Snapshots:
         if self._updates >= self._ask_at_update:
             self._answer = self._ask(snapshotter)
 
-    def after_step(self, step: int, capture: Callable[[], Describe]) -> None:
-        """Begin one if every rank is ready. The answer also says when to ask again."""
+    def after_step(self, step: int, capture: Callable[[], Describe], next_save: int) -> None:
+        """Begin a snapshot if every rank is ready, unless it would outlast step `next_save`.
+
+        That step's checkpoint needs a snapshot of its own, and would have to wait for this one.
+        """
         if not (snapshotter := self._snapshotter) or not self._answer:
             return
-        wait, give_up = self._answer()
+        wait, give_up, steps_under_way = self._answer()
+        if not wait and next_save - step <= steps_under_way:
+            wait = next_save - step
         self._answer, self._ask_at_update = None, self._updates + wait
         if give_up:
             tight_reason = "a worker was about to run out of memory. Give the workers more"
@@ -95,14 +119,41 @@ class Snapshots:
             self._begin(snapshotter, step, capture)
 
     def take_now(self, step: int, capture: Callable[[], Describe]) -> None:
-        """Whatever it costs. It goes on in the background, as any other."""
+        """Begin a snapshot of this step, ignoring the pace limit, unless it has one."""
         if not (snapshotter := self._snapshotter) or not step:
             return
-        last = snapshotter.attempt.result()
+        # The round's first needs no wait here: the snapshot thread makes room for it first.
+        last = snapshotter.attempt.result() if snapshotter.copy else Taken()
         if last.trouble:
             self._stop(last.trouble)
         elif not (last.committed and step == self._last_step):
             self._begin(snapshotter, step, capture)
+
+    def would_hold_up_save(self, step: int) -> bool:
+        """Whether a checkpoint of this step would have to wait for an earlier step's snapshot."""
+        if not (snapshotter := self._snapshotter) or step == self._last_step:
+            return False
+        return bool(self._world.add_up([not snapshotter.attempt.done()])[0])
+
+    def lend(self, step: int, describe: Describe) -> ShardSource | None:
+        """A snapshot of this step, to write a checkpoint from. None if snapshots are off.
+
+        The step's results must have been read, and the checkpoint before must be committed.
+        """
+        if not (snapshotter := self._snapshotter):
+            return None
+        # A snapshot that was begun before a withheld step was replayed has outdated weights.
+        is_begun = step == self._last_step and self._describe() is not None
+        if not (is_begun and (loan := snapshotter.lend())):
+            snapshotter.attempt.result()
+            if not step:
+                describe = _never_committed  # A round can make step 0 again.
+            self._begin(snapshotter, step, lambda: describe)
+            loan = snapshotter.lend()
+        if loan:
+            return ShardSource(self._shards, loan.tensors())
+        self._stop(snapshotter.attempt.result().trouble)
+        return None
 
     def wait(self) -> bool:
         """For the one under way. True if it is committed, and can do without any one worker."""
@@ -119,11 +170,13 @@ class Snapshots:
         tight = self._world.local_rank == 0 and self._free_bytes() < 0
         trouble = not busy and snapshotter.attempt.result().trouble
         wait = self._pace.steps_to_wait(self._updates, time.monotonic(), busy=busy)
-        return self._world.hosts.begin_numbers((), maxima=[wait, tight or bool(trouble)])
+        maxima = wait, tight or bool(trouble), self._pace.steps_under_way
+        return self._world.hosts.begin_numbers((), maxima=maxima)
 
     def _begin(self, snapshotter: Snapshotter, step: int, capture: Callable[[], Describe]) -> None:
         self._pace.begin(began := time.monotonic())
-        snapshotter.begin(self._cut(), step, capture())
+        shard, self._describe = self._cut(), capture()
+        snapshotter.begin(shard, step, self._describe)
         self._last_step, self._held_seconds = step, time.monotonic() - began
 
     def _count_cost(self, snapshotter: Snapshotter) -> bool:
@@ -142,8 +195,7 @@ class Snapshots:
         assert self._snapshotter
         self._snapshotter.close()
         self._snapshotter = None
-        self._world.meet()
-        self.release()
+        self._when_stopped()
         self._tell(trouble)
 
     def _tell(self, trouble: str) -> None:

@@ -17,6 +17,7 @@ from pydantic import Field, ValidationError
 
 from mptj_api.protocol import MAX_WARDS
 from mptj_api.wire import Record
+from mptj_trainer.vault.pages import touch
 
 LABEL_BYTES = mmap.PAGESIZE
 
@@ -70,9 +71,14 @@ class Buffer(Record):
         self.clear()
         with Path(self.path).open("r+b") as file:
             file.truncate(LABEL_BYTES + size)
-            os.posix_fallocate(file.fileno(), 0, LABEL_BYTES + size)
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            return mmap.mmap(file.fileno(), size, flags, offset=LABEL_BYTES)
+            pages = mmap.mmap(file.fileno(), size, mmap.MAP_SHARED, offset=LABEL_BYTES)
+            touch(pages, lambda: os.posix_fallocate(file.fileno(), LABEL_BYTES, size))
+            return pages
+
+    def map_privately(self, size: int) -> mmap.mmap:
+        """The file's own pages, until `touch` copies them. `release` takes even the copies away."""
+        with Path(self.path).open("rb") as file:
+            return mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE, offset=LABEL_BYTES)
 
     def read_into(self, target: memoryview, start: int) -> int:
         with Path(self.path).open("rb") as file:

@@ -2,11 +2,10 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-
-import torch
 
 from mptj_api.errors import BadInputError
 from mptj_api.protocol import Saved
@@ -18,6 +17,7 @@ from mptj_trainer.output.checkpoints.checkpoint import (
     DamagedCheckpointError,
     RunState,
 )
+from mptj_trainer.output.checkpoints.host_shard import ShardTensors
 from mptj_trainer.output.checkpoints.staging import Staging
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.run import CHECKPOINTS
@@ -37,6 +37,14 @@ class Candidate:
     name: str
     manifest: CheckpointManifest | None
     in_memory: SnapshotFiles | None = None
+
+
+@dataclass(frozen=True)
+class ShardSource:
+    """What a checkpoint is written from. The first `shards` ranks each write their tensors."""
+
+    shards: int
+    tensors: AbstractContextManager[ShardTensors]
 
 
 def find_candidates(world: World, fence: Fence) -> list[Candidate]:
@@ -62,20 +70,13 @@ def find_candidates(world: World, fence: Fence) -> list[Candidate]:
 
 
 class Checkpointer:
-    """Training pauses only for a copy to host memory. The writing thread uses no collective.
+    """Writes checkpoints on a thread that uses no collective, from a snapshot or from a staging.
 
-    Unless `staged`, there is no such copy, and training waits for the whole of each save.
+    With neither, a save streams from the model itself, and training waits for the whole of it.
     """
 
     def __init__(
-        self,
-        world: World,
-        fence: Fence,
-        sharded: ShardedModel,
-        optimizer: Optimizer,
-        keep: int,
-        *,
-        staged: bool = True,
+        self, world: World, fence: Fence, sharded: ShardedModel, optimizer: Optimizer, keep: int
     ) -> None:
         self.last: Saved | None = None
         """Known to be committed."""
@@ -89,13 +90,12 @@ class Checkpointer:
         self._folder = fence.guarded / CHECKPOINTS
         self._damaged: set[str] = set()
         self._staging: Staging | None = None
-        if staged:
-            self.stage()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
 
     def stage(self) -> None:
-        self._staging = Staging(self._shard(), self._world.tick)
+        """Take memory for a copy of the shard, in the background, after any write under way."""
+        self._staging = Staging(self._shard(), self._writer, self._world.channel.note)
 
     def resume_from_memory(self, snapshots: list[Candidate], stored: list[Candidate]) -> bool:
         """Load the first snapshot of which every rank's part is whole, if there is one."""
@@ -108,7 +108,8 @@ class Checkpointer:
                     self._note(last, only_found=True)
                     self.last_step = last.step
                 self.resumed = candidate
-                self.unsaved_seconds = candidate.manifest.unsaved_seconds or 0
+                if self.last_step < step:
+                    self.unsaved_seconds = candidate.manifest.unsaved_seconds or 0
                 return True
             self._world.warn(f"Skipping a damaged copy of {candidate.name}: {problem}.")
         return False
@@ -130,13 +131,25 @@ class Checkpointer:
             "one from a backup or, to start over, delete them."
         )
 
-    def save(self, state: RunState, before_commit: Callable[[], None]) -> None:
-        """Begin a checkpoint, once the one before is committed."""
+    def save(
+        self,
+        state: RunState,
+        before_commit: Callable[[], None],
+        borrow_snapshot: Callable[[], ShardSource | None] | None = None,
+    ) -> None:
+        """Begin a checkpoint, once the one before is committed.
+
+        `borrow_snapshot` gives a snapshot of this step, or None if snapshots are off.
+        """
         self.wait()
         self.last_step, self.unsaved_seconds = state.step, 0
-        shard = self._staging.copy(self._shard()) if self._staging else self._shard()
-        self._writing = self._writer.submit(self._write, shard, state, before_commit)
-        if not self._staging:
+        source = borrow_snapshot() if borrow_snapshot else None
+        is_copy = bool(source or self._staging)
+        if not source:
+            shard = self._staging.copy(self._shard()) if self._staging else self._shard()
+            source = ShardSource(self._sharded.shards, nullcontext(shard))
+        self._writing = self._writer.submit(self._write, source, state, before_commit)
+        if not is_copy:
             self.wait()  # The next step would change what is being written.
 
     def has(self, step: int) -> bool:
@@ -171,6 +184,8 @@ class Checkpointer:
         return False
 
     def raise_if_failed(self) -> None:
+        if self._staging:
+            self._staging.raise_if_failed()
         if self._writing and self._writing.done():
             self._writing.result()
 
@@ -221,7 +236,7 @@ class Checkpointer:
             return str(error)
         return ""
 
-    def _shard(self) -> dict[str, torch.Tensor]:
+    def _shard(self) -> ShardTensors:
         """The rows that this rank writes."""
         index, shards = self._sharded.shard, self._sharded.shards
         if self._world.rank >= shards:
@@ -232,15 +247,17 @@ class Checkpointer:
         }
 
     def _write(
-        self, shard: Mapping[str, torch.Tensor], state: RunState, before_commit: Callable[[], None]
+        self, source: ShardSource, state: RunState, before_commit: Callable[[], None]
     ) -> None:
         world, name = self._world, checkpoint.checkpoint_name(state.step, self._fence.mark.number)
         folder = self._folder / name
-        parts = [f"{name}/{index}" for index in range(self._sharded.shards)]
+        parts = [f"{name}/{index}" for index in range(source.shards)]
         try:
-            if shard:
-                checksum = checkpoint.write_shard(folder, world.rank, shard, world.tick)
-                world.store.set(parts[world.rank], str(checksum))
+            with source.tensors as shard:
+                if world.rank < source.shards:
+                    checksum = checkpoint.write_shard(folder, world.rank, shard, world.tick)
+                    world.store.set(parts[world.rank], str(checksum))
+            del shard  # A detached snapshot is freed now, though other ranks may take long yet.
             if world.is_lead:
                 world.wait_for(parts)
                 checksums = [int(text) for text in world.store.multi_get(parts)]

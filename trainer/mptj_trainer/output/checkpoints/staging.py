@@ -1,65 +1,42 @@
-"""A rank's copy of its shard in host memory, from which a checkpoint is written beside training."""
+"""The copy of a rank's shard from which checkpoints are written, in a round with no snapshots."""
 
-import mmap
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from concurrent.futures import Executor
 
 import torch
 
-_CANNOT_PIN = {
-    1: "cudaErrorInvalidValue",
-    2: "cudaErrorMemoryAllocation",
-    304: "cudaErrorOperatingSystem",
-    801: "cudaErrorNotSupported",
-}
-"""The host's refusals. Any other code tells of the GPU or its driver."""
+from mptj_trainer.output.checkpoints.host_shard import HostShard, ShardTensors
+from mptj_trainer.vault.pages import new_pages
 
 
 class Staging:
-    """All of its memory is taken at once, so that a lack of it ends a round before any step."""
+    """Takes its memory on `thread` at once, so that a lack of it shows long before a save."""
 
-    def __init__(self, shard: Mapping[str, torch.Tensor], tick: Callable[[], None]) -> None:
-        self._tensors: dict[str, torch.Tensor] = {}
-        try:
-            for name, tensor in shard.items():
-                self._tensors[name] = self._allocate_like(tensor)
-                tick()
-        except (OSError, MemoryError) as error:
-            gibibytes = sum(tensor.nbytes for tensor in shard.values()) / 2**30
-            raise MemoryError(
-                f"Out of host memory: a rank can't get {gibibytes:.1f} GiB in which to stage its "
-                f"checkpoints ({error}). Give the workers more memory, or use more of them."
-            ) from error
+    def __init__(self, like: ShardTensors, thread: Executor, note: Callable[[str], None]) -> None:
+        self.room = thread.submit(_allocate, like, note)
 
-    def copy(self, shard: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+    def raise_if_failed(self) -> None:
+        if self.room.done():
+            self.room.result()
+
+    def copy(self, shard: ShardTensors) -> ShardTensors:
         """The shard as it is now. The next call overwrites it."""
-        for name, tensor in shard.items():
-            self._tensors[name].copy_(tensor, non_blocking=True)
+        on_host, tensors = self.room.result()
+        on_host.copy(shard)
         if any(tensor.is_cuda for tensor in shard.values()):
             torch.cuda.synchronize()
-        return self._tensors
-
-    def _allocate_like(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.numel():
-            return torch.empty(tensor.shape, dtype=tensor.dtype)
-        # Not `pin_memory=True`: torch rounds each pinned size up to a power of two.
-        pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
-        copy = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)
-        if not tensor.is_cuda:
-            return copy.zero_()  # Pages are only promised until they are written, or pinned.
-        pin(pages, copy, self)
-        return copy
+        return tensors
 
 
-def pin(pages: mmap.mmap, tensor: torch.Tensor, owner: object) -> None:
-    """Let a GPU write to a tensor that fills these pages, for as long as `owner` lasts."""
-    pages.madvise(mmap.MADV_DONTFORK)  # A fork copies pinned pages at once.
-    code = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
-    if code in _CANNOT_PIN:
-        raise MemoryError(f"pinning gave {_CANNOT_PIN[code]}")
-    torch.cuda.check_error(code)
-    weakref.finalize(owner, _unpin, tensor)
-
-
-def _unpin(tensor: torch.Tensor) -> None:
-    torch.cuda.check_error(int(torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())))
+def _allocate(like: ShardTensors, note: Callable[[str], None]) -> tuple[HostShard, ShardTensors]:
+    size = sum(tensor.nbytes for tensor in like.values())
+    try:
+        # Not `pin_memory=True`: torch pins in one call, and rounds the size up to a power of two.
+        pages = new_pages(max(size, 1))
+    except (OSError, MemoryError) as error:
+        raise MemoryError(
+            f"Out of host memory: a rank can't get {size / 2**30:.1f} GiB in which to stage its "
+            f"checkpoints ({error}). Give the workers more memory, or use more of them."
+        ) from error
+    on_host = HostShard(pages, like, note)
+    return on_host, on_host.tensors_in(pages)

@@ -39,6 +39,10 @@ class SideCopy:
             time.sleep(_LOOK_SECONDS)
         nccl.raise_if_failed(self._device)
 
+    def give_up(self) -> None:
+        """Unless `run` has been called, let the update go ahead with no copy."""
+        self._issued.set()
+
     def before_update(self) -> None:
         self._issued.wait()
         if self._done and not self._needed:

@@ -15,6 +15,7 @@ class Pace:
         self._costs: deque[float] = deque(maxlen=5)
         self._first: tuple[int, float] | None = None
         self._began = self._ready_at = -math.inf
+        self._seconds, self._step_seconds = 0.0, math.inf
 
     def begin(self, now: float) -> None:
         self._began = now
@@ -22,15 +23,22 @@ class Pace:
     def finish(self, cost_seconds: float, seconds: float) -> None:
         """What the snapshot took from training, and how long it was under way."""
         self._costs.append(cost_seconds)
+        self._seconds = seconds
         self._ready_at = self._began + max(median_low(self._costs) / BUDGET, seconds / _DUTY)
 
     def steps_to_wait(self, step: int, now: float, *, busy: bool) -> int:
         """0 if one may begin now. Otherwise, after how many steps it is worth asking again."""
         self._first = first = self._first or (step, now)
+        if step > first[0]:
+            self._step_seconds = (now - first[1]) / (step - first[0])
         ready_at = self._ready_at
         if busy and math.isfinite(self._began):
             ready_at = self._began + (now - self._began) / _DUTY
         if now >= ready_at:
             return int(busy)
-        step_seconds = (now - first[1]) / (step - first[0]) if step > first[0] else math.inf
-        return max(math.floor((ready_at - now) / step_seconds), 1)
+        return max(math.floor((ready_at - now) / self._step_seconds), 1)
+
+    @property
+    def steps_under_way(self) -> int:
+        """How many whole steps the last snapshot outlasted."""
+        return math.floor(self._seconds / self._step_seconds)

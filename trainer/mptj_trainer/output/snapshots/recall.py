@@ -60,7 +60,7 @@ def recall(
     answer = _Found.model_validate_json(world.from_lead(look))
     if not world.is_lead:
         _learn_token(vault, fence, roster)
-    if not answer.whole:  # The memory is needed before long, to stage checkpoints.
+    if not answer.whole:  # Loading the model may need the memory.
         vault.release()
         world.meet()
     candidates = [

@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
 from mptj_api.protocol import Saved
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest
+from mptj_trainer.output.checkpoints.host_shard import ShardTensors
 from mptj_trainer.output.snapshots import layout
 from mptj_trainer.output.snapshots.copying import SideCopy
 from mptj_trainer.output.snapshots.layout import ShardFile
+from mptj_trainer.output.snapshots.loan import Loan
 from mptj_trainer.ranks import cgroups
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.tensor_files import Slice, shard_rows
@@ -20,8 +24,6 @@ from mptj_trainer.vault.buffers import Buffer, BufferPair, Label, SnapshotId
 from mptj_trainer.vault.holders import Holders
 
 _MIRROR_TRIES = 3
-
-ShardTensors = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class Taken:
 
 
 class Snapshotter:
+    """Fills one of two sets of buffers, while the other keeps the last committed snapshot.
+
+    `has_room` says whether each of the worker's ranks may take so many bytes more.
+    """
+
     def __init__(
         self,
         world: World,
@@ -68,12 +75,19 @@ class Snapshotter:
         like: ShardTensors,
         fence: int,
         resumed: SnapshotId | None,
+        has_room: Callable[[int], bool],
     ) -> None:
         self.copy: SideCopy | None = None
         self.mirrored = True
         """Whether a committed snapshot can do without any one worker."""
         self._world, self._holders, self._spread = world, holders, spread
-        self._fence, self._kept = fence, resumed
+        self._fence, self._kept, self._has_room = fence, resumed, has_room
+        self._kept_before: SnapshotId | None = None
+        self._copied: Future[tuple[SnapshotId, ShardFile]] = Future()
+        """Done once the last attempt's shard is in host memory."""
+        self._loan: Loan | None = None
+        """Until all ranks have agreed that their writers have returned theirs."""
+        self._has_warned = False
         self._pairs = holders.vault.shards[world.local_rank][: 1 + len(spread.wards)]
         self._files: dict[str, ShardFile] = {}
         self._mirrors: dict[str, memoryview] = {}
@@ -88,15 +102,85 @@ class Snapshotter:
     def begin(
         self, shard: ShardTensors, step: int, describe: Callable[[], CheckpointManifest | None]
     ) -> None:
-        """Call it once the last attempt is over. `describe` may read what the device has sent."""
-        self.copy = SideCopy(self._world.device, self._stream)
-        snapshot = SnapshotId(self._fence, step)
-        self.attempt = self._thread.submit(self._take, shard, snapshot, self.copy, describe)
+        """Begin an attempt. The one before must be over, unless it only made room.
+
+        `describe` may read what the device has sent.
+        """
+        self.copy, self._copied = SideCopy(self._world.device, self._stream), Future()
+        work = self.attempt, shard, SnapshotId(self._fence, step), self.copy, describe
+        self.attempt = self._thread.submit(self._attempt, *work)
+
+    def lend(self) -> Loan | None:
+        """The last attempt's shard, once it is in host memory. None if that attempt copied none.
+
+        All ranks call this, and only when all have returned the loan before.
+        """
+        wait([self._copied, self.attempt], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+        if not self._copied.done():
+            return None
+        self._loan = loan = Loan(*self._copied.result())
+        return loan
 
     def close(self) -> None:
-        """Let go of the buffers, once the last attempt is over."""
+        """Free the buffers, once the last attempt is over. All ranks call this."""
         self._thread.shutdown()
+        for file in self._files.values():
+            file.close()
         self._files, self._mirrors = {}, {}
+        vault, world = self._holders.vault, self._world
+        world.meet()
+        manifests = [vault.manifests] if world.local_rank == 0 else []
+        for buffer in chain(*vault.shards[world.local_rank], *manifests):
+            if self._loan:
+                self._loan.release(buffer)
+            else:
+                buffer.release()
+        world.meet()
+
+    def _attempt(
+        self,
+        before: Future[Taken],
+        shard: ShardTensors,
+        snapshot: SnapshotId,
+        copy: SideCopy,
+        describe: Callable[[], CheckpointManifest | None],
+    ) -> Taken:
+        try:
+            if trouble := before.result().trouble:
+                return Taken(trouble=trouble)
+            taken = self._take(shard, snapshot, copy, describe) if self._avoid_loan() else Taken()
+        finally:
+            copy.give_up()
+        self._detach_loan()
+        return taken
+
+    def _avoid_loan(self) -> bool:
+        """Choose buffers that no rank is writing a checkpoint from. False if there are none."""
+        if (loan := self._loan) is None or loan.snapshot == self._kept:
+            return True
+        in_use, needed = self._add_up([not loan.is_returned, loan.needs_buffer])
+        if not in_use:
+            self._loan = None
+        if not (in_use and needed):
+            return True
+        if not self._has_warned:
+            self._has_warned = True
+            self._world.warn(
+                f"The checkpoint of step {loan.snapshot.step} is slow to write, and a worker has "
+                "no memory for a copy of it. Until such a write is over, a fault may cost the "
+                "steps since it began. Give the workers more memory."
+            )
+        if loan.snapshot != self._kept_before:
+            return False  # It was never committed, so the other buffers hold the only snapshot.
+        self._kept = loan.snapshot
+        return True
+
+    def _detach_loan(self) -> None:
+        """If the next snapshot needs the buffer that is lent, move its writer to a copy."""
+        if (loan := self._loan) and loan.snapshot != self._kept and loan.needs_buffer:
+            with suppress(OSError, MemoryError):
+                if self._has_room(self._sizes[0]):
+                    loan.detach()
 
     def _take(
         self,
@@ -108,6 +192,7 @@ class Snapshotter:
         began, cpu_began = time.monotonic(), time.thread_time()
         copy.run(lambda: self._overwrite(shard))
         own, *mirrors = map(self._free, self._pairs)
+        self._copied.set_result((snapshot, self._files[own.path]))
         checksum = self._files[own.path].finish()
         own.seal(self._label(snapshot, self._spread.index))
         # Past this, no rank has had a collective fail, which could have left rubbish in any shard.
@@ -116,7 +201,7 @@ class Snapshotter:
             return Taken()
         if self.mirrored and not self._mirror_all(snapshot, mirrors):
             return Taken(seconds=time.monotonic() - began)
-        self._kept = snapshot
+        self._kept_before, self._kept = self._kept, snapshot
         self._world.channel.send(snapshot=Saved(step=snapshot.step, time=time.time()))
         taken = Taken(True, time.monotonic() - began, time.thread_time() - cpu_began)
         if len(self._files) == 2:
@@ -179,16 +264,14 @@ class Snapshotter:
             # Other workers on this node may have counted on the same memory.
             if len(self._pairs) * self._sizes[0] - held > cgroups.free_memory_bytes():
                 raise MemoryError
-            if self._stream:
-                torch.cuda.set_device(self._world.device)
-            self._files[own.path] = ShardFile(own, like)
+            self._files[own.path] = ShardFile(own, like, self._world.channel.note)
             for ward, buffer in zip(self._spread.wards, mirrors, strict=True):
                 pages = buffer.map(self._sizes[self._index_at(ward)])
                 self._mirrors[buffer.path] = memoryview(pages)
         except (OSError, MemoryError):
             failed = True
         if self._add_up([failed])[0]:
-            return Taken(trouble="a worker can't allocate or pin their memory")
+            return Taken(trouble="a worker can't allocate their memory")
         return taken
 
     def _free(self, pair: BufferPair) -> Buffer:
