@@ -62,4 +62,7 @@ def example(name, folder, **changes):
         here["data"] = {"train": write_chats(folder / "chats.jsonl")}
         here["model"] = {"uri": None, "preset": "8b"}
     (job,) = load_manifests(ROOT / f"examples/{name}.yaml")
-    return JobSpec.model_validate(merged(merged(job.spec.to_dict(), here), changes))
+    fields = merged(merged(job.spec.to_dict(), here), changes)
+    lora = fields["model"].pop("lora", None)
+    spec = JobSpec.model_validate(fields)
+    return with_lora(spec, folder, **lora) if lora else spec
