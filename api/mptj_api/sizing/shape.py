@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 Attention = Literal["causal", "masked", "flex", "eager"]
 """A fused kernel with no mask, or with a dense one; FlexAttention; or every score in memory."""
 
-_FLEX_HEAD_SIZES = (64, 128, 256)
+FLEX_HEAD_SIZES = range(16, 257, 8)
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Shape:
             *(layers, width, query, key, feed_forward, vocabulary, tied, parameters or llama),
             heads=heads,
             window=config.get("sliding_window"),
-            has_flex=head in _FLEX_HEAD_SIZES and not config.get("attention_dropout"),
+            has_flex=head in FLEX_HEAD_SIZES and not config.get("attention_dropout"),
         )
 
     @property

@@ -10,7 +10,7 @@ from mptj_cli.plan import model_shape
 from mptj_trainer import data
 from tests.null_gpu import jobs
 from tests.null_gpu.full_size import PASSES, run_steps
-from tests.trainer import plants
+from tests.trainer import plants, reference
 from tests.trainer.harness import from_folder
 from tests.trainer.probes import TRAIN
 
@@ -81,6 +81,25 @@ def test_selective_recomputation_keeps_the_result_of_flex_attention(tmp_path):
 @plants.plant
 def no_weights():
     plants.around("mptj_trainer.training.start:Start.open_pretrained", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        ("phi3", {"hidden_size": 192, "pad_token_id": None}),
+        ("gemma3_text", {"head_dim": 64, "layer_types": ["sliding_attention", "full_attention"]}),
+    ],
+)
+def test_packed_rows_get_flex_attention_in_any_model_that_takes_it(tmp_path, model_type, sizes):
+    config = AutoConfig.for_model(model_type, **reference.SIZES | sizes)
+    config.save_pretrained(folder := tmp_path / "m")
+    data.load_tokenizer(None, trust_remote_code=False, chat_template=None).save_pretrained(folder)
+    changes = {"model": from_folder(folder), "training": {"microBatchSize": 1}}
+    spec = jobs.llama(tmp_path, None, 1, packed=True, **changes)
+    (calls := tmp_path / "calls").mkdir()
+    steady = run_steps(spec, tmp_path, no_weights(), record_templates(calls)).steady
+    assert len(plants.recorded(calls)) == 2 * PASSES * 2 * len(("forward", "backward"))
+    assert (steady["graphs"], steady["graph_breaks"], steady["host_waits"]) == (0, 0, 0)
 
 
 @pytest.mark.parametrize("without", [[], ["flexAttention"], ["compile"]], ids=str)

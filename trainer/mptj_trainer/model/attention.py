@@ -13,7 +13,11 @@ from transformers.integrations.sdpa_attention import (
     use_gqa_in_sdpa,
 )
 
-from mptj_trainer.model.shape import PLAIN_DECODERS, shape_of
+from mptj_api.sizing.shape import Attention
+from mptj_trainer.model.flex import FLEX
+
+PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
+"""Those whose masks are known to be no more than causal, packed and windowed."""
 
 CAUSAL_SDPA = "mptj_causal"
 """SDPA under a name that has no mask function, so that no mask is ever made."""
@@ -57,20 +61,16 @@ def _number_chats(positions: Tensor) -> Tensor:
     return (positions.diff(prepend=positions[:, :1]) != 1).cumsum(-1)
 
 
-def choose_attention(model: PreTrainedModel, length: int, *, packed: bool, flex: bool) -> None:
-    """Give the model the attention that its shape calls for, the same in every pass.
-
-    `flex` says that FlexAttention can be used: it has no backward pass on a CPU, and needs
-    compiling. It skips the blocks between packed chats, where SDPA would take a dense mask.
-    """
+def choose_attention(model: PreTrainedModel, attention: Attention, *, packed: bool) -> None:
+    """Give the model the attention that was planned, the same in every pass."""
     # transformers asks the device in every pass whether any row holds several chats. That makes the
     # host wait, and each answer has a graph of its own. We know it for the whole run.
     vars(masking_utils)["find_packed_sequence_indices"] = (
         _number_chats if packed else lambda _positions: None
     )
-    config, attention = model.config, shape_of(model).attention(length, packed=packed, flex=flex)
+    config = model.config
     if attention == "flex":
-        config._attn_implementation = "flex_attention"
+        config._attn_implementation = FLEX
     elif attention == "causal" and config.model_type in PLAIN_DECODERS:
         config._attn_implementation = CAUSAL_SDPA
 

@@ -10,12 +10,10 @@ from mptj_api.errors import BadInputError
 from mptj_api.sizing.shape import Bf16Shape, ExpertShape, LoraShape, Shape
 from mptj_api.spec import JobSpec, ModelSpec
 from mptj_trainer.model.balance import is_of_experts, mixtures
+from mptj_trainer.model.flex import takes_flex
 from mptj_trainer.model.fp8_layers import excluded_layers, linear_layers
 from mptj_trainer.model.lora import adapted_layers
 from mptj_trainer.model.source.parts import find_blocks
-
-PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
-"""Those whose masks are known to be no more than causal, packed and windowed."""
 
 _SHAPE_FIELDS = (
     "num_hidden_layers",
@@ -43,7 +41,7 @@ def caps_scores(config: PretrainedConfig) -> bool:
 def shape_of(model: PreTrainedModel, spec: ModelSpec | None = None) -> Shape:
     """Of a model that has no LoRA yet, with what `spec` will add."""
     config = model.config.get_text_config()
-    names = (*_SHAPE_FIELDS, "sliding_window", "attention_dropout")
+    names = (*_SHAPE_FIELDS, "sliding_window")
     sizes = {name: _largest(config, name) for name in names}
     head = model.get_output_embeddings()
     tied = head is not None and head.weight is model.get_input_embeddings().weight
@@ -53,15 +51,11 @@ def shape_of(model: PreTrainedModel, spec: ModelSpec | None = None) -> Shape:
         name.endswith("weight") and parameter.shape == (shape.width,)
         for name, parameter in model.named_parameters()
     )
-    has_sdpa = config._attn_implementation != "eager"
-    # Where SDPA serves, FlexAttention is only faster, and not worth a risk on other models' masks.
-    beyond_sdpa = caps_scores(config) or not model._supports_sdpa
-    wants_flex = config.model_type in PLAIN_DECODERS if has_sdpa else beyond_sdpa
     return replace(
         shape,
         norms=max(norms // shape.layers, shape.norms),
-        has_sdpa=has_sdpa,
-        has_flex=shape.has_flex and model._supports_flex_attn and wants_flex,
+        has_sdpa=config._attn_implementation != "eager",
+        has_flex=takes_flex(model),
         lora=_lora_shape(model, spec) if spec else None,
         experts=_expert_shape(model, shape),
     )
