@@ -345,7 +345,7 @@ class Progress(Record):
     compute_seconds: Amount | None = None
     """This worker's own time in the forward passes of a step, without waiting for its peers."""
     compute_tokens: WholeNumber | None = None
-    """Those that the rank behind `compute_seconds` had in that step, padding aside."""
+    """The tokens that `compute_seconds` grew with: those in the rank's passes of that step."""
     gpu_memory_peak_bytes: WholeNumber | None = None
     """The highest on this worker."""
     of_script: bool | None = None

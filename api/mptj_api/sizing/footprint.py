@@ -79,12 +79,18 @@ class Rank:
         unborn = self.master_bytes if passes == 1 and not self._adds_in_place else 0
         casts = self._adds_in_place and self.ranks > 1 and self.reduce_bytes < FP32
         cast = self.reduce_bytes * shape.trained if casts else 0
+        # A tied head's gradient waits for the end of the pass. Another's is reduced at once, and
+        # FSDP holds the copy that it sends until the last block's follows.
+        head = shape.embedding if shape.trained_outside_blocks else 0
+        waiting = size * head if shape.tied else 0
+        sending = 0 if shape.tied or self._adds_in_place else self.reduce_bytes * head
         # Each stage has its working memory, and lacks some gradients or activations.
         working, absent = max(
             (self._loss(tokens), unborn),
-            (self._backward(tokens, last), unborn),
-            (self._backward(tokens, first), activations - tokens * self._kept(first)),
-            (self._reducing(shape.trained_outside_blocks), activations),
+            (self._reducing(0 if shape.tied else head), unborn),
+            (waiting + sending + self._backward(tokens, last), unborn),
+            (waiting + self._backward(tokens, first), activations - tokens * self._kept(first)),
+            (self._reducing(head), activations),
             key=lambda stage: stage[0] - stage[1],
         )
         master = self.master_bytes
@@ -148,17 +154,20 @@ class Rank:
 
     def _gathered(self) -> int:
         shape, size = self.shape, self.value_bytes
+        whole = 1 if self.reshards else shape.layers
+        if self._adds_in_place:  # FSDP then has only the weights that it must cast.
+            cast = shape.trained_outside_blocks + whole * shape.trained_in_block
+            return size * cast if size < FP32 else 0
         block = shape.block * size
         if self.gathers_fp8:
             block = shape.block + (shape.in_bf16.parameters // shape.layers if shape.in_bf16 else 0)
-        whole = 1 if self.reshards else shape.layers
         arriving = 1 if self.shards > 1 else 0
         return size * shape.outside_blocks + (whole + arriving) * block
 
     def _loss(self, tokens: int) -> int:
         shape, size = self.shape, self.value_bytes
-        # Uncompiled: the log-probabilities, their gradient, and that of the logits.
-        per_logit = 2 * size if self.compiled else 3 * FP32
+        # Uncompiled: the logits, a copy in FP32 if they are narrower, and the log-probabilities.
+        per_logit = 2 * size if self.compiled else 2 * FP32 + (size if size < FP32 else 0)
         logits = per_logit * min(tokens, self.loss_rows) * shape.vocabulary
         if not shape.trained_outside_blocks:
             return logits
@@ -166,14 +175,13 @@ class Rank:
         return (size + summed) * shape.embedding + max(logits, size * shape.embedding)
 
     def _backward(self, tokens: int, level: Checkpointing) -> int:
-        """One block's, while the output layer's gradient waits for the end of the pass."""
+        """The working memory of one block's backward pass."""
         shape, size = self.shape, self.value_bytes
         recomputed = self._kept("none") - self._kept(level)
         scratch = size * (shape.width + shape.routed_width + 2 * shape.active_feed_forward)
         if self.attention == "eager":
             scratch += (size if self.compiled else 2 * FP32) * shape.heads * self.length
-        waiting = size * shape.embedding if shape.trained_outside_blocks else 0
-        return waiting + tokens * (recomputed + scratch) + self._reducing(shape.trained_in_block)
+        return tokens * (recomputed + scratch) + self._reducing(shape.trained_in_block)
 
     def _reducing(self, parameters: int) -> int:
         """Their gradients, a flat copy to send, and this rank's part of the sum."""

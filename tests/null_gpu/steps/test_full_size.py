@@ -54,10 +54,11 @@ def assert_collectives(plan, measured):
     passes = min(math.ceil(plan.rows_per_rank / measured.setup.micro_batch_size), PASSES)
     in_fp8 = "fp8AllGather" in measured.setup.optimisations
     blocks = passes * (2 * shape.layers - 1)
+    outer = 1 if shape.tied else 2
     gathered = blocks * shape.block * (1 if in_fp8 else 2) + 2 * shape.outside_blocks
-    assert steady["all_gathers"] == blocks + 1
+    assert steady["all_gathers"] == blocks + outer
     assert steady["all_gather_bytes"] == pytest.approx(gathered, rel=0.01)
-    assert steady["reduce_scatters"] == passes * (shape.layers + 1)
+    assert steady["reduce_scatters"] == passes * (shape.layers + outer)
     assert steady["reduce_scatter_bytes"] == pytest.approx(passes * 4 * shape.parameters, rel=0.01)
     assert steady["all_reduces"] == 1 + in_fp8, "the loss and the norm; the scales of all weights"
     assert steady["all_reduce_bytes"] < 4096

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from mptj_api.errors import BadInputError
 from mptj_api.sizing.memory import rows_per_chunk
 from mptj_trainer.model.balance import Balancer
+from mptj_trainer.model.cross_entropy import cross_entropy
 
 _PROBE_LENGTH = 16
 
@@ -39,12 +40,7 @@ class Head:
 
     def loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
         """For callers of the first release."""
-        return _cross_entropy(self.logits(hidden, weight, bias), targets).sum()
-
-
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """At each position."""
-    return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), reduction="none")
+        return cross_entropy(self.logits(hidden, weight, bias), targets).sum()
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -99,6 +95,8 @@ class Objective(nn.Module):
         self.balancer: Balancer | None = None
         self.fp32_group: nn.Module | None = None
         """Calling it gathers the parameters that stay in FP32, for the whole pass."""
+        self.head_group: nn.Module | None = None
+        """The same for an output layer that is not tied. It passes the last hidden states on."""
         self.row_losses = torch.empty(0)
         """Of the last pass, each summed over its targets."""
         self._logits_per_chunk = logits_per_chunk
@@ -112,6 +110,8 @@ class Objective(nn.Module):
             arguments["position_ids"] = positions
         if self.fp32_group is not None:
             self.fp32_group()
+        if self.head_group is not None and (targets is None or self.head is None):
+            self.head_group()  # The model's own forward pass will use the layer.
         if targets is None:
             return self._both_logits(arguments)
         if self.balancer and self.training:
@@ -125,9 +125,11 @@ class Objective(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Their sum times `factor`, and that of each position."""
         if self.head is None:
-            losses = _cross_entropy(self.model(**arguments).logits, targets)
+            losses = cross_entropy(self.model(**arguments).logits, targets)
             return losses.sum() * factor, losses
         hidden, targets = self.model.base_model(**arguments)[0].flatten(0, 1), targets.flatten()
+        if self.head_group is not None:
+            hidden = self.head_group(hidden)
         layer = self.model.get_output_embeddings()
         rows = rows_per_chunk(self._logits_per_chunk, len(layer.weight))
         if torch.is_grad_enabled():
@@ -163,7 +165,7 @@ class Objective(nn.Module):
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor
     ) -> Tensor:
         assert self.head is not None
-        return _cross_entropy(self.head.logits(hidden, weight, bias), targets)
+        return cross_entropy(self.head.logits(hidden, weight, bias), targets)
 
     def _both_logits(self, arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """The model's own logits, and `Head`'s from the same hidden states (empty if it can't)."""

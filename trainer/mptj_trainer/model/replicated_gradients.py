@@ -73,7 +73,8 @@ class ReplicatedGradients:
     ) -> None:
         """`modules` are FSDP's, in the order in which their backward passes end."""
         self._dtype = dtype
-        buckets = (self._bucket(model, cast(FSDPModule, module), device) for module in modules)
+        self._taken: set[nn.Parameter] = set()
+        buckets = (self._bucket(model, module, device) for module in modules)
         self._buckets = [bucket for bucket in buckets if bucket]
         self._unsent: deque[_Bucket] = deque()
 
@@ -88,15 +89,17 @@ class ReplicatedGradients:
             self._unsent.popleft().send(self._dtype)
         return {name: sum_ for bucket in self._buckets for name, sum_ in bucket.take().items()}
 
-    def _bucket(self, model: nn.Module, module: FSDPModule, device: torch.device) -> _Bucket | None:
+    def _bucket(self, model: nn.Module, module: nn.Module, device: torch.device) -> _Bucket | None:
         # FSDP keeps these gathered parameters for good, and only frees their memory.
-        module.unshard()
+        cast(FSDPModule, module).unshard()
+        own = set(module.parameters()) - self._taken
         gathered = {
             plain_name(name): parameter
             for name, parameter in model.named_parameters()
-            if parameter.requires_grad and not isinstance(parameter, DTensor)
+            if parameter in own and parameter.requires_grad and not isinstance(parameter, DTensor)
         }
-        module.reshard()
+        cast(FSDPModule, module).reshard()
+        self._taken.update(gathered.values())
         if not gathered:
             return None
         bucket = _Bucket(gathered, device)

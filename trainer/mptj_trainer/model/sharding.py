@@ -1,9 +1,9 @@
 """Spreading a model over the ranks, in the precision in force, and making its blocks fast."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import cast
 
 import torch
@@ -34,8 +34,8 @@ from mptj_trainer.stores.tensor_files import Slice, shard_rows
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor under a sharded parameter or gradient, sharing its memory."""
-    local = cast(DTensor, tensor)._local_tensor
+    """The plain tensor under a parameter or gradient, sharded or not, sharing its memory."""
+    local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return getattr(local, "_tensor", local).detach()  # FP8 weights have a wrapper of their own.
 
 
@@ -101,7 +101,10 @@ class ShardedModel:
         """Leave to a step's last pass all communication that saves no memory by coming sooner."""
         root = cast(FSDPModule, self.objective)
         root.set_requires_all_reduce(last)
-        root.set_reshard_after_backward(last, recurse=not _reshards(self.strategy))
+        resharded = set(self.blocks if _reshards(self.strategy) else ())
+        for module in self.objective.modules():
+            if isinstance(module, FSDPModule) and module not in resharded:
+                module.set_reshard_after_backward(last, recurse=False)
         if self.replicated:
             self.replicated.begin_pass(last=last)
 
@@ -153,18 +156,26 @@ class ShardedModel:
             self.objective.chunk_loss = tuning.compiled(self.objective.chunk_loss)
 
 
-class _Fp32Group(nn.Module):
-    """A second parent for the modules with FP32 parameters, as an FSDP group has one dtype.
+class _Group(nn.Module):
+    """A second parent for some modules, which makes their parameters an FSDP group.
 
-    With a group for each, FSDP's hooks would lie inside the blocks, and break up their graphs.
+    A call gathers them for the rest of the pass, so no hook has to lie inside the model.
     """
 
     def __init__(self, owners: list[nn.Module]) -> None:
         super().__init__()
         self.owners = nn.ModuleList(owners)
 
-    def forward(self) -> None:
-        """FSDP's hooks do the work. The gradients are reduced when the backward pass ends."""
+    def forward(self, hidden: torch.Tensor | None = None) -> torch.Tensor | None:
+        """The gradients are reduced when the backward pass reaches `hidden`, or else ends."""
+        return hidden
+
+
+def _untied_head(model: PreTrainedModel) -> nn.Module | None:
+    """The output layer, unless another module shares one of its parameters."""
+    head: nn.Module | None = model.get_output_embeddings()
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    return head if head and all(uses[each] == 1 for each in head.parameters()) else None
 
 
 def _reshards(strategy: Strategy) -> bool:
@@ -189,6 +200,10 @@ def _materialize(model: nn.Module, device: torch.device, master_device: torch.de
         for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
+    for parameter in model.parameters():
+        if not isinstance(parameter, DTensor):  # In place, or `to_empty` would undo a tie.
+            real = torch.empty_like(parameter, device=master_device)
+            torch.utils.swap_tensors(parameter, nn.Parameter(real, parameter.requires_grad))
     model.to_empty(device=master_device)
     for module, name, buffer in buffers:
         module._buffers[name] = buffer.to(device)
@@ -200,6 +215,62 @@ def never_rounded(
     """The tensors that a run keeps in FP32, and so exports in it."""
     rounds_all = spec.model.preset or build.first_release
     return frozenset() if rounds_all else kept_in_fp32(model, dtype)
+
+
+def _owners(model: nn.Module, names: list[str]) -> list[nn.Module]:
+    return list(dict.fromkeys(model.get_submodule(name.rpartition(".")[0]) for name in names))
+
+
+def _make_groups(
+    objective: Objective,
+    spec: JobSpec,
+    world: World,
+    dtype: torch.dtype,
+    reduce_dtype: torch.dtype,
+    in_fp32: list[str],
+) -> list[nn.Module]:
+    """Hand the parameters to FSDP. Returns its modules, as their backward passes end."""
+    model, sharding = objective.model, spec.sharding
+    shards = shard_count(sharding.strategy, world.size, world.local_size)
+    mesh, blocks = _mesh(world, shards), find_blocks(model)
+    on_gpu = world.device.type == "cuda"
+    offload = CPUOffloadPolicy(on_gpu) if sharding.cpu_offload else OffloadPolicy()
+    is_whole = shards == 1 and not sharding.cpu_offload
+
+    def make(module: nn.Module, *, exact: bool = False, reshards: bool = False) -> nn.Module:
+        wanted = torch.float32 if exact else dtype
+        ignored = {
+            each
+            for name, each in model.named_parameters()
+            if isinstance(each, DTensor)
+            or (name in in_fp32) != exact
+            # With nothing to gather and nothing to cast, FSDP would only copy it in each pass.
+            or (is_whole and each.dtype == wanted)
+        }
+        group = fully_shard(
+            module,
+            mesh=mesh,
+            reshard_after_forward=reshards,
+            mp_policy=MixedPrecisionPolicy(wanted, reduce_dtype, cast_forward_inputs=False),
+            offload_policy=offload,
+            ignored_params=ignored,
+        )
+        # The loss is already divided by the global count of targets: gradients must add up.
+        if world.size > 1:  # Alone, FSDP would spend a pass over them to divide by one.
+            group.set_gradient_divide_factor(1.0)
+        group.set_force_sum_reduction_for_comms(True)
+        return module
+
+    if in_fp32:  # An FSDP group has one dtype.
+        objective.fp32_group = make(_Group(_owners(model, in_fp32)), exact=True)
+    if head := _untied_head(model):  # Its gradient is then reduced beside the blocks' passes.
+        objective.head_group = make(_Group([head]))
+    for block in blocks:
+        # The last block's backward pass follows at once, so it keeps its weights.
+        make(block, reshards=_reshards(sharding.strategy) and block is not blocks[-1])
+    make(objective)
+    modules = (objective.head_group, *reversed(blocks), objective, objective.fp32_group)
+    return [module for module in modules if module]
 
 
 def shard_model(
@@ -220,7 +291,6 @@ def shard_model(
     narrow = precision.DTYPES[buffer_dtype] if mode == "fp32" else dtype
     in_fp32 = never_rounded(model, spec, build, narrow)
     exact = [name for name, _ in model.named_parameters() if name in in_fp32]
-    owners = list(dict.fromkeys(model.get_submodule(name.rpartition(".")[0]) for name in exact))
     precision.cast_buffers(model, buffer_dtype, in_fp32)
     adapter = lora.adapt(model, spec, dtype, in_fp32) if spec.model.lora else None
     gathers_fp8 = scales_rows = False
@@ -234,40 +304,17 @@ def shard_model(
             blocks,
             shards if pays and fp8.can_gather_in_fp8 else None,
             emulate=not on_gpu,
-            spared={*owners, *lora.pair_layers(model), *excluded},
+            spared={*_owners(model, exact), *lora.pair_layers(model), *excluded},
             recipe=recipe,
         )
     objective = Objective(model, LOGITS_PER_CHUNK[world.device.type])
     reduce_dtype = precision.reduce_dtype(spec.precision, mode)
-    policy = partial(MixedPrecisionPolicy, reduce_dtype=reduce_dtype, cast_forward_inputs=False)
-    shard = partial(
-        fully_shard,
-        mesh=_mesh(world, shards),
-        mp_policy=policy(param_dtype=dtype),
-        offload_policy=CPUOffloadPolicy(on_gpu) if spec.sharding.cpu_offload else OffloadPolicy(),
-    )
-    outer: list[nn.Module] = [objective]
-    if owners:
-        objective.fp32_group = group = _Fp32Group(owners)
-        others = {p for name, p in model.named_parameters() if name not in in_fp32}
-        shard(group, mp_policy=policy(), reshard_after_forward=False, ignored_params=others)
-        shard = partial(shard, ignored_params={model.get_parameter(name) for name in exact})
-        outer.append(group)
-    for block in blocks:
-        # The last block's backward pass follows at once, so it keeps its weights.
-        shard(block, reshard_after_forward=_reshards(strategy) and block is not blocks[-1])
-    shard(objective, reshard_after_forward=False)  # One group, so tied embeddings stay tied.
-    for module in (*outer, *blocks):
-        # The loss is already divided by the global count of targets: gradients must add up.
-        if world.size > 1:  # Alone, FSDP would spend a pass over them to divide by one.
-            cast(FSDPModule, module).set_gradient_divide_factor(1.0)
-        cast(FSDPModule, module).set_force_sum_reduction_for_comms(True)
+    modules = _make_groups(objective, spec, world, dtype, reduce_dtype, exact)
     host = torch.device("cpu")
     _materialize(objective, world.device, host if spec.sharding.cpu_offload else world.device)
     parameters = {lora.plain_name(name): each for name, each in model.named_parameters()}
     replicated = None
     if shards == 1 and not spec.sharding.cpu_offload:
-        modules = [*reversed(blocks), *outer]
         replicated = ReplicatedGradients(model, modules, world.device, reduce_dtype)
     return ShardedModel(
         *(objective, blocks, parameters, mode, strategy, world.rank % shards, shards),

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -245,14 +244,13 @@ def _gather(
     """Parameters, whole on the rank `writer`, and none on the others."""
     tensors = {}
     for name in names:
-        parameter = cast(DTensor, sharded.parameters[name])
-        whole = DTensor.from_local(
-            local_tensor(parameter).to(world.device, contents.dtype_of(name)),
-            parameter.device_mesh,
-            parameter.placements,
-            shape=parameter.shape,
-            stride=parameter.stride(),
-        ).full_tensor()
+        parameter = sharded.parameters[name]
+        whole = local_tensor(parameter).to(world.device, contents.dtype_of(name))
+        if isinstance(parameter, DTensor):
+            layout = parameter.device_mesh, parameter.placements
+            whole = DTensor.from_local(
+                whole, *layout, shape=parameter.shape, stride=parameter.stride()
+            ).full_tensor()
         if world.rank == writer:
             tensors[name] = whole.cpu()
         world.tick()
