@@ -13,6 +13,7 @@ from rich.text import Text
 from mptj_api import uris
 from mptj_api.errors import BadInputError
 from mptj_api.spec import JobSpec
+from mptj_api.terminal import printable
 from mptj_cli import jobs
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.output.checkpoint_export.choice import WantedStep
@@ -21,8 +22,6 @@ from mptj_trainer.output.run import ADAPTER, RUN_FILE, Run, spec_of
 from mptj_trainer.output.stored import read_record
 from mptj_trainer.stores import failures, not_models
 from mptj_trainer.stores.folders import Folder
-
-_CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
 def export(
@@ -40,8 +39,7 @@ def export(
     wanted, output, target = _step(step), _folder("RUN", run, claims), _folder("--to", to, claims)
 
     def say(text: str, style: str = "") -> None:
-        shown = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", uris.redact(text))
-        console.print(Text(shown, style), soft_wrap=True)
+        console.print(Text(printable(uris.redact(text)), style), soft_wrap=True)
 
     with _explained(), tempfile.TemporaryDirectory() as scratch, console.status("") as status:
         record = _run_in(output, run)

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from mptj_api.errors import BadInputError
+from mptj_api.terminal import printable
 
 BAD_INPUT = 2
 
@@ -89,9 +90,9 @@ def validate(
             continue
         objects += found
         for job in jobs:
-            print(f"{file}: {job.metadata.name} is valid", file=verdicts)
+            print(printable(f"{file}: {job.metadata.name} is valid"), file=verdicts)
             for surprise in surprises(job.spec):
-                print(f"{file}: warning: {surprise}", file=verdicts)
+                print(printable(f"{file}: warning: {surprise}"), file=verdicts)
     if problems:
         raise BadInputError("\n".join(problems))
     if show:  # In JSON, since YAML's readers disagree about words such as `1e-4` and `no`.
@@ -272,5 +273,5 @@ def main() -> None:
     except BadInputError as error:
         from mptj_api.uris import redact
 
-        print(redact(str(error)), file=sys.stderr)
+        print(printable(redact(str(error))), file=sys.stderr)
         sys.exit(BAD_INPUT)

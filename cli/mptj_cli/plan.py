@@ -17,6 +17,7 @@ from mptj_api.sizing.memory import USABLE_SHARE, Deployment, Shape
 from mptj_api.sizing.pools import NamedPool, matching
 from mptj_api.spec import JobSpec
 from mptj_api.spec.presets import BYTE_TOKENIZER, PRESETS, preset_config
+from mptj_api.terminal import printable
 from mptj_api.wire import Record
 from mptj_cli.plan_checks import checks
 
@@ -183,5 +184,5 @@ def show_plan(
     fits = has_a_pool and all(check.fits for check in found)
     verdict = [] if fits else ["The job does not fit."]
     for line in (*notes, "", *(check.text for check in found), *verdict):
-        console.print(line, markup=False, highlight=False)
+        console.print(printable(line), markup=False, highlight=False)
     return fits

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from mptj_api import uris
 from mptj_api.spec import JobSpec, TrainingSpec
+from mptj_api.terminal import printable
 from mptj_trainer import data
 from mptj_trainer.data import IGNORED, Corpus
 from mptj_trainer.data.sampling.mixture import Portion, mixture_warnings, portions
@@ -25,9 +26,6 @@ _EARLIER_READING = (
     "release, and keeps the rows that it had."
 )
 _OPEN, _CLOSE = "[[", "]]"
-_CONTROLS = {
-    code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if code not in (9, 10)
-}
 
 
 def prepare(spec: JobSpec, console: Console) -> None:
@@ -39,7 +37,7 @@ def prepare(spec: JobSpec, console: Console) -> None:
             data.prepare(*inputs, part=0, parts=1, tick=lambda: None)
             corpus = data.open_corpus(*inputs)
         show_corpus(corpus, tokenizer, console, spec.training)
-    console.print(f"The cache is in {uris.redact(cache.uri)}", markup=False, highlight=False)
+    console.print(Text(printable(f"The cache is in {uris.redact(cache.uri)}")))
     # With a cache of its own, this command needs no access to the output folder.
     if not spec.data.cache_uri and keeps_an_earlier_reading(spec):
         console.print(Text(_EARLIER_READING, "yellow"), soft_wrap=True)
@@ -61,11 +59,11 @@ def show_corpus(
     findings = [finding.describe() for finding in corpus.counts.findings]
     for warning in surprises + findings + corpus.file_warnings:
         console.print()
-        console.print(Text(warning.translate(_CONTROLS), "yellow"), soft_wrap=True)
+        console.print(Text(printable(warning), "yellow"), soft_wrap=True)
     for title, row in _first_rows(corpus):
         console.print()
         heading = f"{title}. Tokens inside {_OPEN} {_CLOSE} are trained."
-        console.print(Text(heading.translate(_CONTROLS), "bold"), soft_wrap=True)
+        console.print(Text(printable(heading), "bold"), soft_wrap=True)
         console.print(_sample(corpus, row, tokenizer), soft_wrap=True)
 
 
@@ -101,7 +99,7 @@ def _mixture(parts: list[Portion]) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
     for part in parts:
         table.add_row(
-            Text(part.source.label.translate(_CONTROLS)),
+            Text(printable(part.source.label)),
             *(f"{count:,}" for count in (part.source.tokens, part.source.rows)),
             *(f"{_figure(100 * share)}%" for share in (part.row_share, part.trained_share)),
             _figure(part.epochs),
@@ -126,7 +124,7 @@ def _sample(corpus: Corpus, row: int, tokenizer: PreTrainedTokenizerBase) -> Tex
     end = next(at for at, (_, trained) in enumerate(tokens) if trained) + _SAMPLE_TOKENS
     sample = Text()
     for trained, run in groupby(tokens[:end], key=lambda token: token[1]):
-        words = str(tokenizer.decode([token for token, _ in run])).translate(_CONTROLS)
+        words = printable(str(tokenizer.decode([token for token, _ in run])))
         sample.append(
             f"{_OPEN}{words}{_CLOSE}" if trained else words, "green" if trained else "dim"
         )

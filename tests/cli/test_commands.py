@@ -46,6 +46,12 @@ def test_validate_names_the_field_in_every_bad_file(tmp_path):
         assert words in result.stderr
 
 
+def test_a_terminal_escape_in_a_fields_name_is_printed_as_text(tmp_path):
+    result = mptj("validate", write_job(tmp_path / "job.yaml", LLAMA_8B | {"\x1b[2J": 1}))
+    assert "spec.\\x1b[2J" in result.stderr
+    assert "\x1b" not in result.stderr
+
+
 @pytest.mark.parametrize("command", ["validate", "plan"])
 def test_a_surprising_manifest_is_valid_and_gets_a_word_for_each_surprise(tmp_path, command):
     training = {"learningRate": 3e4, "warmupSteps": 11, "evalEverySteps": 5}

@@ -34,7 +34,8 @@ class OutputSpec(Part):
     """How many to keep. The last healthy one is kept in any case. A change applies at the next
     save."""
     keep_best: bool | None = None
-    """Also keep a checkpoint of the step with the lowest evaluation loss. Default: false."""
+    """Also keep a checkpoint of the step with the lowest evaluation loss. Default: what the
+    run's last job had, or false."""
     report_to: list[Tracker] | None = Field(default=None, max_length=3)
     """Trackers to send the history to, each set up by its usual variables in `env`. Default:
     none."""

@@ -761,7 +761,7 @@ spec:
                   keepBest:
                     type: boolean
                     description: 'Also keep a checkpoint of the step with the lowest
-                      evaluation loss. Default: false.'
+                      evaluation loss. Default: what the run''s last job had, or false.'
                   reportTo:
                     items:
                       enum:

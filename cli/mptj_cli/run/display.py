@@ -9,6 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 from rich.text import Text
 
 from mptj_api.status import JobProgress
+from mptj_api.terminal import printable
 from mptj_cli.run.local_job import Audience
 from mptj_trainer.agent.lines import Narrator, describe_evaluation, figures
 from mptj_trainer.ranks.channel import RankEvent
@@ -23,7 +24,7 @@ class Lines:
             self.say(line)
 
     def say(self, line: str) -> None:
-        print(line, flush=True)
+        print(printable(line), flush=True)
 
 
 class _BarAboveFigures(Progress):
@@ -60,7 +61,7 @@ class Bar:
                 self.say(line)
 
     def say(self, line: str) -> None:
-        self._progress.console.print(line, markup=False, highlight=False)
+        self._progress.console.print(printable(line), markup=False, highlight=False)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Between rounds: find a pool with room, and begin a round there or give the pods back."""
 
+from mptj_api import uris
 from mptj_api.causes import NODE_FAULTS
 from mptj_api.protocol import LiveSettings
 from mptj_api.reasons import Reason
@@ -19,7 +20,7 @@ from mptj_operator.planning import (
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.pending_reasons import PlacementPods
 from mptj_operator.planning.pools import Option
-from mptj_operator.resources import pods, schedulers
+from mptj_operator.resources import mounts, pods, schedulers
 from mptj_operator.state.job import name_prefix
 from mptj_operator.state.pod import Explanation
 
@@ -60,6 +61,8 @@ def place(draft: Draft) -> None:
         _explain_pause(draft)
         return
     option = option or _open(draft, choices)
+    if _refuse_passing_output(draft, option):
+        return
     replicas.want_enough(draft)
     _gather(draft, option, choices)
     if draft.status.placement:
@@ -76,6 +79,22 @@ def _let_go(draft: Draft) -> bool:
     if frees_a_scale_up:
         draft.go_on()
     return not frees_a_scale_up
+
+
+def _refuse_passing_output(draft: Draft, option: Option) -> bool:
+    """Fail a new job whose output would be deleted with its pod. Returns whether it did."""
+    path = draft.spec.output.uri
+    if uris.scheme(path) or draft.status.round:
+        return False
+    (pod,) = pods.build(draft.job, draft.status, draft.config, option.pool, [0])
+    if not mounts.ends_with_pod(pod, path):
+        return False
+    message = (
+        f"output.uri, {path[:200]}, would be deleted with the pod. Use a claim (pvc://) or a "
+        "bucket (s3://, gs://), or mount a lasting volume there with spec.podTemplate."
+    )
+    draft.finish(Phase.FAILED, "OutputNotOnVolume", message)
+    return True
 
 
 def _fail_for_gpus(draft: Draft) -> None:

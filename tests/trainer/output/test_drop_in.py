@@ -6,19 +6,26 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
 from tokenizers import processors
 from transformers import AutoModelForImageTextToText, AutoTokenizer, LlamaTokenizer
 
 from mptj_trainer.data import load_tokenizer
 from mptj_trainer.model.definition import Origin
-from mptj_trainer.output.drop_in import descriptions, tokenizer_files
+from mptj_trainer.output.drop_in import descriptions, side_files, tokenizer_files
+from mptj_trainer.output.drop_in.model_card import model_card
+from mptj_trainer.stores.model_sources import ModelSource
 from tests.trainer import plants, reference
-from tests.trainer.harness import crash_and_resume, from_folder, train
+from tests.trainer.harness import attempt, crash_and_resume, from_folder, train
 from tests.trainer.output import exporting
 
 SMALL_FILES = plants.set_attribute("mptj_trainer.output.export:MAX_FILE_BYTES", 50_000)
 INDEX = "model.safetensors.index.json"
-SIDE_FILES = {"preprocessor_config.json": "{}", "LICENSE": "Free.", "README.md": "# Card"}
+SIDE_FILES = {"preprocessor_config.json": "{}", "LICENSE": "Free."}
+OTHER_FILES = dict.fromkeys(
+    ["pytorch_model.bin", "chats.json", "notes.txt", "TODO.md", "run.py"], ""
+)
+SOURCES_CARD = "---\nlicense: mit\nbase_model: team/grandparent\n---\n# Private notes"
 
 
 def fields_in(folder, name="config.json"):
@@ -28,7 +35,7 @@ def fields_in(folder, name="config.json"):
 @pytest.fixture(scope="module")
 def with_vision(new_spec, tmp_path_factory):
     folder = reference.save_with_vision(tmp_path_factory.mktemp("source"))
-    for name, text in (SIDE_FILES | {"pytorch_model.bin": "stale"}).items():
+    for name, text in (SIDE_FILES | OTHER_FILES | {"README.md": SOURCES_CARD}).items():
         (folder / name).write_text(text)
     spec = new_spec(model=from_folder(folder), training={"steps": 3})
     return spec, crash_and_resume(spec, SMALL_FILES, ranks=1, then=2)
@@ -58,25 +65,54 @@ def test_side_files_come_along_and_the_rest_is_named(with_vision):
     spec, run = with_vision
     folder = Path(spec.output.uri, "model")
     assert {name: (folder / name).read_text() for name in SIDE_FILES} == SIDE_FILES
-    assert not (folder / "pytorch_model.bin").exists()
+    assert not any((folder / name).exists() for name in OTHER_FILES)
     assert run.heard("warning") == [
-        "The export leaves out other files of the source: pytorch_model.bin."
+        f"The export leaves out other files of the source: {', '.join(sorted(OTHER_FILES))}."
     ]
 
 
-def test_a_run_whose_sources_weights_are_gone_exports_what_it_trained(with_vision, tmp_path):
+def test_the_card_is_the_runs_own_under_the_sources_licence(with_vision):
+    card = ModelCard.load(Path(with_vision[0].output.uri, "model/README.md"))
+    assert card.data.to_dict() == {"library_name": "transformers", "license": "mit"}
+    assert "Private" not in card.text
+    from_the_hub = model_card(ModelSource("hf://team/base", "a" * 40), SOURCES_CARD.encode())
+    assert ModelCard(from_the_hub.decode()).data.base_model == "team/base"
+    assert b"license" not in model_card(ModelSource("base"), b"---\nlicense: [\n---\n")
+
+
+def test_only_code_that_a_config_leads_to_comes_along():
+    files = {
+        "config.json": b'{"auto_map": {"AutoModel": "team/base--modeling.Net"}}',
+        "modeling.py": b"from .layers import Block\nfrom . import kernels, norms\n",
+        "tokenizer_config.json": b'{"auto_map": {"AutoTokenizer": ["words.Words", null]}}',
+        **dict.fromkeys(["layers.py", "kernels.py", "norms.py", "words.py", "deploy.py"], b""),
+        **dict.fromkeys(["own.tiktoken", "tokens_of_users.json", "run_config.json"], b""),
+    }
+    of_the_model = {"config.json", "modeling.py", "layers.py", "kernels.py", "norms.py"}
+    assert side_files.of_a_model(files).keys() == of_the_model
+    of_the_tokenizer = {"tokenizer_config.json", "words.py", "own.tiktoken"}
+    assert side_files.of_a_tokenizer(files, ["own.tiktoken"]).keys() == of_the_tokenizer
+
+
+def test_an_export_waits_for_the_sources_weights_and_fails_with_the_cure(with_vision, tmp_path):
     spec, skipped = with_vision[0], shutil.ignore_patterns("model", "done.json")
     output = shutil.copytree(spec.output.uri, tmp_path / "run", ignore=skipped)
-    weights = Path(spec.model.uri, "model.safetensors")
-    weights.rename(tmp_path / "away")
+    again = spec.but(output=spec.output.but(uri=str(output)))
+    weights, away = Path(spec.model.uri, "model.safetensors"), tmp_path / "away"
+
+    def put_back(event=None):
+        if away.exists() and (event is None or event.storage):
+            away.rename(weights)
+
+    weights.rename(away)
     try:
-        run = train(spec.but(output=spec.output.but(uri=str(output))))
+        failed = attempt(again.but(recovery=again.recovery.but(storage_timeout_seconds=1)))
+        assert (failed.decision.verdict, failed.ending.reason) == ("fail", "StorageUnavailable")
+        assert "put those files back" in failed.ending.message
+        train(again, SMALL_FILES, hear=put_back)
     finally:
-        (tmp_path / "away").rename(weights)
-    assert "only the weights that were trained" in run.heard("warning")[0]
-    assert fields_in(output / "model")["architectures"] == ["Qwen3_5ForCausalLM"]
-    whole, alone = (reference.load_model(f"{uri}/model") for uri in (spec.output.uri, output))
-    torch.testing.assert_close(alone.state_dict(), whole.state_dict())
+        put_back()
+    assert exporting.files_in(output / "model") == exporting.files_in(f"{spec.output.uri}/model")
 
 
 def test_what_the_manifest_replaces_is_not_inherited(new_spec, tmp_path):

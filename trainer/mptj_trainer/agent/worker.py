@@ -20,6 +20,7 @@ from mptj_api.protocol import (
     log_name,
 )
 from mptj_api.reasons import Reason
+from mptj_api.terminal import printable
 from mptj_trainer.agent import early_check
 from mptj_trainer.agent.keeper import Keeper
 from mptj_trainer.agent.log_writer import LogWriter
@@ -147,7 +148,7 @@ class Worker:
             ending = await supervisor.run()
         except Exception as error:  # With no ending, the operator would wait for ever.
             text = without_secrets(traceback.format_exc())
-            print(text, file=sys.stderr, flush=True)
+            print(printable(text), file=sys.stderr, flush=True)
             message = f"The agent could not run the round: {type(error).__name__}: {error}"
             ending = Ending(
                 round=supervisor.roster.round,

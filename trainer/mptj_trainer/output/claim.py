@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import cache
 
 from mptj_api.protocol import Assignment, Roster, Saved
-from mptj_trainer.output import owner, run
-from mptj_trainer.output.checkpoints import checkpoint
+from mptj_trainer.output import overlap, owner, run, starts
+from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.retention import ROLLBACK_FILE, Rollback
 from mptj_trainer.output.fence import FOLDER, Fence, Mark
 from mptj_trainer.output.owner import OwnerLease
-from mptj_trainer.output.sinks import history
-from mptj_trainer.output.stored import read_record
+from mptj_trainer.output.sinks import history_files
+from mptj_trainer.output.stored import read_record, write_record
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores import outages, refusals
 from mptj_trainer.stores.folders import Folder
@@ -22,7 +22,7 @@ _STALE_LISTING_SECONDS = 60
 """How long NFS may remember an old listing."""
 _STREAMED = (
     *(f"{name}/" for name in (run.CHECKPOINTS, run.MODEL, run.ADAPTER, run.CACHE, FOLDER)),
-    history.FILE,
+    history_files.FILE,
 )
 
 
@@ -38,13 +38,17 @@ def claim_output(
 
     def claim() -> str:
         nonlocal lease
+        overlap.refuse_inputs_in_output(spec)
         look = _looking_for(roster.last_checkpoint, output, patience, world)
         record, mark = _fence_in_turn(replace(output, guard=look), assignment, roster, world)
         fence = Fence(output, mark)
         for name in _STREAMED:
             fence.guarded.discard_unfinished(name)
         lease = OwnerLease(fence, assignment, lambda: world.channel.stop_requested)
-        run.replace_record(fence.guarded, record)
+        if run.replaces_untrained_run(fence.guarded, record):
+            history_files.delete(fence.guarded)
+            retention.delete_all(fence.guarded / run.CHECKPOINTS)
+        write_record(record, fence.guarded, run.RUN_FILE)
         return json.dumps([record.to_dict(), mark.to_dict()])
 
     record, mark = json.loads(world.from_lead(refusals.writing(output)(claim)))
@@ -64,7 +68,13 @@ def _fence_in_turn(
 
     @cache
     def identify(_last_owner: str | None) -> run.Run:
-        return run.identify(output, assignment.job_spec(), assignment.uid)
+        spec = assignment.job_spec()
+        record = run.identify(output, spec, assignment.uid)
+        if not run.holds_results(output):
+            return record.but(keep_best=spec.output.keep_best)
+        if not output.exists(run.DONE_FILE):
+            starts.refuse_changed_copy(output, assignment)
+        return record.but(keep_best=starts.keeps_best(output, spec))
 
     def attempt() -> tuple[run.Run, Mark]:
         output.check()

@@ -21,6 +21,7 @@ from mptj_trainer.model.precision import DTYPES
 from mptj_trainer.model.sharding import ShardedModel, local_tensor
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
 from mptj_trainer.model.weights import INDEX_FILE, WEIGHTS_FILE
+from mptj_trainer.output import exported_files
 from mptj_trainer.output.drop_in import adapter_files, descriptions, tokenizer_files
 from mptj_trainer.output.drop_in.adapter_files import AdapterFiles
 from mptj_trainer.output.drop_in.inheritance import Inheritance, inherit
@@ -134,7 +135,6 @@ def export(
 
     The model's config is written last, so where there is one, the model and the adapter are whole.
     """
-    folder = fence.guarded / MODEL
     contents = Contents(
         inherited=inherit(sharded.plain, tokenizer, world, origin, build),
         tokenizer=tokenizer,
@@ -144,10 +144,13 @@ def export(
         in_fp32=sharded.in_fp32,
         adapter=sharded.adapter,
     )
+    adapter = contents.of_the_adapter(origin)
     if world.is_lead:
-        folder.remove(CONFIG_FILE)
-        fence.guarded.remove(MODEL)
-    if adapter := contents.of_the_adapter(origin):
+        described = contents.descriptions()
+        paths = adapter_paths(adapter.descriptions()) if adapter else []
+        paths += [f"{MODEL}/{name}" for name in (*contents.files, INDEX_FILE, *described)]
+        paths = exported_files.make_room(fence, paths, world.warn)
+    if adapter:
         _export_adapter(adapter, sharded, contents, world, fence)
     names, writers = list(contents.files), range(0, world.size, world.local_size)
     for first in range(0, len(names), len(writers)):
@@ -164,9 +167,16 @@ def export(
     if world.is_lead:
         fence.guarded.discard_unfinished(f"{MODEL}/")
         sizes = {name: json.loads(world.store.get(f"{MODEL}/{name}")) for name in names}
-        for name, content in (index_of(sizes) | contents.descriptions()).items():
-            folder.write(name, content)
+        for name, content in (index_of(sizes) | described).items():
+            if (path := f"{MODEL}/{name}") in paths:
+                fence.guarded.write(path, content)
+        exported_files.seal(fence.guarded, paths, world.tick)
     world.meet()
+
+
+def adapter_paths(described: Iterable[str]) -> list[str]:
+    """The paths of an adapter's weights, and of the files that describe them."""
+    return [f"{ADAPTER}/{name}" for name in (adapter_files.WEIGHTS_FILE, *described)]
 
 
 def is_exported(output: Folder, spec: JobSpec) -> bool:
@@ -231,8 +241,6 @@ def _export_adapter(
     world.meet()
     if world.is_lead:
         folder = fence.guarded / ADAPTER
-        folder.remove(adapter_files.CONFIG_FILE)
-        fence.guarded.remove(ADAPTER)
         adapter.write_weights(folder, lambda names: map(tensors.__getitem__, names), world.tick)
         for name, content in adapter.descriptions().items():
             folder.write(name, content)

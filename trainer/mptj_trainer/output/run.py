@@ -1,5 +1,6 @@
 """Which run an output folder holds, and whether it is finished."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from mptj_api.spec import JobSpec
 from mptj_trainer.data import READING, PinnedData, check_pinned, pin_data
 from mptj_trainer.output.fence import RUN_FILE as RUN_FILE
 from mptj_trainer.output.sinks import history_files
-from mptj_trainer.output.stored import Stored, read_record, write_record
+from mptj_trainer.output.stored import Stored, read_record
 from mptj_trainer.stores import refusals
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.model_sources import pin_revision
@@ -21,8 +22,9 @@ CHECKPOINTS = "checkpoints"
 MODEL = "model"
 ADAPTER = "adapter"
 CACHE = "cache"
+SET_ASIDE = "set-aside"
 _VERSION = 2
-_AT_STEP_0 = "step-00000000-"
+_AFTER_STEP_0 = re.compile(r"step-0*[1-9]")
 
 
 class Run(Stored):
@@ -38,6 +40,8 @@ class Run(Stored):
     tokenizer_revision: str | None = None
     inherited: dict[str, Any] | None = None
     """Of a branch: the source's fields that define the model, as in `fingerprint`."""
+    keep_best: bool | None = None
+    """`output.keepBest` of the last job that set it."""
 
 
 class Done(Stored):
@@ -81,7 +85,8 @@ def spec_of(run: Run, output: Folder) -> JobSpec:
 
 
 def with_inherited(spec: JobSpec, run: Run) -> JobSpec:
-    """A branch's spec with its source's model filled in. Any other as it is."""
+    """A spec with an earlier job's `keepBest` and, for a branch, its source's model filled in."""
+    spec = spec.but(output=spec.output.but(keep_best=run.keep_best))
     if not run.inherited:
         return spec
     own, whole = spec.model, spec_of(run, Folder.at(spec.output.uri))
@@ -95,7 +100,7 @@ def with_inherited(spec: JobSpec, run: Run) -> JobSpec:
 
 def as_branched(spec: JobSpec) -> JobSpec:
     """For a look at a branch before it begins: with its source's model, at the source's commits."""
-    run = _branch(spec)
+    run = _branch(spec).but(keep_best=spec.output.keep_best)
     spec = with_inherited(spec, run)
 
     def pinned(uri: str | None, commit: str | None) -> str | None:
@@ -124,7 +129,7 @@ def identify(output: Folder, spec: JobSpec, job: str) -> Run:
     mine = fingerprint(spec)
     # A branch that has begun must not go back to its source, which may have gone on, or be gone.
     branched = run and run.inherited and run.fingerprint == mine and (output / CHECKPOINTS).names()
-    if run is None or (run.job != job and not (branched or _holds_results(output))):
+    if run is None or (run.job != job and not (branched or holds_results(output))):
         if spec.model.from_checkpoint:
             _check_mounted(branch := _branch(spec))
             return branch.but(job=job, data=pin_data(spec.data))
@@ -148,13 +153,10 @@ def identify(output: Folder, spec: JobSpec, job: str) -> Run:
     return run
 
 
-def replace_record(output: Folder, run: Run) -> None:
-    """Behind a fence. A run that takes the place of one that never trained drops its step 0."""
+def replaces_untrained_run(output: Folder, run: Run) -> bool:
+    """Whether the folder holds another job's run, which never got beyond step 0."""
     earlier = read_record(Run, output, RUN_FILE)
-    if earlier and earlier.job != run.job and not _holds_results(output):
-        for name in (history_files.PARTS, history_files.FILE, CHECKPOINTS):
-            output.remove(name)
-    write_record(run, output, RUN_FILE)
+    return earlier is not None and earlier.job != run.job and not holds_results(output)
 
 
 def keeps_an_earlier_reading(spec: JobSpec) -> bool:
@@ -204,9 +206,9 @@ def _check_mounted(branch: Run) -> None:
             )
 
 
-def _holds_results(output: Folder) -> bool:
+def holds_results(output: Folder) -> bool:
     """Step 0 is none: a job that failed before it trained may be mended in the same folder."""
-    saved = any(not name.startswith(_AT_STEP_0) for name in (output / CHECKPOINTS).names())
+    saved = any(map(_AFTER_STEP_0.match, (output / CHECKPOINTS).names()))
     exported = any((output / name).names() for name in (MODEL, ADAPTER))
     return saved or exported or not history_files.holds_only_step_0(output)
 

@@ -1,17 +1,23 @@
 """`starts/`: the settings of each job that has worked on a run. Needs no torch."""
 
 import os
+import re
 import time
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from mptj_api import secrets
+from mptj_api.errors import BadInputError
 from mptj_api.protocol import Assignment, Roster
 from mptj_api.spec import JobSpec
+from mptj_api.wire import by_path
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.stored import Stored, read_record, write_record
 from mptj_trainer.stores.folders import Folder
 
 FOLDER = "starts"
+_NAME = re.compile(r"\d{8}-.+\.json")
 
 
 class JobStart(Stored):
@@ -68,7 +74,36 @@ def record(assignment: Assignment, roster: Roster, fence: Fence, inheriting: Job
 
 def in_force(output: Folder, at: float) -> JobStart | None:
     """The start that a step of that time belongs to. A later one may have trained nothing."""
+    return next((start for start in _newest_first(output) if start.time <= at), None)
+
+
+def keeps_best(output: Folder, spec: JobSpec) -> bool | None:
+    """The job's `output.keepBest` or, if it has none, that of the last job that had."""
+    earlier = (start.spec.get("output", {}).get("keepBest") for start in _newest_first(output))
+    values = chain([spec.output.keep_best], earlier)
+    return next((value for value in values if value is not None), None)
+
+
+def refuse_changed_copy(output: Folder, newcomer: Assignment) -> None:
+    """Raise if the last job here had another name, and trained with other settings."""
+    last = next(_newest_first(output), None)
+    if last is None or (last.namespace, last.name) == (newcomer.namespace, newcomer.name):
+        return
+    spec = newcomer.job_spec()
+    now, then = {}, {}
+    for name, part in (("training", spec.training), ("precision", spec.precision)):
+        # Read again, so that a field which the last job's release lacked has its default.
+        now[name], then[name] = part.to_dict(), part.model_validate(last.spec[name]).to_dict()
+    now, then = by_path(now), by_path(then)
+    if changed := [path for path in sorted(now | then) if now.get(path) != then.get(path)]:
+        raise BadInputError(
+            f"{output.uri} holds the unfinished run of the job {last.namespace}/{last.name}, "
+            f"which differs in {', '.join(changed)}. Give this job an output.uri of its own or, to "
+            "go on with that run under these settings, that job's name."
+        )
+
+
+def _newest_first(output: Folder) -> Iterator[JobStart]:
     folder = output / FOLDER
-    names = (name for name in reversed(folder.names()) if name.partition("-")[0].isdigit())
-    records = (read_record(JobStart, folder, name) for name in names)
-    return next((start for start in records if start and start.time <= at), None)
+    names = filter(_NAME.fullmatch, reversed(folder.names()))
+    return filter(None, (read_record(JobStart, folder, name) for name in names))

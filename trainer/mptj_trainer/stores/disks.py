@@ -3,8 +3,6 @@
 import errno
 import os
 import re
-import shutil
-import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +14,8 @@ from mptj_api.errors import BadInputError
 PARTIAL = ".partial"
 _OUR_PARTIAL = re.compile(rf"\.[0-9a-f]{{32}}\{PARTIAL}")
 _NO_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EXDEV)
-_OPEN_ELSEWHERE = (errno.EBUSY, errno.ENOTEMPTY)
+_NOT_AN_EMPTY_FOLDER = (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY, errno.ENOTDIR, errno.ENOENT)
+"""NFS keeps a deleted file, under another name, for as long as somebody has it open."""
 
 
 @contextmanager
@@ -60,16 +59,15 @@ def _rename(partial: Path, target: Path) -> None:
         ) from error
 
 
-def remove(path: Path) -> None:
-    if not stat.S_ISDIR(path.lstat().st_mode):
-        path.unlink()
-        return
-    try:
-        shutil.rmtree(path)
-    except OSError as error:
-        # NFS keeps a deleted file, under another name, for as long as somebody has it open.
-        if error.errno not in _OPEN_ELSEWHERE:
-            raise
+def remove_empty_folders(top: Path, deleted: list[str]) -> None:
+    """Remove the folders of some deleted files, up to and with `top`, where they are empty."""
+    folders = {top, *(top / parent for name in deleted for parent in Path(name).parents)}
+    for folder in sorted(folders, reverse=True):
+        try:
+            folder.rmdir()
+        except OSError as error:
+            if error.errno not in _NOT_AN_EMPTY_FOLDER:
+                raise
 
 
 def discard_unfinished(path: Path, *, is_folder: bool) -> None:

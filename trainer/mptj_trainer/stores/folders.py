@@ -1,7 +1,8 @@
 """Folders on a disk or in an object store, behind the few operations that both can do safely."""
 
 import posixpath
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -133,14 +134,46 @@ class Folder:
             unfinished.close()
 
     def remove(self, name: str) -> None:
-        """Delete a file or a whole folder, if it is there."""
+        """Delete a file, if it is there. Nothing deletes a folder: a user may have added to it."""
 
-        def attempt() -> None:
-            self.check()
-            with outages.watched(f"{self.uri}/{name}", writing=True), suppress(FileNotFoundError):
-                self._remove(f"{self.path}/{name}")
+        def remove() -> None:
+            if listings.kind_of(self.filesystem, f"{self.path}/{name}") == "file":
+                self._remove([name])
 
-        outages.patiently(attempt)
+        self._change(name, remove)
+
+    def remove_with_folder(self, names: Iterable[str]) -> None:
+        """Delete these files, and then each folder up to this one that they leave empty."""
+        files = list(names)
+
+        def remove() -> None:
+            self._remove(files)
+            if self.local_path:
+                disks.remove_empty_folders(self.local_path, files)
+
+        self._change("", remove)
+
+    def move(self, name: str, target: str) -> None:
+        """Give a file another path within this folder. On a bucket that is a copy."""
+        old, new = f"{self.path}/{name}", f"{self.path}/{target}"
+
+        def move() -> None:
+            if listings.kind_of(self.filesystem, old) is None:
+                return  # An earlier try has moved it.
+            if self.local_path:
+                Path(new).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(old, new)
+            else:
+                self.filesystem.cp_file(old, new)
+                self._remove([name])
+
+        self._change(name, move)
+
+    def contains(self, other: "Folder") -> bool:
+        """Whether the other is this folder or lies beneath it, also through symbolic links."""
+        if self.local_path and other.local_path:
+            return other.local_path.resolve().is_relative_to(self.local_path.resolve())
+        return f"{other.uri}/".startswith(f"{self.uri}/")
 
     def discard_unfinished(self, name: str) -> None:
         """Free what killed writers left of a file, or beneath a name that ends in a slash.
@@ -158,6 +191,14 @@ class Folder:
     def check(self) -> None:
         if self.guard:
             self.guard()
+
+    def _change(self, name: str, change: Callable[[], None]) -> None:
+        def attempt() -> None:
+            self.check()
+            with outages.watched(f"{self.uri}/{name}", writing=True):
+                change()
+
+        outages.patiently(attempt)
 
     def _look(self, name: str, call: Callable[[str], _Result]) -> _Result:
         ask = partial(outages.ask, f"{self.uri}/{name}", partial(call, f"{self.path}/{name}"))
@@ -177,16 +218,16 @@ class Folder:
             else self.filesystem.open(path, "wb", autocommit=False)
         )
 
-    def _remove(self, path: str) -> None:
-        """Not fsspec's `rm` alone, which takes any error for "not there"."""
-        if self.local_path:
-            disks.remove(Path(path))
-        elif "s3" in self.filesystem.protocol:
-            s3_upload.remove(self.filesystem, path)
-        elif listings.kind_of(self.filesystem, path) == "file":
-            self.filesystem.rm_file(path)
-        else:
-            self.filesystem.rm(path, recursive=True)
+    def _remove(self, names: list[str]) -> None:
+        """Not by fsspec's `rm`, which reads a path as a pattern, and any error as "not there"."""
+        paths = [f"{self.path}/{name}" for name in names]
+        if "s3" in self.filesystem.protocol:
+            with suppress(FileNotFoundError):
+                s3_upload.remove(self.filesystem, paths)
+            return
+        for path in paths:
+            with suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                self.filesystem.rm_file(path)
 
 
 @contextmanager

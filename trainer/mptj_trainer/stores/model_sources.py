@@ -155,7 +155,10 @@ class ModelSource:
         else:
             folder = Folder.at(self.uri)
         with _explained(self.uri):
-            return lacking | {n: _read_if_small(folder, n, _DOCUMENTS) for n in folder.names()}
+            files = {name: _read_if_small(folder, name, _DOCUMENTS) for name in folder.names()}
+        if not files:
+            raise BadInputError(f"{self.uri} is missing or empty. Put its files back.")
+        return lacking | files
 
     def weights(self, tick: Callable[[], None]) -> Folder:
         """The folder of the safetensors files. Only those from the Hub are copied here first."""

@@ -8,8 +8,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
-from mptj_trainer.stores import listings
-
 PART_BYTES = 32 * 2**20
 PARTS_IN_FLIGHT = 8
 _PLANNED_PARTS = 9_900
@@ -125,13 +123,10 @@ def abort_unfinished(filesystem: Any, prefix: str) -> None:
         query |= {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
-def remove(filesystem: Any, path: str) -> None:
-    """An object that the key may not delete, or that is locked, stays."""
-    if not (kind := listings.kind_of(filesystem, path)):
-        return
-    paths = [path] if kind == "file" else list(filesystem.find(path))
-    bucket = path.partition("/")[0]
+def remove(filesystem: Any, paths: list[str]) -> None:
+    """Delete objects of one bucket. One that the key may not delete, or that is locked, stays."""
     for first in range(0, len(paths), _KEYS_A_DELETION):
+        bucket = paths[first].partition("/")[0]
         keys = [{"Key": each.partition("/")[2]} for each in paths[first:][:_KEYS_A_DELETION]]
         reply = filesystem.call_s3("delete_objects", Bucket=bucket, Delete={"Objects": keys})
         for error in reply.get("Errors", ()):

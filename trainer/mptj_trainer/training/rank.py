@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import _WorkerServer
 
 from mptj_api.protocol import Ending
 from mptj_api.reasons import Reason
+from mptj_api.terminal import printable
 from mptj_trainer.output.fence import TakenOverError
 from mptj_trainer.ranks import cgroups, nccl, numa
 from mptj_trainer.ranks.channel import Channel, Launch, end_of, without_secrets
@@ -39,7 +40,7 @@ def _fail(channel: Channel, number: int, error: Exception) -> None:
     unexpected = ending.reason in (Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT)
     text = "".join(traceback.format_exception(error))
     if unexpected and not ending.echo:
-        print(without_secrets(text), file=sys.stderr, flush=True)
+        print(printable(without_secrets(text)), file=sys.stderr, flush=True)
     if isinstance(error, TakenOverError):
         channel.send(claimed=False)
     channel.send(ending=ending, traceback=end_of(text))

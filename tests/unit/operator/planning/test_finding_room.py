@@ -247,6 +247,30 @@ def test_a_pod_that_is_refused_as_invalid_fails_the_job(answer):
     assert world.reason("Failed") == "InvalidPod"
 
 
+def mounting(path, **source):
+    trainer = {"name": "trainer", "volumeMounts": [{"name": "own", "mountPath": path}]}
+    return {"spec": {"containers": [trainer], "volumes": [{"name": "own", **source}]}}
+
+
+@pytest.mark.parametrize(
+    ("path", "template", "lasts"),
+    [
+        ("/tmp/out", None, False),
+        ("out", None, False),
+        ("/data/out", mounting("/data", emptyDir={}), False),
+        ("/data-2/out", mounting("/data", nfs={}), False),
+        ("/data/../tmp/out", mounting("/data", nfs={}), False),
+        ("/data/out", mounting("/data/", nfs={}), True),
+        ("/tmp/kept/out", mounting("/tmp/kept", hostPath={}), True),
+    ],
+)
+def test_an_output_that_would_end_with_the_pod_is_refused(path, template, lasts):
+    world = World(make_job(output={"uri": path}, podTemplate=template)).add_nodes(1)
+    status = world.settle()
+    assert (status.phase.finished, bool(world.present())) == (not lasts, lasts)
+    assert lasts or world.reason("Failed") == "OutputNotOnVolume"
+
+
 def test_a_spare_that_never_starts_is_replaced_and_the_round_goes_on():
     world = training(2, recovery={"startupTimeoutSeconds": 50})
     world.pulling = True

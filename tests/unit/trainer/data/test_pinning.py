@@ -33,6 +33,19 @@ def test_folders_and_globs_expand_in_a_stable_order(work):
     assert warning.endswith(f"{work.root}/d/README.md, {work.root}/d/x.log")
 
 
+def test_what_runs_wrote_among_the_data_is_left_out(work):
+    data = ["d/a.txt", "d/history/2024.jsonl", "d/model/b.txt", "d/out/history/2023.jsonl"]
+    for name in data:
+        work.write(name, '"text"')
+    build(spec_of(work.root / "d"), work.root / "d/other/cache")
+    own = ["run.json", "history.jsonl", "history/0000000009.jsonl", "fences/1.json", "model/a.txt"]
+    for name in own:
+        work.write(f"d/out/{name}", '"text"')
+    assert names(work, "d") == names(work, "d/**/*") == data
+    assert pin_data(spec_of(work.root / "d")).skipped == []
+    assert names(work, "d/out") == data[-1:]
+
+
 def test_links_are_followed_as_in_a_mounted_config_map(work):
     work.write("mount/..2025/a.txt", "first")
     work.write("elsewhere/b.txt", "second")

@@ -7,6 +7,7 @@ from typing import Any
 
 from mptj_api import uris
 from mptj_trainer.data.files.opening import SAMPLE, bad_file, open_stored, reaching
+from mptj_trainer.data.files.run_files import written_by_runs
 from mptj_trainer.data.files.sniffing import DATA_SUFFIXES, suffix_of
 from mptj_trainer.data.files.token_files import index_of
 from mptj_trainer.stores import listings, outages
@@ -100,13 +101,14 @@ def _expand(uri: str) -> tuple[list[Listed], list[str]]:
     )
     files: dict[str, Listed] = {}
     others: set[str] = set()
+    is_of_a_run = written_by_runs(filesystem, root)
     for match, info in matches.items():
         if _hidden(match[len(root) :]):
             continue
         named = _kind(filesystem, match, info) != "directory"
         for name, details in ({match: info} if named else _walk(filesystem, match)).items():
             inside = name[len(root) :]
-            if _hidden(inside) or name.endswith("/"):
+            if _hidden(inside) or name.endswith("/") or is_of_a_run(name):
                 continue
             if named or _looks_like_data(name):
                 size = filesystem.size(name) if details.get("islink") else details["size"]

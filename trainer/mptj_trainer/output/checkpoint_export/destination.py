@@ -32,7 +32,7 @@ class _Unfinished(Record):
 
 
 def check_free(target: Folder, output: Folder) -> None:
-    if any(_is_within(target, output / name) for name in _OF_THE_RUN):
+    if any((output / name).contains(target) for name in _OF_THE_RUN):
         raise BadInputError(f"{target.uri} is the run's own to write. Name another with --to.")
     if target.local_path and target.local_path.is_file():
         raise BadInputError(f"{target.uri} is a file. Name a new or empty folder with --to.")
@@ -45,7 +45,7 @@ def filling(target: Folder, names: Collection[str]) -> Iterator[Folder]:
 
     A second export to it takes the first for cut short, and the first then writes no more.
     """
-    own, left = sorted({name.partition("/")[0] for name in names}), _left_in(target)
+    own, left = sorted(names), _left_in(target)
     token = uuid.uuid4().hex
 
     def check() -> None:
@@ -69,16 +69,10 @@ def filling(target: Folder, names: Collection[str]) -> Iterator[Folder]:
     folder.remove(UNFINISHED_FILE)
 
 
-def _is_within(inner: Folder, outer: Folder) -> bool:
-    if inner.local_path and outer.local_path:
-        return inner.local_path.resolve().is_relative_to(outer.local_path.resolve())
-    return f"{inner.uri}/".startswith(f"{outer.uri}/")
-
-
 def _left_in(target: Folder) -> tuple[str, ...]:
     """The names that an unfinished export has claimed. Anything else there is refused."""
     left = _read_mark(target).names
-    known = {*left, UNFINISHED_FILE, _OF_A_NEW_VOLUME}
+    known = {*(name.partition("/")[0] for name in left), UNFINISHED_FILE, _OF_A_NEW_VOLUME}
     if others := [name for name in target.names() if name not in known]:
         raise BadInputError(
             f"{target.uri} is not empty: it holds {others[0]}. Name a new or empty "
@@ -107,5 +101,6 @@ def _write_mark(target: Folder, mark: _Unfinished) -> None:
 
 def _remove(folder: Folder, names: Collection[str]) -> None:
     """The config goes first, as it says that the rest is whole."""
-    for name in sorted({*names} & {*folder.names()}, key=lambda name: name != CONFIG_FILE):
-        folder.remove(name)
+    if names:
+        folder.remove(CONFIG_FILE)
+        folder.remove_with_folder(names)

@@ -53,9 +53,6 @@ class LoneExporter:
     def local_leader_first(self, work: Callable[[], _Result]) -> _Result:
         return work()
 
-    def first_error(self, message: str) -> str:
-        return message
-
 
 def export_checkpoint(
     output: Folder, wanted: WantedStep, origin: Origin, target: Folder, alone: LoneExporter
@@ -150,12 +147,14 @@ def _write(weights: SavedWeights, origin: Origin, target: Folder, alone: LoneExp
     """The model's config is last, so where there is one, the model and the adapter are whole."""
     contents, sizes = weights.contents, {}
     descriptions, adapter = contents.descriptions(), contents.of_the_adapter(origin)
-    names = [*contents.files, INDEX_FILE, *descriptions, *([ADAPTER] if adapter else [])]
+    of_the_adapter = adapter.descriptions() if adapter else {}
+    names = [*contents.files, INDEX_FILE, *descriptions]
+    names += export.adapter_paths(of_the_adapter) if adapter else []
     with destination.filling(target, names) as folder:
         if adapter:
             alone.begin(f"Writing {ADAPTER}/")
             adapter.write_weights(folder / ADAPTER, weights.in_turn, alone.tick)
-            for name, content in adapter.descriptions().items():
+            for name, content in of_the_adapter.items():
                 (folder / ADAPTER).write(name, content)
         for name in contents.files:
             alone.begin(f"Writing {name}")

@@ -40,6 +40,7 @@ from mptj_trainer.stores.tensor_files import (
 )
 
 MANIFEST_FILE = "manifest.json"
+SHARD_FILE = re.compile(r"shard-\d{5,}\.safetensors")
 _NAME = re.compile(r"step-(?P<step>\d+)-fence-(?P<fence>\d+)(-snapshot)?")
 _SHARDS_SECONDS = 120
 """Twice as long as NFS may remember an old listing."""

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from mptj_trainer.output.checkpoints.checkpoint import (
     MANIFEST_FILE,
+    SHARD_FILE,
     DamagedCheckpointError,
     RunState,
     newest_first,
@@ -53,7 +54,11 @@ def _best_known_to(state: RunState) -> int | None:
 def _delete(checkpoints: Folder, name: str) -> None:
     # The manifest goes first: a half-deleted checkpoint must not look committed.
     (checkpoints / name).remove(MANIFEST_FILE)
-    checkpoints.remove(name)
+    _delete_shards(checkpoints / name)
+
+
+def _delete_shards(checkpoint: Folder) -> None:
+    checkpoint.remove_with_folder(filter(SHARD_FILE.fullmatch, checkpoint.names()))
 
 
 def prune(
@@ -82,7 +87,12 @@ def sweep_uncommitted(checkpoints: Folder, but: str = "") -> None:
     """Between rounds: free the space of saves that earlier rounds did not finish."""
     for name in newest_first(checkpoints):
         if name != but and not (checkpoints / name).exists(MANIFEST_FILE):
-            checkpoints.remove(name)
+            _delete_shards(checkpoints / name)
+
+
+def delete_all(checkpoints: Folder) -> None:
+    for name in newest_first(checkpoints):
+        _delete(checkpoints, name)
 
 
 def doomed(checkpoints: Folder, damaged: Collection[str]) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from torch import Tensor
@@ -14,12 +15,19 @@ from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.source.build import ModelBuild
 from mptj_trainer.model.source.layout import WeightLayout
 from mptj_trainer.model.weights import Pretrained
+from mptj_trainer.output.drop_in import side_files
 from mptj_trainer.output.drop_in.descriptions import changed_config, own_config
+from mptj_trainer.output.drop_in.model_card import CARD_FILE, model_card
+from mptj_trainer.stores import outages
+from mptj_trainer.stores.model_sources import ModelSource
 
-_OF_A_TOKENIZER = re.compile(r"token|vocab|merges|tekken|chat_template|\.model$")
 _REPLACED = re.compile(r"^model.*\.safetensors|\.index\.json$|^\.")
 """The weights that were read, indexes of any, and hidden files."""
 _Result = TypeVar("_Result")
+
+
+class SourceAwayError(outages.StorageAwayError, BadInputError):
+    """The source's files are gone. A rank waits for them, and `mptj export` refuses."""
 
 
 class Exporters(Protocol):
@@ -31,8 +39,6 @@ class Exporters(Protocol):
     def tick(self) -> None: ...
 
     def local_leader_first(self, work: Callable[[], _Result]) -> _Result: ...
-
-    def first_error(self, message: str) -> str: ...
 
     def note(self, text: str) -> None: ...
 
@@ -78,15 +84,16 @@ def inherit(
     if origin and origin.source:
         if build.plain_files:
             found.layout = WeightLayout(model, dict(model.named_parameters()) | buffers_of(model))
-        elif pretrained := _reopen(origin, world):
-            found.pretrained, found.layout = pretrained, pretrained.layout(model)
+        else:
+            weights = partial(_waiting, partial(_weights, origin.source, world))
+            found.pretrained = pretrained = world.local_leader_first(weights)
+            found.layout = pretrained.layout(model)
             found.untrained = _untrained(pretrained, found.layout.unused, origin, world)
-        if found.layout:
-            config = origin.config(tokenizer, build)
-            found.config = changed_config(origin.saved_fields(), origin.saved_config(), config)
-            found.config.setdefault("architectures", [type(model).__name__])
+        config = origin.config(tokenizer, build)
+        found.config = changed_config(origin.saved_fields(), origin.saved_config(), config)
+        found.config.setdefault("architectures", [type(model).__name__])
     if origin and world.is_lead:
-        found.side_files = _side_files(origin, world)
+        found.side_files = _side_files(origin, tokenizer, world)
     return found
 
 
@@ -97,26 +104,24 @@ def buffers_of(model: PreTrainedModel) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in every if name in stored}
 
 
-def _reopen(origin: Origin, world: Exporters) -> Pretrained | None:
-    """A run that has a checkpoint can do without them, so they may be gone."""
-    problems = []
+def _waiting(read: Callable[[], _Result]) -> _Result:
+    """Read from a source that the run has read before: if that fails, its storage is away."""
 
-    def attempt() -> Pretrained | None:
-        assert origin.source is not None
+    def attempt() -> _Result:
         try:
-            return Pretrained(origin.source.weights(world.tick), origin.source.uri)
+            return read()
         except BadInputError as error:
-            problems.append(str(error).partition(". ")[0])
-            return None
+            cause = str(error).partition(". ")[0]
+            raise SourceAwayError(
+                f"{cause}. The export copies from there, so put those files back. The trained "
+                "weights are safe in the last checkpoint."
+            ) from error
 
-    pretrained = world.local_leader_first(attempt)
-    if problem := world.first_error("".join(problems)):
-        world.warn(
-            "The export holds only the weights that were trained, under transformers' own keys, "
-            f"as the source's can no longer be read: {problem}."
-        )
-        return None
-    return pretrained
+    return outages.patiently(attempt)
+
+
+def _weights(source: ModelSource, world: Exporters) -> Pretrained:
+    return Pretrained(source.weights(world.tick), source.uri)
 
 
 def _untrained(
@@ -135,16 +140,22 @@ def _untrained(
     return sizes
 
 
-def _side_files(origin: Origin, world: Exporters) -> dict[str, bytes]:
-    files = origin.source.side_files() if origin.source else {}
-    if (own := origin.tokenizer_source) != origin.source:
-        files = {name: each for name, each in files.items() if not _OF_A_TOKENIZER.search(name)}
-        others = own.side_files() if own else {}
-        files |= {name: each for name, each in others.items() if _OF_A_TOKENIZER.search(name)}
-    files = {name: each for name, each in files.items() if not _REPLACED.search(name)}
-    if left := [name for name, content in files.items() if content is None]:
+def _side_files(
+    origin: Origin, tokenizer: PreTrainedTokenizerBase, world: Exporters
+) -> dict[str, bytes]:
+    """The files that belong to the model and to its tokenizer, and a card of the run's own."""
+    source, tokenizer_source = origin.source, origin.tokenizer_source
+    sources = filter(None, {source, tokenizer_source})
+    listed = {each: _waiting(each.side_files) for each in sources}
+    files = listed[source] if source else {}
+    vocabularies = list(tokenizer.vocab_files_names.values())
+    kept = side_files.of_a_model(files) | {CARD_FILE: model_card(source, files.get(CARD_FILE))}
+    if tokenizer_source:
+        kept |= side_files.of_a_tokenizer(listed[tokenizer_source], vocabularies)
+    replaced = {*side_files.of_a_tokenizer(files, vocabularies), *filter(_REPLACED.search, files)}
+    if left := [name for name in files if name not in kept and name not in replaced]:
         world.warn(f"The export leaves out other files of the source: {_some(left, 20)}.")
-    return {name: content for name, content in files.items() if content is not None}
+    return kept
 
 
 def _some(names: Collection[str], most: int = 3) -> str:

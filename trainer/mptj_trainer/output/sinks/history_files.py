@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ FILE = "history.jsonl"
 PARTS = "history"
 PART_BYTES = 2**17
 _READ_BYTES = 2**23
+_PART = re.compile(r"\d{10}\.jsonl")
 
 
 def step_of(line: bytes) -> int | None:
@@ -41,7 +43,7 @@ def join(output: Folder, last_step: int, carried: str = "") -> Joined:
     `carried` are the latest lines, which a snapshot has brought.
     On a disk this is a new file: a lost round that still has the old one open harms none.
     """
-    parts = part_names(output)
+    parts = own_parts(output)
 
     def write() -> Joined:
         kept, losses, named = -1, {}, {}
@@ -59,9 +61,18 @@ def join(output: Folder, last_step: int, carried: str = "") -> Joined:
         return Joined(max(kept, 0), losses, named)
 
     found = outages.patiently(write)
-    if parts:
-        output.remove(PARTS)
+    _remove_parts(output, parts)
     return found
+
+
+def delete(output: Folder) -> None:
+    _remove_parts(output, own_parts(output))
+    output.remove(FILE)
+
+
+def _remove_parts(output: Folder, parts: list[str]) -> None:
+    if parts:
+        (output / PARTS).remove_with_folder(Path(part).name for part in parts)
 
 
 def holds_only_step_0(output: Folder) -> bool:
@@ -73,8 +84,16 @@ def holds_only_step_0(output: Folder) -> bool:
 
 def part_names(output: Folder) -> list[str]:
     """In order, and as paths in the output folder."""
-    names = (name for name in (output / PARTS).names() if name.endswith(".jsonl"))
-    return [f"{PARTS}/{name}" for name in names if Path(name).stem.isdigit()]
+    return [f"{PARTS}/{name}" for name in filter(_PART.fullmatch, (output / PARTS).names())]
+
+
+def own_parts(output: Folder) -> list[str]:
+    """The parts that begin with the step in their name, unlike a user's file named by a time."""
+    return [
+        name
+        for name in part_names(output)
+        if step_of(next(_lines(output, name), b"")) == int(Path(name).stem)
+    ]
 
 
 def _lines(output: Folder, name: str) -> Iterator[bytes]:

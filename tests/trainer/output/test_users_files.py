@@ -1,0 +1,166 @@
+"""A run deletes or replaces only files that it wrote, and only its own job's run."""
+
+import random
+from pathlib import Path
+
+import fsspec
+import pytest
+
+from mptj_api.errors import BadInputError
+from mptj_trainer.output import overlap
+from mptj_trainer.output.checkpoints import retention
+from mptj_trainer.stores.folders import Folder
+from tests.trainer import plants, reference
+from tests.trainer.harness import attempt, checkpoint_steps, column, from_folder, play_round, train
+from tests.trainer.output import exporting
+
+SEED = 0
+FOLDERS = ["adapter", "cache", "checkpoints", "fences", "history", "logs", "model", "starts"]
+NAMES = ["notes.txt", "model-q4.gguf", "shard-notes.safetensors", "old/a.json", "1700000000.jsonl"]
+NO_LAPSE = plants.set_attribute("mptj_trainer.output.owner:LAPSE_SECONDS", 0)
+SMALL_PARTS = plants.set_attribute("mptj_trainer.output.sinks.history_files:PART_BYTES", 1)
+
+
+def changed(spec, **training):
+    return spec.but(training=spec.training.but(**training))
+
+
+class Scatterer:
+    def __init__(self, output):
+        self.output, self.files, self._random = output, {}, random.Random(SEED)
+
+    def scatter(self, folders):
+        """Two files in each of these folders, and in the folder of each checkpoint."""
+        saved = [name for name in (self.output / "checkpoints").names() if name.startswith("step")]
+        for folder in (*folders, *(f"checkpoints/{name}" for name in saved)):
+            for name in self._random.sample(NAMES, 2):
+                self.write(f"{folder}/{name}")
+
+    def write(self, path):
+        self.files[path] = f'{{"step": 3, "mine": {self._random.random()}}}\n'.encode()
+        self.output.write(path, self.files[path])
+
+    def check(self):
+        assert {path: self.output.read(path) for path in self.files} == self.files
+
+
+@plants.plant
+def diverges_after(step):
+    def wrapper(original, loop, number, share):
+        if number == step + 1:
+            for weight in loop._parts.sharded.weights().values():
+                weight.local.fill_(float("nan"))
+        return original(loop, number, share)
+
+    plants.around(plants.STEP, wrapper)
+
+
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_a_users_files_outlive_every_start_prune_rollback_and_export(
+    new_spec, store, request, tmp_path
+):
+    planted = [SMALL_PARTS, *([request.getfixturevalue("s3")] if store == "s3" else [])]
+    uri = "s3://runs/scattered" if store == "s3" else str(tmp_path / "run")
+    (held_out := tmp_path / "eval.txt").write_text("Some words to evaluate on. " * 3)
+    spec = new_spec(
+        data={"eval": [{"uri": str(held_out)}]},
+        training={"steps": 20, "logEverySteps": None, "evalAtStart": True},
+        output={"uri": uri, "checkpointEverySteps": 2, "keepCheckpoints": 2, "keepBest": True},
+    )
+    user = Scatterer(Folder.at(uri))
+    unclaimed = [name for name in FOLDERS if name not in ("adapter", "checkpoints", "model")]
+    user.scatter(unclaimed)
+    # A job that fails at step 0 is mended into another run.
+    play_round(changed(spec, seed=5), *planted, plants.fault_at(1, "raise"))
+    assert checkpoint_steps(spec) == [0]
+    user.scatter(unclaimed)
+    (stopped,) = play_round(spec, *planted, plants.stop_after(3))
+    assert stopped.ending.reason == "Stopped"
+    user.scatter(FOLDERS)
+    (diverged,) = play_round(spec, *planted, diverges_after(6))
+    assert (diverged.ending.reason, max(checkpoint_steps(spec))) == ("Diverged", 6)
+    user.scatter(FOLDERS)
+    train(spec, *planted)
+    user.check()
+
+    user.scatter(FOLDERS)
+    user.write("model/README.md")
+    user.output.write("model/generation_config.json", b'{"temperature": 0.5}')
+    first_weights = user.output.read("model/model.safetensors")
+    run = train(changed(spec, steps=22, decay_steps=20), *planted)
+    user.check()
+    assert column(spec, "step") == [0, 10, 20, 22]
+    assert user.output.read("model/model.safetensors") != first_weights
+    aside = user.output / "set-aside" / "5" / "model"
+    assert aside.names() == ["generation_config.json"]
+    assert aside.read("generation_config.json") == b'{"temperature": 0.5}'
+    assert "set-aside/5: model/generation_config.json." in run.heard("warning")[-1]
+
+
+def test_pruning_reads_no_path_as_a_pattern():
+    """On a file system whose `rm` does, as that of `gs://`."""
+    runs = [Folder.at(f"memory://runs/{name}/checkpoints") for name in ("exp[1]", "exp1")]
+    try:
+        for run in runs:
+            run.filesystem.pipe_file(f"{run.path}/step-2-fence-1/shard-00000.safetensors", b"")
+        retention.sweep_uncommitted(runs[0])
+        assert [len(run.filesystem.find(run.path)) for run in runs] == [0, 1]
+    finally:
+        fsspec.filesystem("memory").rm("/runs", recursive=True)
+
+
+def test_a_base_where_the_run_would_write_is_refused_before_anything_is_written(new_spec, tmp_path):
+    base = reference.save_model(tmp_path / "model")
+    before = exporting.files_in(tmp_path)
+    run = attempt(new_spec(model=from_folder(base), output={"uri": str(tmp_path)}))
+    assert run.ending.reason == "BadInput"
+    assert "lies where the run writes its own model" in run.ending.message
+    assert exporting.files_in(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "refused"),
+    [
+        ({"model": from_folder("out")}, True),
+        ({"model": {"tokenizer": "link/adapter"}}, True),
+        ({"data": {"eval": [{"uri": "out/history.jsonl"}]}}, True),
+        ({"data": {"train": [{"uri": "out/checkpoints/*.txt"}]}}, True),
+        ({"model": from_folder("out/model-2"), "data": {"train": [{"uri": "out/history"}]}}, False),
+        ({"model": from_folder("."), "data": {"train": [{"uri": "gs://out/model"}]}}, False),
+    ],
+)
+def test_which_inputs_are_in_the_runs_way(new_spec, tmp_path, monkeypatch, changes, refused):
+    monkeypatch.chdir(tmp_path)
+    Path("link").symlink_to("out")
+    try:
+        overlap.refuse_inputs_in_output(new_spec(output={"uri": "out"}, **changes))
+    except BadInputError as error:
+        assert refused, error  # noqa: PT017
+    else:
+        assert not refused
+
+
+def test_a_changed_copy_is_refused_and_a_renamed_job_resumes(new_spec):
+    spec = new_spec()
+    (first,) = play_round(spec, plants.stop_after(3), name="first")
+    before = exporting.files_in(spec.output.uri)
+    (copy,) = play_round(changed(spec, learning_rate=0.1), NO_LAPSE, name="copy")
+    assert copy.ending.reason == "BadInput"
+    assert "job default/first, which differs in training.learningRate" in copy.ending.message
+    assert exporting.files_in(spec.output.uri) == before
+    (renamed,) = play_round(spec, NO_LAPSE, name="renamed")
+    assert (renamed.ending.reason, renamed.setup.resumed_from_step) == ("Completed", first.step)
+
+
+def test_the_best_checkpoint_stays_until_a_job_says_otherwise(new_spec, tmp_path):
+    (unlike := tmp_path / "eval.txt").write_text("\x01\x02" * 40)
+    spec = new_spec(
+        data={"eval": [{"uri": str(unlike)}]},
+        training={"steps": 4, "evalEverySteps": 2, "schedule": "constant"},
+        output={"keepCheckpoints": 1},
+    )
+    kept = []
+    for steps, keep_best in ((4, True), (6, None), (8, None), (10, False)):
+        train(changed(spec, steps=steps).but(output=spec.output.but(keep_best=keep_best)))
+        kept.append(checkpoint_steps(spec))
+    assert kept == [[2, 4], [2, 6], [2, 8], [10]]

@@ -1,0 +1,30 @@
+"""Telling the files that runs have written from the data that lies around them."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from mptj_trainer.stores import listings
+
+_OF_A_TOKEN_CACHE = re.compile(r".*/v\d+/[0-9a-f]{32}/[0-9a-f]{32}(-\d+)?\.\w+")
+_OF_A_RUN = re.compile(
+    r"(adapter|checkpoints|fences|model|profile|set-aside|starts|suspects|tensorboard)/.+"
+    r"|logs/.+-round-\d+-worker-\d+\.log|history(/\d{10})?\.jsonl|(done|rollback|run)\.json"
+)
+
+
+def written_by_runs(filesystem: Any, root: str) -> Callable[[str], bool]:
+    """A test of whether a path is of a token cache, or of a run in `root` or beneath it."""
+
+    @cache
+    def holds_a_run(folder: str) -> bool:
+        return listings.kind_of(filesystem, f"{folder}/fences") == "directory"
+
+    def is_written(path: str) -> bool:
+        slashes = (at for at in range(len(root), len(path)) if path[at] == "/")
+        return bool(_OF_A_TOKEN_CACHE.fullmatch(path)) or any(
+            _OF_A_RUN.fullmatch(path, at + 1) and holds_a_run(path[:at]) for at in slashes
+        )
+
+    return is_written

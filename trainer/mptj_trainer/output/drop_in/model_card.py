@@ -1,0 +1,33 @@
+"""An export's model card: what the model was trained from, and under which licence."""
+
+from contextlib import suppress
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData
+
+from mptj_api import uris
+from mptj_trainer.stores.model_sources import ModelSource
+
+CARD_FILE = "README.md"
+_LICENCE_FIELDS = ("license", "license_name", "license_link")
+
+
+def model_card(source: ModelSource | None, sources_card: bytes | None) -> bytes:
+    """The card names a base only by its name on the Hub: a path or a bucket may be private."""
+    fields: dict[str, Any] = {"library_name": "transformers", **_licence(sources_card or b"")}
+    if source is None:
+        origin = "Trained from scratch"
+    elif uris.scheme(source.uri) == "hf":
+        fields["base_model"], revision = source.as_published
+        origin = f"Fine-tuned from {fields['base_model']}{f' at {revision}' if revision else ''}"
+    else:
+        origin = "Fine-tuned from a saved model"
+    return f"---\n{ModelCardData(**fields).to_yaml()}\n---\n\n{origin} with mptj.\n".encode()
+
+
+def _licence(card: bytes) -> dict[str, Any]:
+    with suppress(ValueError, yaml.YAMLError):  # A card is no reason to fail an export.
+        fields = ModelCard(card.decode("utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
+        return {name: fields[name] for name in _LICENCE_FIELDS if name in fields}
+    return {}
