@@ -28,6 +28,6 @@ def model_card(source: ModelSource | None, sources_card: bytes | None) -> bytes:
 
 def _licence(card: bytes) -> dict[str, Any]:
     with suppress(ValueError, yaml.YAMLError):  # A card is no reason to fail an export.
-        fields = ModelCard(card.decode("utf-8-sig"), ignore_metadata_errors=True).data.to_dict()
-        return {name: fields[name] for name in _LICENCE_FIELDS if name in fields}
+        fields = ModelCard(card.decode("utf-8-sig"), ignore_metadata_errors=True).data
+        return {name: value for name in _LICENCE_FIELDS if (value := fields.get(name))}
     return {}
