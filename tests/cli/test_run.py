@@ -152,3 +152,39 @@ def test_divergence_is_exit_1_with_what_to_set(tmp_path):
     assert "precision.fallback" in result.stderr
     log = Path(result.stderr.partition("The round's log is ")[2].strip())
     assert "DivergedError" in log.read_text()
+
+
+def as_timeout_does(process):
+    process.terminate()
+    os.killpg(process.pid, signal.SIGTERM)
+
+
+def ctrl_c_that_ends_the_reader(process):
+    process.stdout.close()
+    os.killpg(process.pid, signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("stop", "code"), [(as_timeout_does, 143), (ctrl_c_that_ends_the_reader, 130)]
+)
+def test_a_signal_to_the_whole_group_saves_the_last_step(tmp_path, stop, code):
+    job, spec = long_job(tmp_path, training={"steps": 10**6}, output={})
+    with start("run", job, start_new_session=True) as process:
+        read_until(process, "step 5/")
+        stop(process)
+        assert process.wait() == code
+    assert checkpoint_steps(spec) == [len(history(spec))]
+
+
+def test_a_dropped_terminal_saves_the_last_step(tmp_path):
+    job, spec = long_job(tmp_path, training={"steps": 10**6}, output={})
+    screen, terminal = pty.openpty()
+    options = {"stdout": terminal, "stderr": terminal, "stdin": subprocess.DEVNULL}
+    with start("run", job, start_new_session=True, **options) as process:
+        os.close(terminal)
+        shown = b""
+        while b"tokens/s" not in shown:
+            shown += os.read(screen, 4096)
+        os.close(screen)
+        os.killpg(process.pid, signal.SIGHUP)  # As the shell does.
+    assert (process.returncode, checkpoint_steps(spec)) == (129, [len(history(spec))])

@@ -3,10 +3,8 @@
 import asyncio
 import os
 import shlex
-import signal
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -20,6 +18,7 @@ from mptj_api.recovery import Decision
 from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_cli.run.display import Lines, audience_for
 from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
+from mptj_cli.run.stopping import StopSignals, outlive_readers
 from mptj_trainer.agent import fork_server, open_files
 from mptj_trainer.agent.lines import figures
 
@@ -70,16 +69,8 @@ def _serve_metrics(job: LocalJob, port: int) -> None:
         raise BadInputError(f"--metrics-port {port}: {error.strerror}. Choose another.") from error
 
 
-async def _run_until_signal(
-    job: LocalJob, signals: list[int], say: Callable[[str], None]
-) -> Decision:
-    def on_signal(number: int) -> None:
-        say("Stopping now." if signals else "Saving a checkpoint; signal again to stop at once.")
-        signals.append(number)
-        job.stop()
-
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+async def _run_until_signal(job: LocalJob, signals: StopSignals) -> Decision:
+    signals.listen()
     return await job.run()
 
 
@@ -96,7 +87,7 @@ def run(
     output = uris.redact(spec.output.uri.rstrip("/"))
     _set_environment(spec)
     open_files.raise_limit()
-    signals: list[int] = []
+    outlive_readers()
     if spec.script:
         fork_server.serve_a_script()
     # A script's own output would tear a progress bar.
@@ -106,7 +97,8 @@ def run(
             _serve_metrics(job, metrics_port)
         kind = "GPU" if device == "cuda" else "CPU rank"
         audience.say(f"Training {name} on {ranks} {kind}{'s' * (ranks > 1)}, into {output}")
-        decision = asyncio.run(_run_until_signal(job, signals, audience.say))
+        signals = StopSignals(audience.say, job.stop)
+        decision = asyncio.run(_run_until_signal(job, signals))
     report, ending = job.report, decision.cause.ending
     if decision.verdict == "retry":
         last = job.status.last_checkpoint
@@ -114,7 +106,7 @@ def run(
         print(
             f"Stopped{f' {saved}' * bool(last or not spec.script)}. Run the same command to go on."
         )
-        return 128 + signals[0]
+        return 128 + signals.first
     if decision.verdict == "fail":
         print(f"{ending.reason}: {ending.message}\n{decision.response}", file=sys.stderr)
         if job.log:

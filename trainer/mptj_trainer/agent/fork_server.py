@@ -9,10 +9,11 @@ from contextlib import suppress
 VARIABLE = "MPTJ_PRELOAD"
 """How the server learns of further modules."""
 _STORE_CLIENTS = {"s3://": "s3fs", "gs://": "gcsfs"}
+_OWN_SESSION = "mptj_trainer.agent.own_session"
 _COMPILER = "torch._inductor.compile_fx"
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["mptj_trainer.training.preload"])
+context.set_forkserver_preload([_OWN_SESSION, "mptj_trainer.training.preload"])
 
 
 def also_import(*modules: str) -> None:
@@ -28,7 +29,7 @@ def modules_for(assignment: str) -> list[str]:
 
 def serve_a_script() -> None:
     """With none of the trainer's imports, which its image may lack. Call it before any round."""
-    context.set_forkserver_preload(["mptj_trainer.script.preload"])
+    context.set_forkserver_preload([_OWN_SESSION, "mptj_trainer.script.preload"])
 
 
 def warm_up(assignment: str = "{}") -> None:

@@ -4,15 +4,11 @@ import gc
 import importlib
 import logging
 import os
-import signal
 import sys
 from contextlib import suppress
 
 from mptj_trainer.agent import fork_server
 from mptj_trainer.ranks import cgroups
-
-# Ctrl-C in `mptj run` reaches this process too, and means "checkpoint first".
-signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 # A thread pool does not survive a fork, so none may start here. Ranks set their own number.
 os.environ.setdefault("MPTJ_THREADS", os.environ.get("OMP_NUM_THREADS", ""))
