@@ -1,5 +1,6 @@
 """Scripts that know nothing of mptj."""
 
+import fcntl
 import json
 from pathlib import Path
 
@@ -232,3 +233,20 @@ def test_a_round_is_not_over_while_the_scripts_process_is_there(tmp_path, monkey
 def test_no_watchdog_acts_on_it(tmp_path):
     run = train(script_spec(tmp_path, "time.sleep(2)", recovery={"stallTimeoutSeconds": 1}))
     assert (run.heard("activity")[0], run.job.sample().goodput) == ("running", None)
+
+
+@pytest.mark.parametrize("first_end", ["os._exit(9)", "os.kill(os.getppid(), 9); time.sleep(60)"])
+def test_a_child_in_a_session_of_its_own_does_not_outlive_its_round(tmp_path, first_end):
+    text = f"""
+        import fcntl, subprocess
+        lock = open(OUT / "gpu", "w")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        daemon = ["sh", "-c", "sleep 100 &"]
+        subprocess.run(daemon, start_new_session=True, pass_fds=[lock.fileno()])
+        if ROUND == 1:
+            {first_end}
+    """
+    run = attempt(script_spec(tmp_path, text))
+    assert (run.decision.verdict, run.job.status.round) == ("succeed", 2)
+    with (tmp_path / "out/gpu").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

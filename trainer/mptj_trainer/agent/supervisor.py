@@ -29,7 +29,7 @@ from mptj_trainer.agent.peers import Peers
 from mptj_trainer.agent.stderr_tail import StderrTail
 from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.agent.watchdog import ScriptWatchdog, Stall, Watchdog
-from mptj_trainer.ranks import cgroups
+from mptj_trainer.ranks import cgroups, strays
 from mptj_trainer.ranks.channel import (
     LAUNCHER,
     MAX_EVENT_BYTES,
@@ -344,16 +344,17 @@ class Supervisor:
 
     async def _reap(self) -> None:
         """A process's socket closes only as it exits, so no connection means no process."""
-        deadline = time.monotonic() + REAP_SECONDS
+        deadline, killed = time.monotonic() + REAP_SECONDS, set[int]()
         while True:
             process = self._process()
             if process and process.pid:
+                killed |= strays.kill(process.pid) if process.is_alive() else set()
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 with suppress(ChildProcessError):  # In a pod, orphans become this process's own.
                     while os.waitpid(-process.pid, os.WNOHANG)[0]:
                         pass
-            if not self._connected and not (process and process.is_alive()):
+            if not (self._connected or (process and process.is_alive()) or strays.any_left(killed)):
                 return
             if time.monotonic() > deadline:
                 self.left_ranks_behind = True

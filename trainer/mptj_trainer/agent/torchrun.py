@@ -13,6 +13,7 @@ from typing import Any
 from mptj_api.protocol import Optimisation, Roster
 from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.stderr_tail import send_stderr_to
+from mptj_trainer.ranks import strays
 from mptj_trainer.ranks.channel import LAUNCHER, NEWCOMERS_KEY, STORE_PREFIX, Channel, Launch
 from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
 from mptj_trainer.vault.holders import Holders
@@ -35,6 +36,7 @@ def launch(launch_file: Path) -> None:
     Between rounds, it writes a snapshot to storage instead.
     """
     os.setsid()
+    strays.adopt_orphans()
     try:
         plan = Launch.model_validate_json(launch_file.read_text())
         channel = Channel(plan.socket_path, LAUNCHER)
@@ -51,6 +53,9 @@ def launch(launch_file: Path) -> None:
             _torchrun(plan, launch_file)
     except Exception as error:
         channel.send(ending=ending_for(_explain(error), plan.roster.round))
+    killed = strays.kill(os.getpid())
+    while strays.any_left(killed):  # Once this process is gone, the agent can't find them.
+        time.sleep(0.005)
     os._exit(0)
 
 

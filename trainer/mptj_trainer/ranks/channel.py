@@ -25,6 +25,7 @@ from mptj_api.protocol import (
     SuspectStep,
 )
 from mptj_api.wire import Record
+from mptj_trainer.ranks import strays
 from mptj_trainer.vault.buffers import Vault
 from mptj_trainer.vault.holders import Whereabouts
 
@@ -169,6 +170,7 @@ class Channel:
             for line in self._socket.makefile("rb"):
                 self._take(line)
         # Ranks that outlived their agent would hold GPUs, and write beside their successors.
+        strays.kill(os.getpgrp())
         os.killpg(0, signal.SIGKILL)
 
     def _take(self, line: bytes) -> None:
