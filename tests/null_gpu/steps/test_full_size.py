@@ -70,6 +70,7 @@ def assert_collectives(plan, measured):
         ("70b", 24, "bf16", False),
         ("70b", 64, "bf16", True),
         ("70b", 32, "fp8", True),
+        ("8b", 2, "bf16", False),
         ("8b", 8, "bf16", False),
         ("8b", 8, "fp8", True),
         ("1b", 1, "bf16", False),

@@ -91,14 +91,30 @@ def test_packed_chats_get_the_logits_of_a_dense_mask_and_of_rows_of_their_own(
 
 
 @pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "longrope", "original_max_position_embeddings": 16}
+        | {"factor": 2.0, "short_factor": [1.0] * 8, "long_factor": [2.0] * 8},
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_the_trial_passes_with_rotary_scaling_and_leaves_no_trace(scaling):
+    tried, untried = (model_of("llama", rope_parameters=dict(scaling)) for _ in range(2))
+    assert gets_flex(tried)
+    assert torch.equal(logits_of(tried), logits_of(untried))
+
+
+@pytest.mark.parametrize(
     ("model_type", "settings"),
     [
         ("doge", {}),
         ("biogpt", {"attention_probs_dropout_prob": 0.1}),
         ("llama", {"head_dim": 512}),
+        ("gemma4_text", {"head_dim": 16, "vocab_size_per_layer_input": 272}),
         ("deepseek_v3", TAKE_IT["deepseek_v3"] | {"qk_nope_head_dim": 256}),
     ],
-    ids=["changes-the-mask", "dropout", "wide-heads", "wide-latent-heads"],
+    ids=["changes-the-mask", "dropout", "wide-heads", "wide-later-heads", "wide-latent-heads"],
 )
 def test_a_model_that_only_claims_support_keeps_its_attention(model_type, settings):
     model = model_of(model_type, **settings)

@@ -25,3 +25,14 @@ def test_every_shape_is_compiled_up_to_the_limit_and_one_more_is_an_error(monkey
         with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit) as caught:
             double(torch.ones(10))
     assert ending_for(caught.value, 1).suspects == ["compile"]
+
+
+def test_a_loop_over_experts_runs_uncompiled_past_the_limit(monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, backend="eager", dynamic=False))
+    monkeypatch.setattr(tuning, "MAX_GRAPHS", 2)
+    monkeypatch.setattr(tuning, "_MAX_GRAPHS_WITH_EXPERTS", 2)
+    limits = {"recompile_limit": 2, "accumulated_recompile_limit": 2}
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=False, **limits):
+        triple = tuning.compiled(lambda values: 3 * values, has_experts=True)
+        assert [int(triple(torch.ones(tokens)).sum()) for tokens in (2, 3, 4, 5)] == [6, 9, 12, 15]

@@ -1,5 +1,6 @@
 """Whether a model can take FlexAttention, found by running the model without weights."""
 
+import copy
 from contextlib import suppress
 from typing import Any, NoReturn
 from unittest import mock
@@ -24,7 +25,9 @@ def takes_flex(model: PreTrainedModel) -> bool:
     Some models declare support and then change the mask, or add dropout. Neither the model's
     weights nor its device matter, so every rank, and `mptj plan`, finds the same.
     """
-    if not model._supports_flex_attn:
+    heads = (getattr(module, "head_dim", None) for module in model.modules())
+    widest = max((size for size in heads if isinstance(size, int)), default=0)
+    if not model._supports_flex_attn or widest > max(FLEX_HEAD_SIZES):
         return False
     one_block = torch.ones(1, 1, 1, dtype=torch.int32), torch.zeros(1, 1, 1, 1, dtype=torch.int32)
     mask, suits = BlockMask.from_kv_blocks(*one_block), False
@@ -43,22 +46,17 @@ def takes_flex(model: PreTrainedModel) -> bool:
         suits = attention_mask is mask and fits and not dropout
         raise _Reached
 
-    config, was_training = model.config, model.training
-    before, config._attn_implementation = config._attn_implementation, FLEX
-    tensors = (*model.named_parameters(), *model.named_buffers())
-    empty = {
-        name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors
-    }
-    inputs = {"input_ids": torch.ones(1, 8, dtype=torch.int64, device="meta"), "use_cache": False}
+    trial = copy.deepcopy(model).to("meta").train()  # A forward pass may leave traces.
+    trial.config._attn_implementation = FLEX
+    for module in trial.modules():
+        if getattr(module, "rope_type", None) == "dynamic":  # It would read the positions' values.
+            vars(module)["rope_type"] = "default"
     with (
         mock.patch.dict(AttentionInterface._global_mapping, {FLEX: attend}),
         mock.patch.dict(AttentionMaskInterface._global_mapping, {FLEX: lambda **_: mask}),
         mock.patch.object(masking_utils, "find_packed_sequence_indices", return_value=None),
         torch.random.fork_rng([]),
-        torch.no_grad(),
         suppress(Exception),  # A model that fails on the way keeps its own attention.
     ):
-        torch.func.functional_call(model.train(), empty, kwargs=inputs)
-    config._attn_implementation = before
-    model.train(was_training)
+        trial(input_ids=torch.ones(1, 8, dtype=torch.int64, device="meta"), use_cache=False)
     return suits

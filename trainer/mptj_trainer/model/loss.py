@@ -96,7 +96,7 @@ class Objective(nn.Module):
         self.fp32_group: nn.Module | None = None
         """Calling it gathers the parameters that stay in FP32, for the whole pass."""
         self.head_group: nn.Module | None = None
-        """The same for an output layer that is not tied. It passes the last hidden states on."""
+        """Calling it gathers an output layer that is not tied, and passes hidden states on."""
         self.row_losses = torch.empty(0)
         """Of the last pass, each summed over its targets."""
         self._logits_per_chunk = logits_per_chunk

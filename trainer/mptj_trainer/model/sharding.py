@@ -1,9 +1,11 @@
 """Spreading a model over the ranks, in the precision in force, and making its blocks fast."""
 
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import cast
 
 import torch
@@ -146,14 +148,15 @@ class ShardedModel:
         """
         rank = self.adapter.config.r if self.adapter else None
         expert_counts = set(balance.mixtures(self.blocks).values())
+        compile_ = partial(tuning.compiled, has_experts=bool(expert_counts))
         for index, block in enumerate(self.blocks):
             level = checkpointing if blocks is None or index < blocks else lighter(checkpointing)
             forward = tuning.recomputing(block.forward, level, rank, expert_counts)
             if compiled:
-                forward = tuning.compiled(forward, exact_casts=self.scales_rows)
+                forward = compile_(forward, exact_casts=self.scales_rows)
             block.forward = forward
         if compiled:
-            self.objective.chunk_loss = tuning.compiled(self.objective.chunk_loss)
+            self.objective.chunk_loss = compile_(self.objective.chunk_loss)
 
 
 class _Group(nn.Module):
@@ -229,7 +232,7 @@ def _make_groups(
     reduce_dtype: torch.dtype,
     in_fp32: list[str],
 ) -> list[nn.Module]:
-    """Hand the parameters to FSDP. Returns its modules, as their backward passes end."""
+    """Hand the parameters to FSDP. Returns its modules in the order of their backward passes."""
     model, sharding = objective.model, spec.sharding
     shards = shard_count(sharding.strategy, world.size, world.local_size)
     mesh, blocks = _mesh(world, shards), find_blocks(model)
@@ -265,6 +268,8 @@ def _make_groups(
         objective.fp32_group = make(_Group(_owners(model, in_fp32)), exact=True)
     if head := _untied_head(model):  # Its gradient is then reduced beside the blocks' passes.
         objective.head_group = make(_Group([head]))
+        # The warning is of changing the group's output in place, which the loss never does.
+        warnings.filterwarnings("ignore", r".*\(FSDP_Group\) returned a view")
     for block in blocks:
         # The last block's backward pass follows at once, so it keeps its weights.
         make(block, reshards=_reshards(sharding.strategy) and block is not blocks[-1])

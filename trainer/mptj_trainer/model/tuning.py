@@ -31,6 +31,9 @@ MAX_GRAPHS = 512
 """For one function. A kind of block has up to 36: for 9 shapes of pass and 2 levels of
 recomputation, in training and in evaluation. A move from FP8 to BF16 makes a new kind."""
 
+_MAX_GRAPHS_WITH_EXPERTS = 64
+"""Some mixtures loop over their experts, and would compile each new split of the tokens."""
+
 _aten = torch.ops.aten
 _COSTLY_OPS = {
     _aten.mm.default,
@@ -168,7 +171,7 @@ class _InputsAreFree(CustomPartitionerFn):
         return get_hash_for_files((__file__,))
 
 
-def compiled(forward: Forward, *, exact_casts: bool = False) -> Forward:
+def compiled(forward: Forward, *, exact_casts: bool = False, has_experts: bool = False) -> Forward:
     """`forward`, compiled for static shapes.
 
     With `exact_casts`, fused kernels round wherever separate ones would. FP8 with a scale for each
@@ -177,10 +180,10 @@ def compiled(forward: Forward, *, exact_casts: bool = False) -> Forward:
     # transformers' attention sets and resets a global. Without this, torch takes that as a
     # reason to leave every recomputed block uncompiled, and says nothing.
     torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-    torch._dynamo.config.recompile_limit = MAX_GRAPHS
-    torch._dynamo.config.accumulated_recompile_limit = MAX_GRAPHS
-    # Past the limit, blocks would run uncompiled, in more memory than was planned for them.
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    limit = _MAX_GRAPHS_WITH_EXPERTS if has_experts else MAX_GRAPHS
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = limit
+    # Past the limit, a function runs uncompiled. A whole block would outgrow its planned memory.
+    torch._dynamo.config.fail_on_recompile_limit_hit = not has_experts
     torch._inductor.config.custom_partitioner_fn = _InputsAreFree()
     logging.getLogger("torch._higher_order_ops.wrap").setLevel(logging.ERROR)  # Advice for us.
     warnings.filterwarnings("ignore", ".*Triton's bundled libdevice")  # Only changes rounding.

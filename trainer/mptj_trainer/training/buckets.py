@@ -26,7 +26,7 @@ class PassShape(NamedTuple):
     length: int
 
 
-Plan = tuple[PassShape, ...]
+PassPlan = tuple[PassShape, ...]
 """A share's passes. Its rows fill them in order of length, the longest first."""
 
 
@@ -37,15 +37,19 @@ class Buckets:
     shapes: tuple[PassShape, ...] = ()
 
     @classmethod
-    def within(cls, full: PassShape, share_rows: int, max_rows: int | None = None) -> Self:
+    def within(
+        cls, full: PassShape, share_rows: int, max_rows: int | None = None, chunk: int = 0
+    ) -> Self:
         """Buckets whose passes have no more tokens than `full`, for which memory was planned.
 
-        `share_rows` is the most rows that a rank has in a step.
+        `share_rows` is the most rows that a rank has in a step. The model itself pads each row to
+        a multiple of `chunk` tokens, as Mamba's scan does.
         """
-        if full.length <= _TILE:
+        tile = max(_TILE, chunk)
+        if full.length <= tile:
             return cls()
         tokens, shapes = min(full.rows * full.length, _PASS_TOKENS), {full}
-        for length in _lengths(full.length):
+        for length in _lengths(full.length, tile):
             most = min(max(tokens // length, 1), max_rows or share_rows)
             shapes.add(PassShape(math.ceil(share_rows / math.ceil(share_rows / most)), length))
         return cls(tuple(sorted(shapes, key=lambda shape: (shape.length, shape.rows))))
@@ -55,7 +59,7 @@ class Buckets:
         shorter = [0, *(shape.length for shape in self.shapes)][:-1]
         return [int((row_lengths > length).sum()) for length in shorter]
 
-    def plan(self, demand: Sequence[int]) -> Plan:
+    def plan(self, demand: Sequence[int]) -> PassPlan:
         """The cheapest passes that meet a demand. The largest of all ranks' suits every rank."""
         count = max(demand, default=0)
         # From each row to the last: the least cost, and the first pass of that plan.
@@ -78,8 +82,8 @@ class Buckets:
 NO_BUCKETS = Buckets()
 
 
-def _lengths(longest: int) -> set[int]:
+def _lengths(longest: int, tile: int) -> set[int]:
     """Lengths from one tile to `longest`, evenly spread on a logarithmic scale."""
-    ratio = longest / _TILE
+    ratio = longest / tile
     gaps = min(math.ceil(math.log2(ratio)), MAX_LENGTHS - 1)
-    return {_TILE * round(ratio ** (gap / gaps)) for gap in range(gaps)} | {longest}
+    return {tile * round(ratio ** (gap / gaps)) for gap in range(gaps)} | {longest}

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from mptj_api.protocol import MAX_NAMED_LOSSES, Activity, Progress
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.buckets import Plan
+from mptj_trainer.training.buckets import PassPlan
 from mptj_trainer.training.feed import Feed, Share
 from mptj_trainer.training.first_passes import FirstPasses
 from mptj_trainer.training.step import Stepper
@@ -35,7 +35,7 @@ def evaluate(
     feeds: Mapping[str, Feed],
     stepper: Stepper,
     world: World,
-    agree_on: Callable[[Share], tuple[int, Plan]],
+    agree_on: Callable[[Share], tuple[int, PassPlan]],
     first_passes: FirstPasses,
 ) -> Evaluation:
     """Call it within `ShardedModel.evaluating`. `agree_on` gives all ranks' targets and plan."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mptj_trainer.data import IGNORED, Rows
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, Plan
+from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, PassPlan
 
 _READ_AHEAD = 2
 
@@ -35,10 +35,10 @@ class Share:
     """The numbers of the whole batch's rows."""
     lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
     """The length of each real row, up to its last target."""
-    plan: Plan = ()
+    plan: PassPlan = ()
     """The passes to cut unpacked rows to. Without a plan, passes are as `inputs` has them."""
 
-    def cut_to(self, plan: Plan) -> "Share":
+    def cut_to(self, plan: PassPlan) -> "Share":
         return replace(self, plan=plan)
 
     @property

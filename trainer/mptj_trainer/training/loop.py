@@ -26,7 +26,7 @@ from mptj_trainer.ranks.faults import DivergedError
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.training.best import Best
-from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, PassShape, Plan
+from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, PassPlan, PassShape
 from mptj_trainer.training.evaluation import Evaluation, evaluate
 from mptj_trainer.training.feed import Feed, Share
 from mptj_trainer.training.first_passes import FirstPasses
@@ -83,7 +83,7 @@ class _Agreed:
     long_steps: bool
     suspect: bool
     """An unread step is withheld, and so would this one be."""
-    plan: Plan
+    plan: PassPlan
 
 
 def _buckets(parts: Parts) -> Buckets:
@@ -93,7 +93,9 @@ def _buckets(parts: Parts) -> Buckets:
         return NO_BUCKETS
     full = PassShape(parts.setup.micro_batch_size, data.sequence_length)
     share_rows = math.ceil(training.global_batch_size / parts.world.size)
-    return Buckets.within(full, share_rows, training.micro_batch_size)
+    config = parts.sharded.model.config.get_text_config()
+    chunk = getattr(config, "mamba_chunk_size", 0) or getattr(config, "chunk_size", 0) or 0
+    return Buckets.within(full, share_rows, training.micro_batch_size, chunk)
 
 
 def _replayer(parts: Parts, feed: Feed) -> Replayer | None:
@@ -194,8 +196,8 @@ class Loop:
         channel.begin(Activity.SAVING)
         if self._best_step == self._parts.checkpointer.last_step:
             self._parts.checkpointer.wait()  # Or the next round would go on without it.
-        self._snapshots.take_now(self.state.step, self._capture)
-        return self._snapshots.wait() and is_allowed()  # More workers may be leaving by now.
+        is_safe = self._snapshots.take_last(self.state.step, self._capture)
+        return is_safe and is_allowed()  # More workers may be leaving by now.
 
     def _train(self) -> None:
         parts, training, first = self._parts, self._training, self.state.step + 1
@@ -205,7 +207,7 @@ class Loop:
         shares = self._feed.shares(
             corpus.step_rows(seed=seed, step=step, batch_size=size, epochs=epochs) for step in steps
         )
-        self._world.channel.begin(Activity.TRAINING)
+        self._world.channel.begin(Activity.COMPILING if parts.compiled else Activity.TRAINING)
         self._steps.begin(self.state)
         self._speed.resume()
         for step, (share, following) in zip(steps, pairwise(chain(shares, [None])), strict=True):
@@ -240,8 +242,20 @@ class Loop:
         if self.state.step == 0:
             self._evaluate_at_start()
         self._save_if_best()
+        self._make_up_missed_save()
         if self._best and (warning := self._best.warning()):
             self._world.warn(warning)
+
+    def _make_up_missed_save(self) -> None:
+        """Begin a checkpoint if a fault has cut the last that was due short.
+
+        After two, training waits for it. A fault in each save then stops all progress, and counts.
+        """
+        if missed := self._schedule.missed_by(self.state.step):
+            self._save(may_put_off=True)
+        if missed > 1:
+            self._world.channel.begin(Activity.SAVING)
+            self._parts.checkpointer.is_held_up()
 
     def _evaluate_at_start(self) -> None:
         journal, scale = self._parts.journal, self.state.numerics.scale
@@ -410,7 +424,7 @@ class Loop:
         world.channel.begin(Activity.TRAINING)
         return evaluation
 
-    def _agree_on(self, share: Share) -> tuple[int, Plan]:
+    def _agree_on(self, share: Share) -> tuple[int, PassPlan]:
         agreed = self._agree(self._propose(share))
         return agreed.targets, agreed.plan
 
@@ -430,7 +444,7 @@ class Loop:
         """Begin a checkpoint, unless the step has one.
 
         With `may_put_off`, training goes on while the save before waits for storage, and this one
-        follows it. The round's last save takes no snapshot, as no step will change the model.
+        follows it. A stop's save takes no snapshot, as no step will change the model.
         """
         checkpointer = self._parts.checkpointer
         self._read_results()

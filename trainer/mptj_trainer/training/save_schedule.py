@@ -33,6 +33,14 @@ class SaveSchedule:
         saved, every_steps = self._checkpointer.last, self._settings.checkpoint_every_steps
         return self._is_overdue(), saved.step + 1 if saved else 0, every_steps or 0
 
+    def missed_by(self, step: int) -> int:
+        """How many checkpoints fell due since the last, as a round begins. All ranks call this."""
+        if every := self._settings.checkpoint_every_steps:
+            missed = step // every - self._checkpointer.last_step // every
+        else:
+            missed = int(self._checkpointer.unsaved_seconds // self._interval_seconds)
+        return self._world.add_up([missed * self._world.is_lead])[0]
+
     def restart_clock(self) -> None:
         self._saved_before_at, self._saved_at = self.committed_at, time.monotonic()
 
@@ -40,9 +48,12 @@ class SaveSchedule:
     def _settings(self) -> LiveSettings | OutputSpec:
         return self._world.channel.settings or self._output
 
+    @property
+    def _interval_seconds(self) -> int:
+        return self._settings.checkpoint_every_seconds or DEFAULT_CHECKPOINT_SECONDS
+
     def _is_overdue(self) -> bool:
         if self.is_owed:
             return not self._checkpointer.busy
-        settings = self._settings
-        interval = settings.checkpoint_every_seconds or DEFAULT_CHECKPOINT_SECONDS
-        return not settings.checkpoint_every_steps and time.monotonic() - self._saved_at >= interval
+        by_time = not self._settings.checkpoint_every_steps
+        return by_time and time.monotonic() - self._saved_at >= self._interval_seconds

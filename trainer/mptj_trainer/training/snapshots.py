@@ -67,10 +67,9 @@ class Snapshots:
         spread = Spread.of(world, model_shards, roster.wards)
         self._cut, self._shards = lambda: spread.cut(slices()), spread.shards
         like, trouble = self._cut(), ""
+        need = host.snapshot_bytes(world.local_size * layout.file_bytes(like), len(spread.wards))
         if vault and world.local_rank == 0:
             vault.release(but=resumed)
-            each = world.local_size * layout.file_bytes(like)
-            need = host.snapshot_bytes(each, len(spread.wards))
             trouble = room.shortfall(need, vault.held_bytes)
         if vault is None:
             trouble = "they need Linux, and ranks that may open the agent's /proc/PID/fd"
@@ -85,7 +84,7 @@ class Snapshots:
             holders = Holders(vault, roster)
 
             def has_room(more: int) -> bool:
-                return room.fits(more, holders.vault.held_bytes)
+                return room.fits(more, max(need, holders.vault.held_bytes))
 
             self._snapshotter = Snapshotter(world, holders, spread, like, fence, resumed, has_room)
 
@@ -126,7 +125,7 @@ class Snapshots:
         last = snapshotter.attempt.result() if snapshotter.copy else Taken()
         if last.trouble:
             self._stop(last.trouble)
-        elif not (last.committed and step == self._last_step):
+        elif not snapshotter.keeps(step):  # Two of one step could not be told apart.
             self._begin(snapshotter, step, capture)
 
     def would_hold_up_save(self, step: int) -> bool:
@@ -155,10 +154,19 @@ class Snapshots:
         self._stop(snapshotter.attempt.result().trouble)
         return None
 
-    def wait(self) -> bool:
-        """For the one under way. True if it is committed, and can do without any one worker."""
+    def wait(self) -> None:
+        """Return when the snapshot under way, if any, is over."""
+        if self._snapshotter:
+            self._snapshotter.attempt.result()
+
+    def take_last(self, step: int, capture: Callable[[], Describe]) -> bool:
+        """Take the round's last. True if it is committed, and can do without any one worker."""
+        if self._snapshotter:
+            self._snapshotter.expects_more = False
+        self.take_now(step, capture)
+        self.wait()
         snapshotter = self._snapshotter
-        return bool(snapshotter and snapshotter.attempt.result().committed and snapshotter.mirrored)
+        return bool(snapshotter and snapshotter.keeps(step) and snapshotter.mirrored)
 
     def release(self) -> None:
         """Give back what earlier snapshots hold. No rank may be reading or writing any."""

@@ -19,7 +19,7 @@ from mptj_trainer.model.weights import seed_from
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.ranks.faults import DivergedError, GradientsDivergedError
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.buckets import Plan
+from mptj_trainer.training.buckets import PassPlan
 from mptj_trainer.training.feed import Share
 from mptj_trainer.training.layer_watch import LayerWatch
 from mptj_trainer.training.measurements import ComputeTimer, Speedometer
@@ -42,7 +42,7 @@ class StepOrder:
     tokens: int
     """Of the global batch, like `targets`."""
     logged: bool
-    plan: Plan
+    plan: PassPlan
 
 
 @dataclass(frozen=True)

@@ -66,3 +66,8 @@ def test_rotary_frequencies_that_follow_the_length_are_known(rope, steady_up_to)
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt_oss", "gpt2", "mamba"])
 def test_other_positions_do_not_follow_the_length(model_type):
     assert not rescales_with_length(AutoConfig.for_model(model_type), 2**20)
+
+
+def test_no_pass_outgrows_the_plan_once_the_model_has_padded_rows_to_its_chunks():
+    shapes = Buckets.within(PassShape(1, 2048), 16, chunk=256).shapes
+    assert [*shapes] == [(8, 256), (4, 512), (2, 1024), (1, 2048)]

@@ -80,6 +80,8 @@ class Snapshotter:
         self.copy: SideCopy | None = None
         self.mirrored = True
         """Whether a committed snapshot can do without any one worker."""
+        self.expects_more = True
+        """Whether to keep buffers ready for the attempt after the next."""
         self._world, self._holders, self._spread = world, holders, spread
         self._fence, self._kept, self._has_room = fence, resumed, has_room
         self._kept_before: SnapshotId | None = None
@@ -110,6 +112,10 @@ class Snapshotter:
         work = self.attempt, shard, SnapshotId(self._fence, step), self.copy, describe
         self.attempt = self._thread.submit(self._attempt, *work)
 
+    def keeps(self, step: int) -> bool:
+        """Whether the committed snapshot is this round's of that step. Ask between attempts."""
+        return self._kept == SnapshotId(self._fence, step)
+
     def lend(self) -> Loan | None:
         """The last attempt's shard, once it is in host memory. None if that attempt copied none.
 
@@ -119,6 +125,7 @@ class Snapshotter:
         if not self._copied.done():
             return None
         self._loan = loan = Loan(*self._copied.result())
+        self._thread.submit(self._detach_loan)  # The attempt may be over, and not committed.
         return loan
 
     def close(self) -> None:
@@ -151,7 +158,8 @@ class Snapshotter:
             taken = self._take(shard, snapshot, copy, describe) if self._avoid_loan() else Taken()
         finally:
             copy.give_up()
-        self._detach_loan()
+        if self.expects_more:
+            self._detach_loan()
         return taken
 
     def _avoid_loan(self) -> bool:
@@ -204,7 +212,7 @@ class Snapshotter:
         self._kept_before, self._kept = self._kept, snapshot
         self._world.channel.send(snapshot=Saved(step=snapshot.step, time=time.time()))
         taken = Taken(True, time.monotonic() - began, time.thread_time() - cpu_began)
-        if len(self._files) == 2:
+        if len(self._files) == 2 or not self.expects_more:
             return taken
         for pair in self._holders.vault.shards[self._world.local_rank][len(self._pairs) :]:
             for buffer in pair:

@@ -38,7 +38,7 @@ def measure(mode: Mode, device: torch.device, seconds: float, *, rowwise: bool =
     scales = [torch.ones(shape, device=device) for shape in shapes]
     known = partial(_multiply, left, right, result, scales)
     dense = None
-    if device.type == "cuda":
+    if device.type == "cuda" and seconds:
         dense = partial(_multiply, *_dense_factors(left), result, scales)
     times: list[float] = []
     deadline = time.monotonic() + seconds
