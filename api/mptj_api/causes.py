@@ -1,6 +1,6 @@
 """Which of the members' endings explains a round's end. One fault makes every peer fail."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
 from mptj_api.protocol import Ending, Position
@@ -38,6 +38,11 @@ class Outcome:
     ending: Ending
     worker: str = ""
     node: str = ""
+
+
+def is_shared(nodes: Set[str], of_all: Set[str]) -> bool:
+    """Whether so many nodes have one fault that its cause lies elsewhere, as in the network."""
+    return len(nodes) > max(len(of_all) // 2, 1)
 
 
 def first_cause(outcomes: Sequence[Outcome]) -> Outcome:

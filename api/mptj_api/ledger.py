@@ -61,6 +61,10 @@ class Ledger(Record):
     """By node: when it computed a step wrongly. It is left the second time."""
     slow_nodes: list[str] = Field(default_factory=list)
     """Those of replaced stragglers. The job stays off them if there are others."""
+    marked_until: dict[str, datetime] = Field(default_factory=dict)
+    """By node: when it is dropped from the lists of suspect, avoided and slow nodes."""
+    stuck_starts: int = 0
+    """Times since the last round that pods were moved off nodes where they did not start."""
     stragglers_replaced: int = 0
     """Since all workers last kept pace, an hour or more after the last replacement."""
     successors_withdrawn: int = 0

@@ -393,6 +393,8 @@ class Ending(OpenRecord):
     """This worker only failed because a peer did."""
     host_memory: bool = False
     """The memory that ran out is the host's."""
+    own_disk: bool | None = None
+    """The disk that is full is the worker's own, for temporary files."""
     bad_peer_access: bool | None = None
     """The crash is CUDA error 226, which a broken GPU gives, and software can give too."""
     failed_optimisation: OptimisationName | None = None

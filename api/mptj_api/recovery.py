@@ -55,7 +55,7 @@ def reconsider(ledger: Ledger, pool: str, nodes: Sequence[str]) -> Ledger:
         remedies = Remedies(precision=ledger.remedies.precision)
         ledger = ledger.but(remedies=remedies, out_of_memory_workers=None)
     omissions = Omissions() if moved else ledger.omissions.on_nodes(nodes)
-    return _omitting(ledger.but(pool=pool), omissions)
+    return _omitting(ledger.but(pool=pool, stuck_starts=0), omissions)
 
 
 def decide(
@@ -110,7 +110,9 @@ def _respond(
         case Reason.COMPLETED:
             return Decision("succeed", cause, "The run is finished.", ledger)
         case Reason.BAD_INPUT | Reason.STORAGE_FULL | Reason.STORAGE_UNAVAILABLE:
-            return Decision("fail", cause, _advice_for_fatal_error(cause), ledger)
+            failure = Decision("fail", cause, _advice_for_fatal_error(cause), ledger)
+            has_full_tmp = cause.ending.own_disk and cause.node
+            return _leave_full_disk(spec, ledger, cause) if has_full_tmp else failure
         case Reason.NODE_LOST | Reason.GPU_FAULT | Reason.WRONG_RESULT:
             return _leave_broken_nodes(ledger, cause, outcomes)
         case Reason.UNREACHABLE:
@@ -177,10 +179,11 @@ def _leave_broken_nodes(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outco
         return frozenset(o.node for o in outcomes if o.node and o.ending.reason in reasons)
 
     lost, faulty = nodes(Reason.NODE_LOST), nodes(*causes.NODE_FAULTS)
+    blamed = frozenset() if causes.is_shared(lost, {o.node for o in outcomes if o.node}) else lost
     is_fault = cause.ending.reason in causes.NODE_FAULTS
     is_news = is_fault and cause.node not in ledger.gpu_fault_nodes
     ledger = ledger.but(
-        avoided_nodes=_remember(ledger.avoided_nodes, lost),
+        avoided_nodes=_remember(ledger.avoided_nodes, blamed),
         faulty_nodes=_remember(ledger.faulty_nodes, faulty),
         gpu_faults=ledger.gpu_faults + is_news,
         gpu_fault_nodes=[*ledger.gpu_fault_nodes, *sorted(faulty)][-_NODES_REMEMBERED:],
@@ -189,6 +192,16 @@ def _leave_broken_nodes(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outco
         return Decision("fail", cause, _advice_for_no_sound_node(cause), ledger)
     where = ", ".join(sorted(lost | faulty)[:3])
     return _retry(ledger, cause, f"Replacing the workers on {where}.", lost | faulty)
+
+
+def _leave_full_disk(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
+    """Replace the pod, elsewhere if there is room. It counts, since no node may have enough."""
+    avoided = _remember(ledger.avoided_nodes, frozenset({cause.node}))
+    counted = _count_failure(spec, ledger.but(avoided_nodes=avoided), cause)
+    if counted.verdict == "fail":
+        return counted
+    response = f"{counted.response} Replacing {cause.worker}."
+    return replace(counted, response=response, leave_workers=frozenset({cause.worker}))
 
 
 def _ban_at_second_time(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
@@ -233,7 +246,7 @@ def _go_on(
 def _leave_cut_off_workers(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
     """Either end of a broken link may be at fault. If it is the one that stays, it goes next."""
     cut = [o for o in outcomes if o.ending.reason is Reason.UNREACHABLE and not o.ending.echo]
-    ends = frozenset(o.node for o in outcomes if o.ending.unreachable)
+    ends = frozenset(o.node for o in outcomes if o.ending.unreachable and cut)
     ledger = ledger.but(
         avoided_nodes=_remember(ledger.avoided_nodes, frozenset(o.node for o in cut)),
         broken_link_nodes=_remember(ledger.broken_link_nodes, ends),
@@ -242,6 +255,8 @@ def _leave_cut_off_workers(ledger: Ledger, cause: Outcome, outcomes: Sequence[Ou
     if ledger.partitions >= MAX_PARTITIONS:
         advice = "Let the workers reach each other on all ports: check NetworkPolicies and the CNI."
         return Decision("fail", cause, advice, ledger)
+    if not cut:
+        return _retry(ledger, cause, "No node is to blame. Trying again on the same workers.")
     return _retry(ledger, cause, f"Going on without {', '.join(o.worker for o in cut[:3])}.")
 
 
@@ -257,7 +272,9 @@ def _find_memory(
         # The model may fit only with the optimisation that this round left out on a guess.
         return _try_next_guess(spec, ledger, cause)
     if decision.verdict == "fail" and ledger.omissions.divergence_guesses:
-        return _fall_back(spec, ledger, cause, setup)
+        # Only the trial needed these remedies, and it ends here.
+        remedies = ledger.remedies.but(micro_batch_size=None, full_checkpointing=False)
+        return _fall_back(spec, ledger.but(remedies=remedies), cause, setup)
     return decision
 
 
@@ -319,7 +336,8 @@ def _suspect_kernels(ledger: Ledger, cause: Outcome) -> Decision | None:
 def _fall_back(spec: AnyJobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None) -> Decision:
     """After divergence: change precision or fail. What was left out on a guess comes back."""
     guesses = " and ".join(ledger.omissions.divergence_guesses)
-    tried = f"Going without {guesses} did not cure the divergence. " if guesses else ""
+    result = "cure the divergence" if cause.ending.reason is Reason.DIVERGED else "fit in memory"
+    tried = f"Going without {guesses} did not {result}. " if guesses else ""
     ledger = _omitting(ledger, ledger.omissions.without_divergence_guesses())
     fallback = spec.precision.fallback_mode
     in_force = ledger.remedies.precision or (setup.precision if setup else spec.precision.mode)

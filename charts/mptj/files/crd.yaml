@@ -1438,6 +1438,17 @@ spec:
                     items:
                       type: string
                     type: array
+                  markedUntil:
+                    additionalProperties:
+                      format: date-time
+                      type: string
+                    description: 'By node: when it is dropped from the lists of suspect,
+                      avoided and slow nodes.'
+                    type: object
+                  stuckStarts:
+                    description: Times since the last round that pods were moved off
+                      nodes where they did not start.
+                    type: integer
                   stragglersReplaced:
                     description: Since all workers last kept pace, an hour or more
                       after the last replacement.

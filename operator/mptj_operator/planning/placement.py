@@ -18,6 +18,7 @@ from mptj_operator.planning import (
     scale_ups,
 )
 from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.nodes import stuck_pods
 from mptj_operator.planning.pending_reasons import PlacementPods
 from mptj_operator.planning.pools import Option
 from mptj_operator.resources import mounts, pods, schedulers
@@ -61,7 +62,7 @@ def place(draft: Draft) -> None:
         _explain_pause(draft)
         return
     option = option or _open(draft, choices)
-    if _refuse_passing_output(draft, option):
+    if _refuse_ephemeral_output(draft, option):
         return
     replicas.want_enough(draft)
     _gather(draft, option, choices)
@@ -81,7 +82,7 @@ def _let_go(draft: Draft) -> bool:
     return not frees_a_scale_up
 
 
-def _refuse_passing_output(draft: Draft, option: Option) -> bool:
+def _refuse_ephemeral_output(draft: Draft, option: Option) -> bool:
     """Fail a new job whose output would be deleted with its pod. Returns whether it did."""
     path = draft.spec.output.uri
     if uris.scheme(path) or draft.status.round:
@@ -193,6 +194,8 @@ def _gather(draft: Draft, option: Option, choices: list[Option]) -> None:
     elif len(wanted.up) >= option.least and (wanted.settled or overdue or warm >= option.least):
         rounds.begin(draft, option, wanted.up)
     elif overdue:
+        if stuck_pods.try_elsewhere(draft, option, overdue, wanted.up):
+            return
         look = f"`kubectl describe pod {overdue[0].name}` lists volumes that won't mount."
         why = pending_reasons.obstacle(overdue[0]) or Explanation("StartupTimeout", look)
         late = f"A worker did not start within recovery.startupTimeoutSeconds ({timeout})."

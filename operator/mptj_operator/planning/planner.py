@@ -25,7 +25,7 @@ from mptj_operator.planning import (
     successors,
 )
 from mptj_operator.planning.draft import Draft, after, with_condition
-from mptj_operator.planning.nodes import bans
+from mptj_operator.planning.nodes import bans, marks
 from mptj_operator.state.actions import JobEvent, Plan
 from mptj_operator.state.job import UnreadableJob
 from mptj_operator.state.observation import Observation
@@ -81,6 +81,7 @@ def _advance(draft: Draft) -> None:
         return
     draft.wake_at(_deadline(draft))
     bans.keep_time(draft)
+    marks.keep_time(draft)
     outsiders.take_in(draft)
     if not draft.status.current:
         _between_rounds(draft)

@@ -5,6 +5,7 @@ from datetime import datetime
 from mptj_api.reasons import Reason
 from mptj_operator.planning import pending_reasons, replicas, rounds, scale_ups
 from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.nodes import stuck_pods
 from mptj_operator.planning.pending_reasons import PlacementPods
 from mptj_operator.planning.pools import Option
 from mptj_operator.state.pod import Explanation
@@ -52,7 +53,7 @@ def _grow(draft: Draft, option: Option) -> None:
         if pod.placed_at and not (pod.up or pod.dead):
             deadline = after(pod.placed_at, timeout)
             draft.wake_at(deadline)
-            if draft.has_come(deadline):
+            if draft.has_come(deadline) and not stuck_pods.try_elsewhere(draft, option, [pod], []):
                 draft.retire(pod.serial)
     _give_back_too_few(draft, option)
     if replicas.held_back(draft):

@@ -11,7 +11,7 @@ from mptj_api.recovery import Decision
 from mptj_api.status import EndedRound, Phase
 from mptj_operator.planning import progress
 from mptj_operator.planning.draft import Draft
-from mptj_operator.planning.nodes import bans
+from mptj_operator.planning.nodes import bans, marks
 
 ROUNDS_KEPT = 10
 _ROUTINE = (Reason.COMPLETED, Reason.SCALED, Reason.SUSPENDED, Reason.STOPPED)
@@ -45,6 +45,8 @@ def describe_cause(cause: Outcome) -> str:
 def carry_out(draft: Draft, decision: Decision) -> None:
     draft.update(recovery=decision.ledger)
     cause = decision.cause
+    if not cause.ending.echo and cause.ending.reason not in _ROUTINE:
+        marks.renew(draft, [cause.node, *decision.leave_nodes])
     if decision.verdict == "succeed":
         draft.finish(Phase.SUCCEEDED, cause.ending.reason.value, decision.response)
     elif decision.verdict == "fail":

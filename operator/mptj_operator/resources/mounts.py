@@ -1,7 +1,6 @@
 """Whether a path in a worker's pod outlives the pod."""
 
 import posixpath
-from pathlib import PurePosixPath
 
 from mptj_api import names
 from mptj_operator.config import Json
@@ -15,8 +14,8 @@ def ends_with_pod(pod: Json, path: str) -> bool:
         spec = pod["spec"]
         trainer = next(each for each in spec["containers"] if each["name"] == names.CONTAINER)
         absolute = posixpath.normpath(posixpath.join(trainer.get("workingDir", "/"), path))
-        mounts = {PurePosixPath(m["mountPath"]): m["name"] for m in trainer["volumeMounts"]}
-        around = [mount for mount in mounts if PurePosixPath(absolute).is_relative_to(mount)]
+        mounts = {posixpath.normpath(m["mountPath"]): m["name"] for m in trainer["volumeMounts"]}
+        around = [mount for mount in mounts if f"{absolute}/".startswith(f"{mount}/")]
         if not around:
             return True
         volume = next(each for each in spec["volumes"] if each["name"] == mounts[max(around)])

@@ -9,6 +9,7 @@ from mptj_operator.planning.draft import Draft, after
 
 NO_GPU_OFFERED = "UnexpectedAdmissionError"
 """The kubelet's word when it has no GPU to give, as after a reboot, until its plugin is back."""
+STUCK_POD = "PodStuck"
 _BARRED = "GpuFaultsInOtherJobs"
 _MOST_FROM_OTHERS = 32
 """Each lengthens every pod's affinity."""
@@ -19,6 +20,7 @@ _SECONDS = {
     Reason.WRONG_RESULT.value: 3600,
     _OLD_DRIVER: 3600,
     Reason.UNREACHABLE.value: 600,
+    STUCK_POD: 3600,
     NO_GPU_OFFERED: 60,
 }
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from mptj_api.causes import Outcome
+from mptj_api.causes import Outcome, is_shared
 from mptj_api.protocol import Ending
 from mptj_api.reasons import Reason
 from mptj_operator.planning.draft import Draft
@@ -11,7 +11,10 @@ from mptj_operator.planning.nodes import bans
 
 
 def cut_off(draft: Draft, states: list[MemberState]) -> list[Outcome]:
-    """One end of each broken link. A member whose pod or node has gone explains its own links."""
+    """One end of each broken link, or none if that would be most nodes.
+
+    A member whose pod or node has gone explains its own links.
+    """
     present = {place for place, state in enumerate(states) if not state.fate}
     links: dict[int, set[int]] = defaultdict(set)
     for place in present:
@@ -35,7 +38,8 @@ def cut_off(draft: Draft, states: list[MemberState]) -> list[Outcome]:
         outcomes.append(_outcome(draft, states[place], [states[peer] for peer in peers]))
         for peer in peers:
             links[peer].remove(place)
-    return outcomes
+    nodes = {state.member.node for state in states}
+    return [] if is_shared({each.node for each in outcomes}, nodes) else outcomes
 
 
 def _outcome(draft: Draft, state: MemberState, peers: list[MemberState]) -> Outcome:

@@ -177,7 +177,7 @@ def test_a_job_that_fits_only_gpus_that_the_cluster_lacks_is_told_how_to_fit_tho
     status = world.add_nodes(2).settle()
     assert (status.pool, world.reason()) == ("b200", "NoNodes")
     assert "In pool h100" in status.conditions[0].message
-    assert "It needs at least 3 workers" in status.conditions[0].message
+    assert "It needs at least 2 workers" in status.conditions[0].message
 
 
 def test_a_pool_that_cannot_hold_the_model_is_skipped():

@@ -1,7 +1,5 @@
 """Storage that is away, links that are cut and nodes that reboot: none is the job's failure."""
 
-from itertools import combinations
-
 import pytest
 
 from mptj_api.reasons import Reason
@@ -126,8 +124,9 @@ def test_a_job_grows_back_once_the_network_has_healed():
 
 def test_it_grows_back_within_ten_minutes_however_long_the_network_was_down():
     world = training(16, workers=8, minWorkers=2)
-    world.run.broken_links = set(map(frozenset, combinations(world.nodes, 2)))
     while len(world.status.rounds) < 10:
+        last = world.status.current.members[-1].node if world.status.current else None
+        world.run.broken_links = {frozenset({last, node}) for node in world.nodes}
         world.train()
         world.wait(25)
     world.run.broken_links.clear()

@@ -254,3 +254,12 @@ def test_a_trial_that_loses_its_loss_or_cannot_fit_goes_to_the_fallback(reason):
     trial = judge(ending(Reason.DIVERGED, suspects=IN_USE), spec=spec)
     decision = judge(ending(reason), trial.ledger, spec=spec)
     assert (decision.verdict, decision.ledger.remedies) == ("retry", Remedies(precision="fp32"))
+
+
+def test_the_remedies_for_a_trial_that_cannot_fit_end_with_the_trial():
+    spec = make_job(precision={"fallback": "fp32"}, training={"microBatchSize": 2}).spec
+    decision = judge(ending(Reason.DIVERGED, suspects=IN_USE), spec=spec)
+    for _ in ("halve the micro-batch", "recompute", "fall back"):
+        decision = judge(ending(Reason.OUT_OF_MEMORY), decision.ledger, spec=spec)
+    assert decision.ledger.remedies == Remedies(precision="fp32")
+    assert "did not fit in memory" in decision.response
