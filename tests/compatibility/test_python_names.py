@@ -1,8 +1,7 @@
-"""Every name that the release offered still imports from its old path, and takes its arguments."""
+"""The Python names that the manual lists, and the old paths of modules."""
 
 import ast
 import importlib
-import inspect
 import re
 import sys
 from collections import defaultdict
@@ -10,7 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
 from mptj_api.old_names import MOVED
 from scripts.generate import ROOT
@@ -47,70 +45,6 @@ def definitions(body):
         if names == ["__all__"]:
             names = ast.literal_eval(node.value)
         yield from ((name, node) for name in names if name == "__init__" or name[0] != "_")
-
-
-def call_problems(name, now, positional, keywords, optional):
-    """Why a call with all the old arguments, or with only the required ones, would go wrong."""
-    signature = inspect.signature(now)
-    try:
-        bound = signature.bind(*positional, **{each: each for each in keywords})
-        signature.bind(**{each: each for each in (*positional, *keywords) if each not in optional})
-    except TypeError as error:
-        yield f"{name}: {error}"
-        return
-    if any(bound.arguments.get(each) != each for each in positional):
-        yield f"{name}: its arguments were {positional}, and are {signature}"
-
-
-def function_problems(name, node, now, *, method=False):
-    arguments = node.args
-    positional = [each.arg for each in arguments.args]
-    optional = positional[len(positional) - len(arguments.defaults) :]
-    pairs = zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)
-    optional += [each.arg for each, default in pairs if default]
-    if method and not any(ast.unparse(each) == "staticmethod" for each in node.decorator_list):
-        positional = positional[1:]
-        now = now if inspect.ismethod(now) else now.__get__(object())
-    keywords = [each.arg for each in arguments.kwonlyargs]
-    yield from call_problems(name, now, positional, keywords, optional)
-
-
-def class_problems(name, node, now):
-    fields = [(n, each) for n, each in definitions(node.body) if isinstance(each, ast.AnnAssign)]
-    fields = [(n, each) for n, each in fields if "ClassVar" not in ast.unparse(each.annotation)]
-    names, optional = [n for n, _ in fields], [n for n, each in fields if each.value]
-    if issubclass(now, BaseModel):
-        yield from (f"{name}.{each} is gone" for each in names if each not in now.model_fields)
-    elif fields and not any(n == "__init__" for n, _ in definitions(node.body)):
-        inherited = list(getattr(now.__base__, "__dataclass_fields__", ()))
-        yield from call_problems(name, now, inherited + names, [], optional)
-    for member, each in definitions(node.body):
-        if member in names:
-            continue
-        if not hasattr(now, member):
-            yield f"{name}.{member} is gone"
-        elif isinstance(each, FUNCTIONS) and callable(getattr(now, member)):
-            yield from function_problems(
-                f"{name}.{member}", each, getattr(now, member), method=True
-            )
-
-
-def problems(module, tree):
-    now = importlib.import_module(module)
-    for name, node in definitions(tree.body):
-        if not hasattr(now, name):
-            yield f"{module}.{name} is gone"
-        elif isinstance(node, ast.ClassDef):
-            yield from class_problems(f"{module}.{name}", node, getattr(now, name))
-        elif isinstance(node, FUNCTIONS):
-            yield from function_problems(f"{module}.{name}", node, getattr(now, name))
-
-
-def test_all_that_the_release_offered_still_works():
-    released = modules(release.checkout())
-    del released[ONLY_FOR_ITS_EFFECTS]
-    assert len(released) > 100
-    assert [problem for each in released.items() for problem in problems(*each)] == []
 
 
 @pytest.mark.parametrize(

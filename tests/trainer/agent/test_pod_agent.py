@@ -284,7 +284,7 @@ def test_a_round_that_the_agent_cannot_start_ends_with_the_error(new_spec, runni
                 patch.setattr(supervisor.tempfile, "TemporaryDirectory", full)
                 worker.roster(1)
                 ending = (await worker.report(lambda report: report.ending)).ending
-            assert (ending.round, ending.reason) == (1, "Crashed")
+            assert (ending.round, ending.reason, ending.own_disk) == (1, "StorageFull", True)
             assert "No space left on device: '/tmp/mptj-'" in ending.message
             worker.roster(2)
             code, report = await worker.exit()

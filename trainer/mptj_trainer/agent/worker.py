@@ -28,6 +28,7 @@ from mptj_trainer.agent.round_log import RoundLog
 from mptj_trainer.agent.settings import with_settings
 from mptj_trainer.agent.supervisor import Supervisor
 from mptj_trainer.ranks.channel import HAND_OVER, LAUNCHER, STOP, RankEvent, without_secrets
+from mptj_trainer.ranks.faults import ending_for
 
 Listener = Callable[[RankEvent], None]
 
@@ -150,12 +151,9 @@ class Worker:
             text = without_secrets(traceback.format_exc())
             print(printable(text), file=sys.stderr, flush=True)
             message = f"The agent could not run the round: {type(error).__name__}: {error}"
-            ending = Ending(
-                round=supervisor.roster.round,
-                reason=Reason.CRASHED,
-                message=without_secrets(message),
-                time=time.time(),
-            )
+            ending = ending_for(error, supervisor.roster.round)
+            if not ending.own_disk:
+                ending = ending.but(reason=Reason.CRASHED, message=without_secrets(message))
             log.hear(RankEvent(rank=LAUNCHER, ending=ending, traceback=text))
         if log.is_due(ending, supervisor.stderr, one_rank_lags=supervisor.one_rank_lags):
             name = log_name(self._assignment.uid, ending.round, supervisor.roster.rank)

@@ -46,13 +46,14 @@ class Origin:
     scratch: Path
     model_revision: str | None = None
     tokenizer_revision: str | None = None
+    has_worked: bool = False
+    """The job has read its sources in an earlier round."""
 
     @property
     def source(self) -> ModelSource | None:
         """None for a preset."""
-        return (
-            ModelSource(self.spec.model.uri, self.model_revision) if self.spec.model.uri else None
-        )
+        uri = self.spec.model.uri
+        return ModelSource(uri, self.model_revision, self.has_worked) if uri else None
 
     @property
     def tokenizer_source(self) -> ModelSource | None:
@@ -60,7 +61,9 @@ class Origin:
         named = self.spec.model.tokenizer
         if named is None:
             return self.source
-        return None if named == BYTE_TOKENIZER else ModelSource(named, self.tokenizer_revision)
+        if named == BYTE_TOKENIZER:
+            return None
+        return ModelSource(named, self.tokenizer_revision, self.has_worked)
 
     @cached_property
     def _folder(self) -> Path | None:

@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from mptj_api.protocol import Assignment, Roster, Saved
 from mptj_trainer.output import overlap, owner, run, starts
@@ -15,7 +15,7 @@ from mptj_trainer.output.owner import OwnerLease
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.stored import read_record, write_record
 from mptj_trainer.ranks.world import World
-from mptj_trainer.stores import outages, refusals
+from mptj_trainer.stores import failures, outages, refusals
 from mptj_trainer.stores.folders import Folder
 
 _STALE_LISTING_SECONDS = 60
@@ -87,7 +87,16 @@ def _fence_in_turn(
             if now == last or (now and now.job == assignment.uid):
                 break
         used = checkpoint.highest_fence(output / run.CHECKPOINTS)
-        return record, Fence.put_up(output, assignment.uid, roster.round, above=used).mark
+        put_up = partial(Fence.put_up, output, assignment.uid, roster.round, above=used)
+        try:
+            return record, put_up().mark
+        except OSError as error:
+            if not failures.is_full(error):
+                raise
+        # The one deletion with no fence, for which there is no room. It is this job's turn.
+        keep = assignment.job_spec().output.keep_checkpoints
+        retention.prune(output / run.CHECKPOINTS, keep, ())
+        return record, put_up().mark
 
     return outages.patiently(attempt)
 

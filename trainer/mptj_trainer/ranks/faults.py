@@ -16,6 +16,7 @@ from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.ranks.cuda_errors import Kind, kind_of
 
 HARDWARE_CURE = "Have the machine's hardware checked; for a GPU, with `dcgmi diag`."
+_FULL_CURE = "Free or add space, or lower output.keepCheckpoints; earlier checkpoints are intact."
 _HOST_MEMORY = re.compile(r"can't allocate memory|std::bad_alloc")
 _OUT_OF_MEMORY = re.compile("out of memory", re.IGNORECASE)
 _PINNING = re.compile(r'\bpin_memory\b|\b_?pinned|HostRegister|"cpu".*non_blocking', re.DOTALL)
@@ -119,6 +120,11 @@ def _was_pinning(error: BaseException) -> bool:
     return bool(_PINNING.search("".join(calls)))
 
 
+def _stored_file(error: BaseException) -> str:
+    """The note that every write to the job's storage adds to an error of a full disk."""
+    return next((note for cause in _chain(error) for note in getattr(cause, "__notes__", ())), "")
+
+
 def _kind(error: BaseException) -> Kind | None:
     for cause in _chain(error):
         text = _text(cause)
@@ -149,9 +155,10 @@ def classify(error: BaseException) -> tuple[Reason, str, bool]:
             return reason, str(error), echo
     codes = {cause.errno for cause in _chain(error) if isinstance(cause, OSError)}
     if codes & {errno.ENOSPC, errno.EDQUOT}:
-        where = "; ".join(getattr(error, "__notes__", ())) or str(error)
-        cure = "Free or add space, or lower output.keepCheckpoints; earlier checkpoints are intact."
-        return Reason.STORAGE_FULL, f"The disk is full ({where}). {cure}", False
+        if where := _stored_file(error):
+            return Reason.STORAGE_FULL, f"The disk is full ({where}). {_FULL_CURE}", False
+        cure = "Free space there, or give /tmp and HF_HOME a larger disk."
+        return Reason.STORAGE_FULL, f"The disk for temporary files is full ({error}). {cure}", False
     kind = _kind(error) or Kind.CALL
     text = _PREFACES.get(kind, "") + _text(error)
     echo = kind is Kind.CALL and bool(_TRANSPORT.search(text) and _PEER_GONE.search(text))
@@ -184,6 +191,7 @@ def ending_for(error: BaseException, round_number: int) -> Ending:
         time=time.time(),
         echo=echo,
         host_memory=kind is Kind.HOST_MEMORY,
+        own_disk=(reason is Reason.STORAGE_FULL and not _stored_file(error)) or None,
         bad_peer_access=kind is Kind.PEER_ACCESS or None,
         suspects=[*GRADIENT_SUSPECTS] if isinstance(error, GradientsDivergedError) else suspects,
         unreachable=error.places if isinstance(error, CutOffError) else [],

@@ -36,6 +36,10 @@ def is_denied(error: BaseException) -> bool:
     )
 
 
+def is_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def is_misplaced(error: BaseException) -> bool:
     """Whether a write was aimed at no bucket, or at no folder that takes files."""
     bad_name = type(error).__name__ == "ParamValidationError" or _gcs_status(error) == 400

@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
@@ -105,6 +105,8 @@ class ModelSource:
 
     uri: str
     revision: str | None = None
+    has_worked: bool = False
+    """The job has read from here before, so a missing or empty folder is storage that is away."""
 
     def small_files(self, scratch: Path) -> Path:
         """A local folder with everything but the weights. Copies go beneath `scratch`.
@@ -113,7 +115,7 @@ class ModelSource:
         """
         if uris.scheme(self.uri) == "hf":
             return self._download(_SMALL_PATTERNS, lambda: None)
-        folder = Folder.at(self.uri)
+        folder = self._folder()
         with _explained(self.uri):
             names = folder.names()
         not_models.refuse_output(self.uri, names)
@@ -153,7 +155,7 @@ class ModelSource:
             folder = Folder.at(str(self._download(_SMALL_PATTERNS, lambda: None)))
             lacking = dict.fromkeys(self._fetch_documents())
         else:
-            folder = Folder.at(self.uri)
+            folder = self._folder()
         with _explained(self.uri):
             files = {name: _read_if_small(folder, name, _DOCUMENTS) for name in folder.names()}
         if not files:
@@ -163,7 +165,7 @@ class ModelSource:
     def weights(self, tick: Callable[[], None]) -> Folder:
         """The folder of the safetensors files. Only those from the Hub are copied here first."""
         if uris.scheme(self.uri) != "hf":
-            return Folder.at(self.uri)
+            return self._folder()
         folder = self._download([_WEIGHTS], tick)
         if not any(folder.glob(_WEIGHTS)):  # If it can't ask, the client gives what is cached.
             with _explained(self.uri):
@@ -171,6 +173,22 @@ class ModelSource:
                 outages.ask(self.uri, partial(huggingface_hub.model_info, repo))
             folder = self._download([_WEIGHTS], tick)
         return Folder.at(str(folder))
+
+    def _folder(self) -> Folder:
+        folder = Folder.at(self.uri)
+        if not self.has_worked:
+            return folder
+
+        def look() -> None:
+            if not folder.names():
+                raise outages.StorageAwayError(
+                    f"{uris.redact(self.uri)} is missing, emptied or unmounted, and this job has "
+                    "read its model or tokenizer from there."
+                )
+
+        wait = partial(outages.patiently, look)
+        wait()  # An empty listing is no error, so the guard would not be asked.
+        return replace(folder, guard=wait)
 
     def _fetch_documents(self) -> list[str]:
         """Returns all the names on the Hub. It tries once, as these are not worth a wait."""

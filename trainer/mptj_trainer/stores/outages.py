@@ -50,7 +50,7 @@ class _Caller:
         if self.error and now - asking < self.retry_at + _RETRY_SHOWN_SECONDS:
             message = self.error
         elif asking > slow_seconds:
-            message = f"{self.uri} does not answer."
+            message = f"{self.uri} does not answer in time."
         else:
             return None
         seconds = max(self.lost_seconds + asking - max(self.retry_at - now, 0), 0)
@@ -105,11 +105,24 @@ def watched(uri: str, *, writing: bool = False, timed: bool = True) -> Iterator[
     try:
         yield
     except Exception as error:
+        if writing and failures.is_full(error):
+            error.add_note(f"writing {uris.redact(uri)}")
         proven = uri.startswith(tuple(_patience.proven))
         if not failures.may_pass(error, writing=writing, proven=proven):
             raise
         message = uris.redact(f"{uri}: {type(error).__name__}: {error}")
         raise StorageAwayError(message, time.monotonic() - began) from error
+    finally:
+        caller.asking_since = None
+
+
+@contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """Around a wait for other threads' calls, which may each answer and yet be slow in all."""
+    caller = _patience.caller()
+    caller.uri, caller.asking_since = what, time.monotonic()
+    try:
+        yield
     finally:
         caller.asking_since = None
 

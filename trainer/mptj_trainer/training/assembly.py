@@ -85,6 +85,7 @@ class Assembly:
         in_memory = checkpointer.resume_from_memory(self.recalled.candidates, self.candidates)
         if in_memory or self.candidates:
             state = start.resume(checkpointer)
+            checkpointer.prune()  # The next save may need the room.
         elif start.branch_point:
             optimizer.forget()
             state = start.branch(sharded, optimizer, checkpointer)
@@ -114,7 +115,7 @@ class Assembly:
             optimisations=[name for name, used in in_use.items() if used],
             from_snapshot=in_memory,
         )
-        journal = Journal(world, self.fence, last_logged, carried)
+        journal = Journal(world, self.fence, last_logged, carried, resumed.fence)
         state = journal.with_last_evaluation(state).but(diverged_in=diverged_in)
         room = HostRoom.of(deployment, choice, world)
         snapshots = self._start_snapshots(checkpointer, sharded, room, resumed)

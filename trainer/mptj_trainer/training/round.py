@@ -56,7 +56,8 @@ class Round:
         )
         self._output = self._fence.guarded
         revisions = self._run.model_revision, self._run.tokenizer_revision
-        self._origin = Origin(self._spec, scratch, *revisions)
+        has_trained = bool(roster.last_checkpoint or roster.last_snapshot)
+        self._origin = Origin(self._spec, scratch, *revisions, has_worked=has_trained)
 
     def play(self) -> Reason:
         reason = self._play()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from pydantic import TypeAdapter
 
+from mptj_trainer.output import cut_lines
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.sinks.history import History
@@ -15,13 +16,21 @@ _JOINED = TypeAdapter(Joined)
 
 
 class Journal:
-    def __init__(self, world: World, fence: Fence, resumed_step: int, carried: str = "") -> None:
+    def __init__(
+        self,
+        world: World,
+        fence: Fence,
+        resumed_step: int,
+        carried: str = "",
+        resumed_fence: int = 0,
+    ) -> None:
         self._world = world
         self._history: History | None = None
         self._pending: Callable[[], None] | None = None
 
         def open_history() -> str:
-            self._history = History(fence.guarded, resumed_step, carried)
+            cut = cut_lines.since(resumed_fence, fence)
+            self._history = History(fence.guarded, resumed_step, carried, cut)
             return _JOINED.dump_json(self._history.found).decode()
 
         self.found = _JOINED.validate_json(world.from_lead(open_history))

@@ -104,8 +104,7 @@ def open_corpus(
             reasons = [finding.describe(most=5) for finding in _findings(own.shards)]
             problem = f"{own.group.place} has no tokens to predict. Give it data that has some."
             raise BadInputError("\n".join([problem, *reasons]))
-        remote = cache.local_path is None
-        return Rows(own.count, own.read, spec.sequence_length, isolated, remote, own.origin)
+        return Rows(own.count, own.read, spec.sequence_length, isolated, own.origin)
 
     kept = [rows_of(own) for own in train]
     evals = {own.group.name: rows_of(own) for own in evaluation}

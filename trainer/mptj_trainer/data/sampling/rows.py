@@ -1,5 +1,6 @@
 """Rows of tokens, and batches of them."""
 
+import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,14 @@ from numpy.typing import NDArray
 from mptj_trainer.data.cache.blocks import Words
 from mptj_trainer.data.cache.packing import OPENS_CHAT, TOKEN_ID, UNTRAINED
 from mptj_trainer.data.files.opening import Piece
+from mptj_trainer.stores import outages
 
 IGNORED = -100
 """The target of a position that is not trained."""
 
-_REMOTE_THREADS = 16
+_READERS = 16
+_IN_TURN_SECONDS = 0.02
+"""Rows are read one by one for so long: from memory, that is faster than starting threads."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,6 @@ class Rows:
     read: Callable[[int], Words]
     length: int
     isolated: bool
-    remote: bool
     origin: Callable[[int], RowOrigin] | None = None
 
     def __len__(self) -> int:
@@ -82,10 +85,14 @@ class Rows:
     def _read_all(self, indices: list[int]) -> list[Words]:
         if outside := [index for index in indices if not 0 <= index < self.count]:
             raise IndexError(f"there is no row {outside[0]} among {self.count}")
-        if not self.remote:
-            return [self.read(index) for index in indices]
-        with ThreadPoolExecutor(_REMOTE_THREADS) as pool:
-            return list(pool.map(self.read, indices))
+        rows: list[Words] = []
+        deadline = time.monotonic() + _IN_TURN_SECONDS
+        while len(rows) < len(indices) and time.monotonic() < deadline:
+            rows.append(self.read(indices[len(rows)]))
+        if rest := indices[len(rows) :]:
+            with outages.waiting_for("The token cache"), ThreadPoolExecutor(_READERS) as pool:
+                rows += pool.map(self.read, rest)
+        return rows
 
 
 def end_to_end(parts: Sequence[Rows]) -> Rows:

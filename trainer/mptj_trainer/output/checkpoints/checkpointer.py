@@ -38,6 +38,13 @@ class Candidate:
     manifest: CheckpointManifest | None
     in_memory: SnapshotFiles | None = None
 
+    @property
+    def fence(self) -> int:
+        """The number of the round that made it, or 0."""
+        if self.in_memory:
+            return self.in_memory.snapshot.fence
+        return checkpoint.place_of(self.name)[0] if self.name else 0
+
 
 @dataclass(frozen=True)
 class ShardSource:
@@ -195,8 +202,11 @@ class Checkpointer:
             self._writing.result()
             self._writing = None
 
-    def prune(self, best_step: int) -> None:
-        """For a best step that the last checkpoint does not know of. Call it after `wait`."""
+    def prune(self, best_step: int | None = None) -> None:
+        """For a lower `keepCheckpoints`, or a best step that the last checkpoint does not know of.
+
+        No write may be under way.
+        """
         if self._world.is_lead:
             retention.prune(self._folder, self._keep, self._damaged, best_step)
 

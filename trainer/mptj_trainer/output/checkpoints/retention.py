@@ -1,4 +1,4 @@
-"""Which checkpoints to delete. That is only done behind a fence."""
+"""Which checkpoints to delete."""
 
 from collections.abc import Collection
 from itertools import dropwhile, takewhile
@@ -64,7 +64,7 @@ def _delete_shards(checkpoint: Folder) -> None:
 def prune(
     checkpoints: Folder, keep: int, damaged: Collection[str], best_step: int | None = None
 ) -> None:
-    """After a commit: keep the newest few, the last healthy one, and the best.
+    """Keep the newest few, the last healthy one, and the best.
 
     The newest knows the best step, unless it was saved before its own evaluation: `best_step` is
     for that case. A roll-back may make the last healthy one the newest, so its best is kept too.

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from mptj_api.protocol import Progress
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.sinks.history_files import FILE as FILE
-from mptj_trainer.output.sinks.history_files import BucketTail, DiskTail
+from mptj_trainer.output.sinks.history_files import BucketTail, CutLines, DiskTail
 from mptj_trainer.stores.folders import Folder
 
 VERSION = 1
@@ -22,10 +22,12 @@ _APPEND_SECONDS = 1
 class History:
     """The lead's. A thread of its own writes, so storage that is away holds up no step."""
 
-    def __init__(self, output: Folder, resumed_step: int, carried: str = "") -> None:
+    def __init__(
+        self, output: Folder, resumed_step: int, carried: str = "", cut: CutLines | None = None
+    ) -> None:
         """Drop the lines of the steps that will be done again."""
         self._output = output
-        self.found = history_files.join(output, resumed_step, carried)
+        self.found = history_files.join(output, resumed_step, carried, cut)
         self.last_step = self.found.last_step
         self.eval_loss_found = next(reversed(self.found.eval_losses.values()), None)
         """For callers of the first release."""

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -37,27 +37,44 @@ class Joined:
     last_named_losses: dict[str, float | None]
 
 
-def join(output: Folder, last_step: int, carried: str = "") -> Joined:
+@dataclass(frozen=True)
+class CutLines:
+    """Where the lines go that lie beyond the step that a round resumes from."""
+
+    paths: list[str]
+    """The files of earlier rounds, oldest first. Their lines fill what the history lacks."""
+    keep: Callable[[bytes], None]
+
+
+def join(output: Folder, last_step: int, carried: str = "", cut: CutLines | None = None) -> Joined:
     """Make one file of the lines up to a step.
 
     `carried` are the latest lines, which a snapshot has brought.
     On a disk this is a new file: a lost round that still has the old one open harms none.
     """
     parts = own_parts(output)
+    once_cut = (line for path in (cut.paths if cut else ()) for line in _lines(output, path))
+    earlier = [line for line in once_cut if (step_of(line) or 0) <= last_step]
 
     def write() -> Joined:
-        kept, losses, named = -1, {}, {}
+        kept, losses, named, later = -1, {}, {}, []
         with output.create(FILE) as file:
             stored = (line for name in (FILE, *parts) for line in _lines(output, name))
-            for line in chain(stored, carried.encode().splitlines(keepends=True)):
+            own = chain(stored, carried.encode().splitlines(keepends=True))
+            for line in chain(own, earlier):
                 # A join that was cut short has left parts whose lines are in the file too.
-                if (step := step_of(line)) is None or not kept < step <= last_step:
+                if (step := step_of(line)) is None or step <= kept:
+                    continue
+                if step > last_step:
+                    later.append(line)
                     continue
                 file.write(line)
                 kept = step
                 if b'"eval_loss"' in line:
                     fields = json.loads(line)
                     losses[step], named = fields.get("eval_loss"), fields.get("eval_losses", {})
+            if cut and later:
+                cut.keep(b"".join(later))
         return Joined(max(kept, 0), losses, named)
 
     found = outages.patiently(write)

@@ -1,0 +1,93 @@
+"""Stops and missed saves, at the default logging, where most steps are unread when they end."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.trainer import plants
+from tests.trainer.harness import attempt, checkpoint_steps, column, curve, play_round, train
+from tests.trainer.snapshots.crew import at_any_cost, at_every_step
+from tests.trainer.snapshots.test_faults import resumed
+from tests.trainer.training.flips import flip
+
+
+@plants.plant
+def long_steps():
+    """Each snapshot is over within the next step, as with a large model."""
+
+    def wrapper(original, loop, number, share):
+        loop._snapshots.wait()
+        return original(loop, number, share)
+
+    plants.around(plants.STEP, wrapper)
+
+
+def test_a_round_that_ends_before_a_withheld_step_keeps_all_steps_before(new_crew):
+    crew = new_crew(long_steps(), *at_any_cost(), training={"steps": 8, "logEverySteps": None})
+    good, bad = crew.hire(2)
+    crew.play([good, bad], flip([5], 1, "backward", attempts=None))
+    assert bad.report.ending.reason == "WrongResult"
+    snapshots = [label.snapshot for label in good.keeper.vault.labels() if label.shards]
+    assert len(snapshots) == len(set(snapshots))
+    assert resumed(crew.play([good], holders=[bad])) == (4, True)
+
+
+@plants.plant
+def dies_in_each_save():
+    """After a later step's snapshot, unless training waits for the save."""
+
+    def step(original, loop, number, share):
+        checkpointer = loop._parts.checkpointer
+        if checkpointer.busy and number > checkpointer.last_step + 1:
+            loop._snapshots.wait()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(loop, number, share)
+
+    def wait(original, checkpointer):
+        if checkpointer.busy:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(checkpointer)
+
+    plants.around(plants.STEP, step)
+    plants.around("mptj_trainer.output.checkpoints.checkpointer:Checkpointer.is_held_up", wait)
+    plants.slow("mptj_trainer.output.checkpoints.checkpoint:write_shard", 3600)()
+
+
+EVERY_FOUR = {"checkpointEverySteps": 4, "keepCheckpoints": 9}
+
+
+def test_a_save_that_a_crash_cuts_short_is_made_up(new_crew):
+    training = {"steps": 8, "logEverySteps": None}
+    crew = new_crew(at_every_step(), training=training, output=EVERY_FOUR)
+    workers = crew.hire(1)
+    crew.play(workers, dies_in_each_save())
+    assert resumed(crew.play(workers)) == (5, True)
+    assert checkpoint_steps(crew.spec) == [5, 8]
+
+
+def test_a_rank_that_dies_in_each_save_fails_the_job(new_spec):
+    spec = new_spec(
+        training={"steps": 40, "logEverySteps": None},
+        output={"checkpointEverySteps": 2},
+        recovery={"maxFailures": 1},
+    )
+    run = attempt(spec, at_every_step(), dies_in_each_save())
+    assert (run.decision.verdict, run.decision.ledger.failures) == ("fail", 2)
+    assert max(run.heard("step")) < 6
+
+
+@pytest.mark.parametrize("late", ["shard", "folder"])
+def test_a_checkpoint_that_is_whole_only_at_a_later_start_leaves_no_gap(new_spec, tmp_path, late):
+    calm, spec = (new_spec(training={"steps": 12}, output=EVERY_FOUR) for _ in range(2))
+    train(calm)
+    play_round(spec, plants.fault_at(10, "SIGKILL"))
+    (shard,) = Path(spec.output.uri).glob("checkpoints/step-00000008-*/shard-*")
+    missing = shard if late == "shard" else shard.parent
+    missing.rename(tmp_path / "late")
+    play_round(spec, plants.fault_at(6, "SIGKILL"))
+    assert column(spec, "step") == [1, 2, 3, 4, 5]
+    (tmp_path / "late").rename(missing)
+    assert train(spec).heard("setup")[0].resumed_from_step == 8
+    assert curve(spec) == curve(calm)
