@@ -19,6 +19,7 @@ from tests.cluster.machine import loopback
 from tests.cluster.machine.daemon import free_ports
 from tests.cluster.machine.waiting import wait_for
 from tests.trainer.harness import checkpoint_steps, column, curve, history, spec_fields, train
+from tests.trainer.script.running import script_spec
 
 STEPS = 120
 
@@ -188,3 +189,16 @@ def test_a_dropped_terminal_saves_the_last_step(tmp_path):
         os.close(screen)
         os.killpg(process.pid, signal.SIGHUP)  # As the shell does.
     assert (process.returncode, checkpoint_steps(spec)) == (129, [len(history(spec))])
+
+
+def test_a_script_that_prints_can_save_after_the_reader_has_gone(tmp_path):
+    text = """
+        signal.signal(signal.SIGTERM, lambda *_: (print("saving"), (OUT / "saved").touch(), exit()))
+        print("running")
+        time.sleep(120)
+    """
+    job = write_job(tmp_path / "job.yaml", script_spec(tmp_path, text).to_dict())
+    with start("run", job, "--device", "cpu", "--ranks", 1, start_new_session=True) as process:
+        read_until(process, "running\n")
+        ctrl_c_that_ends_the_reader(process)
+    assert (process.returncode, (tmp_path / "out/saved").exists()) == (130, True)

@@ -16,6 +16,7 @@ from mptj_api.errors import BadInputError
 from mptj_api.metrics import JobCollector
 from mptj_api.recovery import Decision
 from mptj_api.spec import AnyJobSpec, Manifest
+from mptj_api.terminal import printable
 from mptj_cli.run.display import Lines, audience_for
 from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
 from mptj_cli.run.stopping import StopSignals, outlive_readers
@@ -84,7 +85,7 @@ def run(
     """Train, and return the exit code."""
     device, ranks = choose_devices(spec, device, ranks)
     spec, name = spec.but(gpus_per_worker=ranks), manifest.metadata.name
-    output = uris.redact(spec.output.uri.rstrip("/"))
+    output = printable(uris.redact(spec.output.uri.rstrip("/")))
     _set_environment(spec)
     open_files.raise_limit()
     outlive_readers()

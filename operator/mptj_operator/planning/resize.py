@@ -49,12 +49,15 @@ def _grow(draft: Draft, option: Option) -> None:
     current = draft.status.current
     assert current
     timeout = draft.spec.recovery.startup_timeout_seconds
+    stuck = []
     for pod in filter(None, replicas.spares(draft).values()):
         if pod.placed_at and not (pod.up or pod.dead):
             deadline = after(pod.placed_at, timeout)
             draft.wake_at(deadline)
-            if draft.has_come(deadline) and not stuck_pods.try_elsewhere(draft, option, [pod], []):
-                draft.retire(pod.serial)
+            if draft.has_come(deadline):
+                stuck.append(pod)
+    if stuck and not stuck_pods.try_elsewhere(draft, option, stuck, []):
+        draft.retire(*(pod.serial for pod in stuck))
     _give_back_too_few(draft, option)
     if replicas.held_back(draft):
         draft.wake_at(draft.status.not_before)

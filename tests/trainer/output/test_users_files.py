@@ -1,6 +1,8 @@
 """A run deletes or replaces only files that it wrote, and only its own job's run."""
 
+import itertools
 import random
+from contextlib import closing
 from pathlib import Path
 
 import fsspec
@@ -9,10 +11,13 @@ import pytest
 from mptj_api.errors import BadInputError
 from mptj_trainer.output import overlap
 from mptj_trainer.output.checkpoints import retention
+from mptj_trainer.output.sinks.reading import HistoryReader
 from mptj_trainer.stores.folders import Folder
+from tests.cli.command import mptj
 from tests.trainer import plants, reference
 from tests.trainer.harness import attempt, checkpoint_steps, column, from_folder, play_round, train
 from tests.trainer.output import exporting
+from tests.trainer.snapshots.crew import Crew, at_every_step
 
 SEED = 0
 FOLDERS = ["adapter", "cache", "checkpoints", "fences", "history", "logs", "model", "starts"]
@@ -164,3 +169,52 @@ def test_the_best_checkpoint_stays_until_a_job_says_otherwise(new_spec, tmp_path
         train(changed(spec, steps=steps).but(output=spec.output.but(keep_best=keep_best)))
         kept.append(checkpoint_steps(spec))
     assert kept == [[2, 4], [2, 6], [2, 8], [10]]
+
+
+def test_a_users_files_outlive_snapshots_a_rescue_and_an_adapters_exports(new_spec, tmp_path):
+    base = reference.save_model(tmp_path / "base")
+    spec = new_spec(
+        model=from_folder(base, lora={"rank": 2}),
+        training={"logEverySteps": None, "schedule": "constant"},
+        output={"checkpointEverySteps": 3, "keepCheckpoints": 1},
+    )
+    user = Scatterer(Folder.at(spec.output.uri))
+    with closing(Crew(spec, at_every_step())) as crew:
+        (worker,) = crew.hire(1)
+        for step in (5, 8):
+            crew.play([worker], plants.fault_at(step, "SIGKILL"))
+            user.scatter(FOLDERS)
+        crew.wait_for(worker.leave())
+    assert checkpoint_steps(spec) == [7]
+    for steps in (8, 9):
+        train(changed(spec, steps=steps), NO_LAPSE)
+        user.check()
+        user.scatter(FOLDERS)
+    user.output.write("starts/20240101-notes.json", b"[]")
+    exported = mptj("export", spec.output.uri, "--to", tmp_path / "copy")
+    assert exported.returncode == 0, exported.stderr
+    user.check()
+    assert [each.step for each in HistoryReader(user.output).read()] == [8, 9]
+
+
+def test_what_an_export_with_no_record_copied_from_the_source_is_set_aside(new_spec, tmp_path):
+    base = reference.save_model(tmp_path / "base")
+    spec = new_spec(model=from_folder(base), training={"steps": 2, "schedule": "constant"})
+    train(spec)
+    output = Path(spec.output.uri)
+    (output / "fences/exported.json").unlink()
+    for folder, name in itertools.product((base, output / "model"), ("chats.json", "README.md")):
+        (folder / name).write_text("private")
+    (output / "model/mine.txt").write_text("mine")
+    train(changed(spec, steps=3))
+    assert b"private" not in exporting.files_in(output / "model").values()
+    assert (output / "set-aside/2/model/chats.json").read_text() == "private"
+    assert (output / "model/mine.txt").read_text() == "mine"
+
+
+def test_a_card_that_the_user_writes_after_a_failed_export_stays(new_spec):
+    spec = new_spec(training={"steps": 2})
+    assert attempt(spec, plants.disk_full_in("model.safetensors")).ending.reason == "StorageFull"
+    Folder.at(spec.output.uri).write("model/README.md", b"mine")
+    train(spec, NO_LAPSE)
+    assert Path(spec.output.uri, "model/README.md").read_text() == "mine"

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -91,3 +92,25 @@ def test_a_checkpoint_that_is_whole_only_at_a_later_start_leaves_no_gap(new_spec
     (tmp_path / "late").rename(missing)
     assert train(spec).heard("setup")[0].resumed_from_step == 8
     assert curve(spec) == curve(calm)
+
+
+@plants.plant
+def first_snapshot_outlasts_the_steps():
+    stopping = threading.Event()
+
+    def take_last(original, *args):
+        stopping.set()
+        return original(*args)
+
+    def commit(original, *args):
+        assert stopping.wait(60)
+        return original(*args)
+
+    plants.around("mptj_trainer.training.snapshots:Snapshots.take_last", take_last)
+    plants.around("mptj_trainer.output.snapshots.snapshotter:Snapshotter._commit_manifest", commit)
+
+
+def test_a_hand_over_may_come_during_the_rounds_first_snapshot(new_crew):
+    crew = new_crew(*at_any_cost(), first_snapshot_outlasts_the_steps())
+    report = crew.play(crew.hire(1), stop_at=6)
+    assert (report.ending.reason, report.snapshot.step) == ("Stopped", report.step)

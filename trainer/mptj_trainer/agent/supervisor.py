@@ -26,7 +26,7 @@ from mptj_api.protocol import (
 from mptj_api.reasons import Reason
 from mptj_trainer.agent import positions, torchrun
 from mptj_trainer.agent.peers import Peers
-from mptj_trainer.agent.stderr_tail import StderrTail
+from mptj_trainer.agent.streams import STDERR, STDOUT, StreamTail
 from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.agent.watchdog import ScriptWatchdog, Stall, Watchdog
 from mptj_trainer.ranks import cgroups, strays
@@ -135,7 +135,7 @@ class Supervisor:
                 early_seconds=self._early_seconds,
             )
             launch_file.write_text(plan.to_json())
-            stderr = StderrTail(plan.stderr_path)
+            stdout, stderr = (StreamTail(each, plan.pipe_path(each)) for each in (STDOUT, STDERR))
             server = await asyncio.start_unix_server(
                 self._listen, socket_path, limit=MAX_EVENT_BYTES
             )
@@ -150,6 +150,7 @@ class Supervisor:
                 probing.cancel()
                 server.close()
                 await self._reap()
+                stdout.close()
                 stderr.close()
                 self.stderr = stderr.text
         if self.left_ranks_behind and ending.reason is not Reason.COMPLETED:
@@ -242,7 +243,7 @@ class Supervisor:
                 greeted = self._training
                 await self._peers.probe()
 
-    def _with_evidence(self, ending: Ending, stderr: StderrTail) -> Ending:
+    def _with_evidence(self, ending: Ending, stderr: StreamTail) -> Ending:
         # Python's dump of the threads' stacks can itself crash, in the middle of an abort.
         if re.search("SIG(ABRT|SEGV)", ending.message) and (words := stderr.uncaught_exception()):
             death = RankDiedError(f"{ending.message} {words}")

@@ -12,7 +12,7 @@ from typing import Any
 
 from mptj_api.protocol import Optimisation, Roster
 from mptj_trainer.agent import fork_server
-from mptj_trainer.agent.stderr_tail import send_stderr_to
+from mptj_trainer.agent.streams import STDERR, STDOUT, redirect
 from mptj_trainer.ranks import strays
 from mptj_trainer.ranks.channel import LAUNCHER, NEWCOMERS_KEY, STORE_PREFIX, Channel, Launch
 from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
@@ -40,8 +40,8 @@ def launch(launch_file: Path) -> None:
     try:
         plan = Launch.model_validate_json(launch_file.read_text())
         channel = Channel(plan.socket_path, LAUNCHER)
-        if not plan.to_store:
-            send_stderr_to(plan.stderr_path)
+        for stream in () if plan.to_store else (STDOUT, STDERR):
+            redirect(stream, plan.pipe_path(stream))
     except OSError:
         return  # The round was given up during the imports.
     try:

@@ -38,10 +38,6 @@ class Head:
             logits = logits * self.multiplier
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
-    def loss(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-        """For callers of the first release."""
-        return cross_entropy(self.logits(hidden, weight, bias), targets).sum()
-
 
 class _ChunkedLoss(torch.autograd.Function):
     """Takes each chunk's gradients while its logits exist, so they are neither kept nor redone."""

@@ -74,7 +74,8 @@ def _fence_in_turn(
             return record.but(keep_best=spec.output.keep_best)
         if not output.exists(run.DONE_FILE):
             starts.refuse_changed_copy(output, assignment)
-        return record.but(keep_best=starts.keeps_best(output, spec))
+        keep_best = record.keep_best if spec.output.keep_best is None else spec.output.keep_best
+        return record.but(keep_best=starts.kept_best(output) if keep_best is None else keep_best)
 
     def attempt() -> tuple[run.Run, Mark]:
         output.check()
@@ -94,7 +95,8 @@ def _fence_in_turn(
             if not failures.is_full(error):
                 raise
         # The one deletion with no fence, for which there is no room. It is this job's turn.
-        keep = assignment.job_spec().output.keep_checkpoints
+        # No shard has been read yet, so the newest checkpoint may be damaged.
+        keep = max(assignment.job_spec().output.keep_checkpoints, 2)
         retention.prune(output / run.CHECKPOINTS, keep, ())
         return record, put_up().mark
 

@@ -147,9 +147,10 @@ def export(
     adapter = contents.of_the_adapter(origin)
     if world.is_lead:
         described = contents.descriptions()
-        paths = adapter_paths(adapter.descriptions()) if adapter else []
-        paths += [f"{MODEL}/{name}" for name in (*contents.files, INDEX_FILE, *described)]
-        paths = exported_files.make_room(fence, paths, world.warn)
+        in_model = dict.fromkeys([*contents.files, INDEX_FILE]) | described
+        files = adapter_paths(adapter.descriptions()) if adapter else {}
+        files |= {f"{MODEL}/{name}": content for name, content in in_model.items()}
+        paths = exported_files.make_room(fence, files, contents.inherited.left_out, world.warn)
     if adapter:
         _export_adapter(adapter, sharded, contents, world, fence)
     names, writers = list(contents.files), range(0, world.size, world.local_size)
@@ -174,9 +175,10 @@ def export(
     world.meet()
 
 
-def adapter_paths(described: Iterable[str]) -> list[str]:
-    """The paths of an adapter's weights, and of the files that describe them."""
-    return [f"{ADAPTER}/{name}" for name in (adapter_files.WEIGHTS_FILE, *described)]
+def adapter_paths(described: Mapping[str, bytes]) -> dict[str, bytes | None]:
+    """The path of an adapter's weights, and those of the files that describe them, with content."""
+    files = {adapter_files.WEIGHTS_FILE: None, **described}
+    return {f"{ADAPTER}/{name}": content for name, content in files.items()}
 
 
 def is_exported(output: Folder, spec: JobSpec) -> bool:

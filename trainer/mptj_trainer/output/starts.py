@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
 from typing import Any
 
 from mptj_api import secrets
@@ -77,10 +77,9 @@ def in_force(output: Folder, at: float) -> JobStart | None:
     return next((start for start in _newest_first(output) if start.time <= at), None)
 
 
-def keeps_best(output: Folder, spec: JobSpec) -> bool | None:
-    """The job's `output.keepBest` or, if it has none, that of the last job that had."""
-    earlier = (start.spec.get("output", {}).get("keepBest") for start in _newest_first(output))
-    values = chain([spec.output.keep_best], earlier)
+def kept_best(output: Folder) -> bool | None:
+    """`output.keepBest` of the last job that had the field, for a `run.json` that lacks it."""
+    values = (start.spec.get("output", {}).get("keepBest") for start in _newest_first(output))
     return next((value for value in values if value is not None), None)
 
 
@@ -105,5 +104,7 @@ def refuse_changed_copy(output: Folder, newcomer: Assignment) -> None:
 
 def _newest_first(output: Folder) -> Iterator[JobStart]:
     folder = output / FOLDER
-    names = filter(_NAME.fullmatch, reversed(folder.names()))
-    return filter(None, (read_record(JobStart, folder, name) for name in names))
+    for name in filter(_NAME.fullmatch, reversed(folder.names())):
+        with suppress(BadInputError):  # A user's file, such as one that is named by a date.
+            if start := read_record(JobStart, folder, name):
+                yield start

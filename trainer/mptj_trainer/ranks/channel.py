@@ -61,9 +61,9 @@ class Launch(Record):
     early_seconds: float | None = None
     """The same as it was measured before any round, and so with no peer to compare it with."""
 
-    @property
-    def stderr_path(self) -> str:
-        return f"{self.socket_path}-stderr"
+    def pipe_path(self, stream: int) -> str:
+        """Where the agent takes in a stream, by the stream's file descriptor."""
+        return f"{self.socket_path}-stream-{stream}"
 
     def recorder_path(self, rank: int) -> str:
         """Where a rank serves its count of collectives."""

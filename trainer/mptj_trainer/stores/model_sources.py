@@ -201,7 +201,7 @@ class ModelSource:
                 )
                 return [entry.path for entry in found]
         except (BadInputError, outages.StorageAwayError):
-            return ["README.md"]
+            return ["LICENSE"]  # The export then warns that it leaves this out.
 
     def _download(self, patterns: list[str], tick: Callable[[], None]) -> Path:
         with _explained(self.uri):

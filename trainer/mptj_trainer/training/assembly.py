@@ -85,7 +85,8 @@ class Assembly:
         in_memory = checkpointer.resume_from_memory(self.recalled.candidates, self.candidates)
         if in_memory or self.candidates:
             state = start.resume(checkpointer)
-            checkpointer.prune()  # The next save may need the room.
+            if not in_memory:  # The checkpoint has proved whole, and the next may need the room.
+                checkpointer.prune()
         elif start.branch_point:
             optimizer.forget()
             state = start.branch(sharded, optimizer, checkpointer)

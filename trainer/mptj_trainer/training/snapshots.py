@@ -161,6 +161,7 @@ class Snapshots:
 
     def take_last(self, step: int, capture: Callable[[], Describe]) -> bool:
         """Take the round's last. True if it is committed, and can do without any one worker."""
+        self.wait()  # An earlier attempt must still make room for this one.
         if self._snapshotter:
             self._snapshotter.expects_more = False
         self.take_now(step, capture)

@@ -19,7 +19,7 @@ def written_by_runs(filesystem: Any, root: str) -> Callable[[str], bool]:
 
     @cache
     def holds_a_run(folder: str) -> bool:
-        return listings.kind_of(filesystem, f"{folder}/fences") == "directory"
+        return all(listings.kind_of(filesystem, f"{folder}/{n}") for n in ("fences", "run.json"))
 
     def is_written(path: str) -> bool:
         slashes = (at for at in range(len(root), len(path)) if path[at] == "/")

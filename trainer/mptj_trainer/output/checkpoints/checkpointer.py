@@ -262,28 +262,22 @@ class Checkpointer:
         world, name = self._world, checkpoint.checkpoint_name(state.step, self._fence.mark.number)
         folder = self._folder / name
         parts = [f"{name}/{index}" for index in range(source.shards)]
-        try:
-            with source.tensors as shard:
-                if world.rank < source.shards:
-                    checksum = checkpoint.write_shard(folder, world.rank, shard, world.tick)
-                    world.store.set(parts[world.rank], str(checksum))
-            del shard  # A detached snapshot is freed now, though other ranks may take long yet.
-            if world.is_lead:
-                world.wait_for(parts)
-                checksums = [int(text) for text in world.store.multi_get(parts)]
-                before_commit()
-                self._folder.discard_unfinished(f"{name}/")
-                checkpoint.await_shards(folder, len(parts))
-                manifest = CheckpointManifest(
-                    state=state, time=time.time(), header_checksums=checksums
-                )
-                checkpoint.commit(folder, manifest)
-                self._note(manifest.saved)
-                retention.prune(self._folder, self._keep, self._damaged)
-                world.store.set(name, manifest.saved.to_json())
-        except OSError as error:
-            error.add_note(f"writing {folder.uri}")
-            raise
+        with source.tensors as shard:
+            if world.rank < source.shards:
+                checksum = checkpoint.write_shard(folder, world.rank, shard, world.tick)
+                world.store.set(parts[world.rank], str(checksum))
+        del shard  # A detached snapshot is freed now, though other ranks may take long yet.
+        if world.is_lead:
+            world.wait_for(parts)
+            checksums = [int(text) for text in world.store.multi_get(parts)]
+            before_commit()
+            self._folder.discard_unfinished(f"{name}/")
+            checkpoint.await_shards(folder, len(parts))
+            manifest = CheckpointManifest(state=state, time=time.time(), header_checksums=checksums)
+            checkpoint.commit(folder, manifest)
+            self._note(manifest.saved)
+            retention.prune(self._folder, self._keep, self._damaged)
+            world.store.set(name, manifest.saved.to_json())
         world.wait_for([name])
         self._note(Saved.model_validate_json(world.store.get(name)))
 

@@ -87,6 +87,7 @@ def sweep_uncommitted(checkpoints: Folder, but: str = "") -> None:
     """Between rounds: free the space of saves that earlier rounds did not finish."""
     for name in newest_first(checkpoints):
         if name != but and not (checkpoints / name).exists(MANIFEST_FILE):
+            checkpoints.discard_unfinished(f"{name}/")
             _delete_shards(checkpoints / name)
 
 

@@ -57,6 +57,8 @@ class Inheritance:
     """The source's tensors that are no part of the model that trains, with their sizes."""
     side_files: dict[str, bytes] = field(default_factory=dict)
     """On the lead alone."""
+    left_out: dict[str, bytes] = field(default_factory=dict)
+    """The source's small files that are not passed on as they are. On the lead alone."""
 
     def as_stored(
         self, trained: dict[str, Tensor], names: list[str], tick: Callable[[], None]
@@ -93,7 +95,7 @@ def inherit(
         found.config = changed_config(origin.saved_fields(), origin.saved_config(), config)
         found.config.setdefault("architectures", [type(model).__name__])
     if origin and world.is_lead:
-        found.side_files = _side_files(origin, tokenizer, world)
+        found.side_files, found.left_out = _side_files(origin, tokenizer, world)
     return found
 
 
@@ -142,8 +144,8 @@ def _untrained(
 
 def _side_files(
     origin: Origin, tokenizer: PreTrainedTokenizerBase, world: Exporters
-) -> dict[str, bytes]:
-    """The files that belong to the model and to its tokenizer, and a card of the run's own."""
+) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """The model's and the tokenizer's files with the run's own card, and the source's others."""
     source, tokenizer_source = origin.source, origin.tokenizer_source
     sources = filter(None, {source, tokenizer_source})
     listed = {each: _waiting(each.side_files) for each in sources}
@@ -155,7 +157,7 @@ def _side_files(
     replaced = {*side_files.of_a_tokenizer(files, vocabularies), *filter(_REPLACED.search, files)}
     if left := [name for name in files if name not in kept and name not in replaced]:
         world.warn(f"The export leaves out other files of the source: {_some(left, 20)}.")
-    return kept
+    return kept, {n: each for n, each in files.items() if each is not None and kept.get(n) != each}
 
 
 def _some(names: Collection[str], most: int = 3) -> str:

@@ -29,8 +29,6 @@ class History:
         self._output = output
         self.found = history_files.join(output, resumed_step, carried, cut)
         self.last_step = self.found.last_step
-        self.eval_loss_found = next(reversed(self.found.eval_losses.values()), None)
-        """For callers of the first release."""
         on_disk = output.local_path
         self._tail = DiskTail(output, on_disk / FILE) if on_disk else BucketTail(output)
         self._lines: list[bytes] = []

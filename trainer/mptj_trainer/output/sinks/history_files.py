@@ -105,12 +105,12 @@ def part_names(output: Folder) -> list[str]:
 
 
 def own_parts(output: Folder) -> list[str]:
-    """The parts that begin with the step in their name, unlike a user's file named by a time."""
-    return [
-        name
-        for name in part_names(output)
-        if step_of(next(_lines(output, name), b"")) == int(Path(name).stem)
-    ]
+    return [name for name in part_names(output) if is_own_part(output, name)]
+
+
+def is_own_part(output: Folder, name: str) -> bool:
+    """Whether the file begins with the step in its name, unlike a user's named by a time."""
+    return step_of(next(_lines(output, name), b"")) == int(Path(name).stem)
 
 
 def _lines(output: Folder, name: str) -> Iterator[bytes]:

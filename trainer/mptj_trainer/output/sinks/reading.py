@@ -4,10 +4,11 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 from mptj_api.wire import by_path
-from mptj_trainer.output.sinks.history_files import FILE, part_names, whole_lines
+from mptj_trainer.output.sinks.history_files import FILE, is_own_part, part_names, whole_lines
 from mptj_trainer.stores.folders import Folder
 
 _OF_TRAINING = ("loss", "grad_norm", "learning_rate", "tokens_per_second", "mfu")
@@ -50,6 +51,7 @@ class HistoryReader:
     def __init__(self, output: Folder, first_step: int = 0) -> None:
         self._output, self._next_step = output, first_step
         self._name, self._offset = FILE, 0
+        self._is_own = cache(partial(is_own_part, output))
 
     def read(self) -> list[LoggedStep]:
         """The steps that have come since the last call."""
@@ -61,9 +63,9 @@ class HistoryReader:
         return steps
 
     def _lines(self) -> Iterator[bytes]:
-        # Listed first: every file but the last is then known to be complete.
-        names = [FILE, *part_names(self._output)]
         try:
+            # Listed first: every file but the last is then known to be complete.
+            names = [FILE, *filter(self._is_own, part_names(self._output))]
             for name in names[names.index(self._name) if self._name in names else 0 :]:
                 yield from self._rest_of(name)
         except FileNotFoundError:

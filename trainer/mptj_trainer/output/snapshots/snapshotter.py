@@ -81,7 +81,7 @@ class Snapshotter:
         self.mirrored = True
         """Whether a committed snapshot can do without any one worker."""
         self.expects_more = True
-        """Whether to keep buffers ready for the attempt after the next."""
+        """Whether to keep buffers ready for a further attempt. Set it between attempts."""
         self._world, self._holders, self._spread = world, holders, spread
         self._fence, self._kept, self._has_room = fence, resumed, has_room
         self._kept_before: SnapshotId | None = None

@@ -1,29 +1,33 @@
-"""The end of the ranks' stderr, which alone tells of an abort, as on an error in a destructor."""
+"""Passing on what the ranks print. The end of their stderr alone tells of an abort.
+
+Stdout comes this way too, so that a script's `print` can't fail when the reader has gone.
+"""
 
 import asyncio
 import os
 import re
 from contextlib import suppress
 
-_STDERR = 2
+STDOUT, STDERR = 1, 2
 _KEPT_BYTES = 256 * 1024
 _UNCAUGHT = re.compile(r"terminate called after throwing.*?what\(\): *([^\n]*)", re.DOTALL)
 
 
-def send_stderr_to(pipe_path: str) -> None:
-    """For this process and its later children."""
+def redirect(stream: int, pipe_path: str) -> None:
+    """Send a stream of this process, and of its later children, to the agent."""
     pipe = os.open(pipe_path, os.O_WRONLY | os.O_NONBLOCK)  # This fails if no agent reads it.
     os.set_blocking(pipe, True)
-    os.dup2(pipe, _STDERR)
+    os.dup2(pipe, stream)
     os.close(pipe)
     # NCCL's own choice is stdout. It opens this anew, with truncation, which a pipe ignores.
     os.environ.setdefault("NCCL_DEBUG_FILE", "/dev/stderr")
 
 
-class StderrTail:
-    """Passes on to the agent's stderr all that comes through a named pipe, and keeps the end."""
+class StreamTail:
+    """Passes on to a stream of the agent all that comes through a named pipe, and keeps the end."""
 
-    def __init__(self, pipe_path: str) -> None:
+    def __init__(self, stream: int, pipe_path: str) -> None:
+        self._stream = stream
         os.mkfifo(pipe_path)
         # Open for writing too, so that it is never at its end, with or without ranks.
         self._pipe = os.open(pipe_path, os.O_RDWR | os.O_NONBLOCK)
@@ -46,8 +50,8 @@ class StderrTail:
         os.close(self._pipe)
 
     def _pass_on(self) -> None:
-        with suppress(OSError):  # Nothing has come, or stderr is closed.
+        with suppress(OSError):  # Nothing has come, or the stream is closed.
             text = os.read(self._pipe, _KEPT_BYTES)
             self._kept = (self._kept + text)[-_KEPT_BYTES:]
             while text:
-                text = text[os.write(_STDERR, text) :]
+                text = text[os.write(self._stream, text) :]
