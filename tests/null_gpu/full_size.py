@@ -53,6 +53,10 @@ def rank_zero_of(spec, without, snapshots):
         lambda original, _backend, **options: original("cpu:fake,cuda:nccl", **options),
     )
     around("mptj_trainer.ranks.host_group:groups_of", lambda *_: ())
+    around(
+        "mptj_trainer.ranks.host_group:HostGroup.begin_numbers",
+        lambda _original, _group, sums, maxima=(): lambda: [*sums, *maxima],
+    )
     around("mptj_trainer.ranks.world:World.meet", lambda *_: None)
     around("mptj_trainer.data:prepare", lambda real, *a, **k: real(*a, **k | {"parts": 1}))
     # Weights would be made on the host, for minutes, and then vanish.

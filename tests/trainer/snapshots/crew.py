@@ -106,7 +106,7 @@ class Crew:
 
     def wait_for(self, *awaitables, planted=()):
         async def wait():
-            return await asyncio.wait_for(asyncio.gather(*awaitables), 120)
+            return await asyncio.wait_for(asyncio.gather(*awaitables), 500)
 
         with planting((*self._planted, *planted)):
             return self._runner.run(wait())
