@@ -80,10 +80,11 @@ class Rank:
         casts = self._adds_in_place and self.ranks > 1 and self.reduce_bytes < FP32
         cast = self.reduce_bytes * shape.trained if casts else 0
         # A tied head's gradient waits for the end of the pass. Another's is reduced at once, and
-        # FSDP holds the copy that it sends until the last block's follows.
+        # FSDP holds the copy that it sends until that of the last block takes its place.
         head = shape.embedding if shape.trained_outside_blocks else 0
         waiting = size * head if shape.tied else 0
-        sending = 0 if shape.tied or self._adds_in_place else self.reduce_bytes * head
+        larger = 0 if shape.tied or self._adds_in_place else head - shape.trained_in_block
+        sending = self.reduce_bytes * max(larger, 0)
         # Each stage has its working memory, and lacks some gradients or activations.
         working, absent = max(
             (self._loss(tokens), unborn),

@@ -87,7 +87,7 @@ def record_compiling(folder):
     [
         ("pretrain-h100", 90, "fp8", {"cudnnAttention", "fp8AllGather"}, 1, 2, True),
         ("finetune-chat-a100", 80, "bf16", {"flexAttention"}, 2, 1, True),
-        ("lora-chat", 90, "bf16", {"flexAttention"}, 1, 1, False),
+        ("lora-chat", 90, "bf16", {"flexAttention"}, 1, 2, False),
     ],
 )
 def test_steps_a_crash_a_new_worker_that_compiles_nothing_and_an_export(

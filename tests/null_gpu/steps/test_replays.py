@@ -23,7 +23,7 @@ def withhold_the_second_step():
 
 
 def test_a_replay_and_the_steps_behind_it_compile_nothing_anew(tmp_path):
-    changes = merged(SMALL, {"training": {"logEverySteps": 4}, "recovery": {"snapshots": False}})
+    changes = merged(SMALL, {"training": {"evalEverySteps": 4}, "recovery": {"snapshots": False}})
     spec = jobs.example("pretrain-h100", tmp_path, **merged(changes, {"output": None}))
     planted = null_gpu(), withhold_the_second_step(), probes.record_graphs(tmp_path)
     run = train(spec, *planted, device="cuda", ranks=2)

@@ -17,7 +17,8 @@ def among_like_peers(folder):
 
     def step(original, loop, *args):
         original(loop, *args)
-        is_committed = loop._snapshots.wait()  # So that all its work is counted with this step.
+        loop._snapshots.wait()  # So that all its work is counted with this step.
+        is_committed = loop._snapshots._snapshotter.attempt.result().committed
         plants.record(folder, [is_committed, loop._snapshots._vault.held_bytes])
 
     plants.around(plants.STEP, step)

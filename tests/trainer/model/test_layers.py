@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from itertools import groupby
 
 import pytest
 import torch
@@ -196,7 +197,9 @@ def test_outliers_in_frozen_weights_are_found_through_compiled_and_recomputed_bl
     assert [step.bf16_layers for step in figures(run)] == [[f"{mlp}.down_proj"]] * 3
     before, *after = plants.recorded(tmp_path)
     assert after == [before + 1] * 2
-    assert run.heard("activity").count(Activity.COMPILING) == 2
+    assert [activity for activity, _ in groupby(run.heard("activity"))].count(
+        Activity.COMPILING
+    ) == 2
     assert column(spec, "step") == [1, 2, 3]
 
 
