@@ -144,6 +144,6 @@ def test_offloading_pins_what_the_plan_says(tmp_path):
 
 
 def test_fixed_segments_would_flush_the_allocator(tmp_path):
-    spec = jobs.llama(tmp_path, "70b", 24)
+    spec = jobs.llama(tmp_path, "70b", 48)
     fixed = run_steps(spec, tmp_path, without=["expandableSegments"]).steady
     assert fixed["flushes"] > 0
