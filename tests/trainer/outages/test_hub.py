@@ -117,7 +117,7 @@ def test_the_model_card_is_not_waited_for(hub, tmp_path):
     source = ModelSource("hf://team/model", COMMIT)
     source.small_files(tmp_path)
     hub.refusals = [(507, {})] * 99  # Which the client does not retry by itself.
-    assert (source.side_files(), hub.pauses) == ({"config.json": CONFIG, "README.md": None}, [])
+    assert (source.side_files(), hub.pauses) == ({"config.json": CONFIG, "LICENSE": None}, [])
     hub.refusals = []
     expected = {"config.json": CONFIG, "README.md": CONFIG, "model.safetensors": None}
     assert source.side_files() == expected

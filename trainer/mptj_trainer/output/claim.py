@@ -66,10 +66,14 @@ def _fence_in_turn(
     A write that failed is not simply made again: by then it may be another's turn.
     """
 
+    spec = assignment.job_spec()
+
     @cache
-    def identify(_last_owner: str | None) -> run.Run:
-        spec = assignment.job_spec()
-        record = run.identify(output, spec, assignment.uid)
+    def pin(_last_owner: str | None) -> run.Run:
+        return run.identify(output, spec, assignment.uid)
+
+    def identify(last_owner: str | None) -> run.Run:
+        record = pin(last_owner)
         if not run.holds_results(output):
             return record.but(keep_best=spec.output.keep_best)
         if not output.exists(run.DONE_FILE):
@@ -96,7 +100,7 @@ def _fence_in_turn(
                 raise
         # The one deletion with no fence, for which there is no room. It is this job's turn.
         # No shard has been read yet, so the newest checkpoint may be damaged.
-        keep = max(assignment.job_spec().output.keep_checkpoints, 2)
+        keep = max(spec.output.keep_checkpoints, 2)
         retention.prune(output / run.CHECKPOINTS, keep, ())
         return record, put_up().mark
 
