@@ -37,7 +37,8 @@ def record_logits(folder):
     def wrapper(original, checkpointer, state, *rest):
         sharded = checkpointer._sharded
         with sharded.evaluating():
-            sharded.objective.unshard()
+            for group in filter(None, (sharded.objective, sharded.objective.head_group)):
+                group.unshard()
             logits = logits_of(sharded.model)
         if plants.rank() == 0:
             torch.save(logits, Path(folder, f"logits-{state.step}.pt"))

@@ -162,14 +162,14 @@ def test_a_kill_during_the_export_redoes_the_export_alone(stopped, undisturbed, 
 
 
 def test_a_full_disk_is_named_and_costs_no_earlier_checkpoint(stopped, undisturbed):
-    spec = stopped.but(output=stopped.output.but(keep_checkpoints=1))
+    spec = stopped.but(output=stopped.output.but(keep_checkpoints=2))
     run = attempt(spec, plants.disk_full_in("shard-00001"), ranks=2)
     assert (run.decision.verdict, run.ending.reason) == ("fail", "StorageFull")
     assert "step-00000006" in run.ending.message
     assert checkpoint_steps(spec) == [2, 4]
     train(spec, ranks=2)
     assert curve(spec) == curve(undisturbed)
-    assert checkpoint_steps(spec) == [8]
+    assert checkpoint_steps(spec) == [6, 8]
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(new_spec, tmp_path):

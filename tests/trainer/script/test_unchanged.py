@@ -213,13 +213,14 @@ def test_an_abort_leaves_no_process_behind(tmp_path):
 
 
 def test_a_round_is_not_over_while_the_scripts_process_is_there(tmp_path, monkeypatch):
-    """This one has left the group that the agent kills, and so stands in for one that won't die."""
+    """This one has left its group and is spared, so it stands in for one that won't die."""
     text = """
         os.setsid()
         (OUT / "up").touch()
         wait_for("go")
     """
     monkeypatch.setattr("mptj_trainer.agent.supervisor.REAP_SECONDS", 0.5)
+    monkeypatch.setattr("mptj_trainer.ranks.strays.kill", lambda _: set())
 
     async def direct(workers):
         await until((tmp_path / "out/up").exists)

@@ -20,7 +20,7 @@ SAVES_HANG = (
 
 
 def test_scaling_down_loses_no_step_though_no_save_ever_ends(new_crew, calm):
-    crew = new_crew(*SAVES_HANG, output={"checkpointEverySteps": 2})
+    crew = new_crew(*SAVES_HANG, output={"checkpointEverySteps": 3})
     stayer, *leavers = workers = crew.hire(3)
     stopped = crew.play(workers, stop_at=4)
     assert (stopped.ending.reason, stopped.snapshot.step) == ("Stopped", stopped.step)

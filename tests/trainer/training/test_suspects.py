@@ -1,5 +1,6 @@
 """Suspect steps, on real ranks: wrong results, bad rows, and what becomes of each."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -109,10 +110,11 @@ def test_the_rounding_of_another_kernel_blames_nobody_and_hides_no_flip(
 
 @plant
 def own_random_numbers():
-    """A model that no seed makes repeat itself."""
+    """A model that no seed makes repeat itself: no two passes have the same scale."""
+    calls = itertools.count()
     around(
         "transformers.models.llama.modeling_llama:LlamaRMSNorm.forward",
-        lambda original, *args: original(*args) * random.SystemRandom().uniform(1, 9),
+        lambda original, *args: original(*args) * 1.15 ** (next(calls) + 2.5 * plants.rank()),
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from mptj_api import uris
 from mptj_trainer.stores.model_sources import ModelSource
@@ -28,6 +29,7 @@ def model_card(source: ModelSource | None, sources_card: bytes | None) -> bytes:
 
 def _licence(card: bytes) -> dict[str, Any]:
     with suppress(ValueError, yaml.YAMLError):  # A card is no reason to fail an export.
-        fields = ModelCard(card.decode("utf-8-sig"), ignore_metadata_errors=True).data
-        return {name: value for name in _LICENCE_FIELDS if (value := fields.get(name))}
+        if REGEX_YAML_BLOCK.search(text := card.decode("utf-8-sig")):  # Or the client warns.
+            fields = ModelCard(text, ignore_metadata_errors=True).data
+            return {name: value for name in _LICENCE_FIELDS if (value := fields.get(name))}
     return {}
