@@ -35,7 +35,7 @@ def test_scaling_down_loses_no_step_though_no_save_ever_ends(new_crew, calm):
 
 
 def test_an_eviction_loses_no_step_though_no_save_ever_ends(new_crew):
-    crew = new_crew(*SAVES_HANG, output={"checkpointEverySteps": 2})
+    crew = new_crew(*SAVES_HANG, output={"checkpointEverySteps": 3})
     evicted, other = workers = crew.hire(2)
     step = crew.play(workers, stop_at=4, stop=lambda: evicted.stop(LEAVE)).step
     crew.wait_for(evicted.leave())
