@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 MPTJ = Path(sys.executable).with_name("mptj")
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "COLUMNS": "80"}
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "COLUMNS": "80"}
 
 
 def write_job(path, spec, name="test"):
@@ -19,10 +19,10 @@ def write_job(path, spec, name="test"):
 
 def mptj(*arguments, cwd=None, env=None):
     command = [MPTJ, *map(str, arguments)]
-    env = ENVIRONMENT | (env or {})
+    env = os.environ | ENVIRONMENT | (env or {})
     return subprocess.run(command, capture_output=True, text=True, env=env, cwd=cwd)
 
 
 def start(*arguments, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True} | options
-    return subprocess.Popen([MPTJ, *map(str, arguments)], env=ENVIRONMENT, **options)
+    return subprocess.Popen([MPTJ, *map(str, arguments)], env=os.environ | ENVIRONMENT, **options)

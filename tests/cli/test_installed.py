@@ -1,5 +1,6 @@
 """The distribution, installed away from the checkout."""
 
+import os
 import site
 import subprocess
 import sys
@@ -17,7 +18,9 @@ ALONE = ("--no-deps", "--no-build-isolation")
 
 
 def call(*command, **options):
-    result = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, **options)
+    result = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | ENVIRONMENT, **options
+    )
     assert result.returncode == 0, result.stderr
     return result.stdout
 
