@@ -23,11 +23,18 @@ def token_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def new_spec(tmp_path_factory, token_cache):
+def log_every(request):
+    """The jobs' `logEverySteps`. A test that is marked `both_loggings` also gets the default."""
+    return getattr(request, "param", 1)
+
+
+@pytest.fixture(scope="session")
+def new_spec(tmp_path_factory, token_cache, log_every):
     """Makes the spec of a small job, each time with an output folder of its own."""
     folder, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
 
     def make(**changes):
+        changes["training"] = {"logEverySteps": log_every} | changes.get("training", {})
         fields = spec_fields(folder / str(next(numbers)), token_cache, **changes)
         return JobSpec.model_validate(fields)
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from unittest import mock
 
+import pytest
+
 from mptj_api.protocol import Assignment, Remedies, Report, Roster
 from mptj_api.recovery import Decision
 from mptj_api.spec import JobSpec
@@ -27,6 +29,11 @@ MICRO_LLAMA = {
     "num_attention_heads": 2,
     "intermediate_size": 64,
 }
+
+both_loggings = pytest.mark.parametrize(
+    "log_every", [1, None], ids=["each-step-logged", "default-logging"], indirect=True
+)
+"""For tests of faults. At the default logging, most steps' results are unread at the fault."""
 
 
 def merged(base, changes):

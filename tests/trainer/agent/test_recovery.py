@@ -9,7 +9,7 @@ from mptj_api import recovery
 from mptj_api.causes import Outcome, first_cause
 from tests.cluster.machine.waiting import wait_for
 from tests.trainer import plants
-from tests.trainer.harness import attempt, column, curve, play_round, train
+from tests.trainer.harness import attempt, both_loggings, column, curve, play_round, train
 from tests.trainer.snapshots.crew import at_every_step
 
 EVERY_TWO = {"checkpointEverySteps": 2}
@@ -24,6 +24,7 @@ def undisturbed(new_spec):
     return spec
 
 
+@both_loggings
 @pytest.mark.parametrize(
     ("action", "story"),
     [
@@ -115,6 +116,7 @@ def compiler_of_nan_gradients():
     plants.around("torch:compile", compiler)
 
 
+@both_loggings
 def test_gradients_that_the_compiler_spoils_cost_compiling_and_not_the_run(new_spec, undisturbed):
     spec = new_spec(training={"compile": True}, recovery={"maxFailures": 0})
     run = attempt(spec, compiler_of_nan_gradients(), ranks=2)
@@ -148,6 +150,7 @@ def test_a_crash_that_recurs_ends_in_failure_with_its_error_and_no_secret(new_sp
     assert "maxFailures" in run.decision.response
 
 
+@both_loggings
 def test_out_of_memory_ends_in_smaller_passes_and_the_same_curve(new_spec, undisturbed):
     spec = new_spec(recovery={"maxFailures": 0})
     run = attempt(spec, plants.out_of_memory(1, unless_checkpointing="full"), ranks=2)

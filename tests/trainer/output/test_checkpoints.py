@@ -14,6 +14,7 @@ from mptj_trainer.stores.folders import Folder
 from tests.trainer import plants
 from tests.trainer.harness import (
     attempt,
+    both_loggings,
     checkpoint_steps,
     column,
     curve,
@@ -64,6 +65,7 @@ def flip(path, offset):
 
 
 @pytest.mark.parametrize("step", [3, 5], ids=["before-an-evaluation", "between"])
+@both_loggings
 def test_a_stop_that_one_worker_asks_for_loses_no_step(new_spec, undisturbed, step):
     spec = new_spec(**EVALUATED)
     reports = play_round(spec, plants.stop_after(step, on_rank=1), workers=2)
@@ -138,6 +140,7 @@ def test_a_later_format_is_refused_and_left_alone(stopped):
 
 
 @pytest.mark.parametrize("target", ["write_shard", "commit"])
+@both_loggings
 def test_a_kill_in_the_middle_of_a_save_costs_only_that_save(
     stopped, undisturbed, tmp_path, target
 ):
@@ -150,6 +153,7 @@ def test_a_kill_in_the_middle_of_a_save_costs_only_that_save(
     assert len(list(Path(stopped.output.uri, "checkpoints").iterdir())) == 3
 
 
+@both_loggings
 def test_a_kill_during_the_export_redoes_the_export_alone(stopped, undisturbed, tmp_path):
     kill = plants.fault_in(
         "mptj_trainer.output.export:write_tensors", "SIGKILL", once=tmp_path / "x"
@@ -161,6 +165,7 @@ def test_a_kill_during_the_export_redoes_the_export_alone(stopped, undisturbed, 
     assert run.job.report.progress.eval_loss == history(undisturbed)[-1]["eval_loss"]
 
 
+@both_loggings
 def test_a_full_disk_is_named_and_costs_no_earlier_checkpoint(stopped, undisturbed):
     spec = stopped.but(output=stopped.output.but(keep_checkpoints=2))
     run = attempt(spec, plants.disk_full_in("shard-00001"), ranks=2)

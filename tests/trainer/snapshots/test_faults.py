@@ -9,7 +9,15 @@ import pytest
 
 from mptj_api.protocol import Saved
 from tests.trainer import plants
-from tests.trainer.harness import attempt, checkpoint_steps, column, curve, train
+from tests.trainer.harness import (
+    attempt,
+    both_loggings,
+    checkpoint_steps,
+    column,
+    curve,
+    play_round,
+    train,
+)
 from tests.trainer.snapshots.crew import at_any_cost, at_every_step, flip_a_bit
 
 SHARD = "shard-00001.safetensors"
@@ -36,6 +44,7 @@ def test_each_snapshot_is_progress_and_the_run_is_the_same_bit_for_bit(new_spec,
     assert column(spec, "skipped_steps") == column(calm, "skipped_steps")
 
 
+@both_loggings
 def test_a_lost_worker_is_read_from_its_mirror_and_the_history_on_a_bucket_has_no_gap(
     new_crew, calm, s3
 ):
@@ -47,11 +56,14 @@ def test_a_lost_worker_is_read_from_its_mirror_and_the_history_on_a_bucket_has_n
     assert resumed(crew.play([other, new], plants.fault_at(10, "SIGKILL"))) == (5, True)
     crew.lose(other)
     assert resumed(crew.play([new, newer, *crew.hire(1)])) == (9, True)
-    assert curve(crew.spec)[:9] == curve(calm)[:9]
+    on_two_ranks = sum(step < 10 for step in column(calm, "step"))
+    assert curve(crew.spec)[:on_two_ranks] == curve(calm)[:on_two_ranks]
+    assert column(crew.spec, "step") == column(calm, "step")
     assert column(crew.spec, "loss") == pytest.approx(column(calm, "loss"), abs=1e-5)
 
 
 @pytest.mark.parametrize("strategy", ["hybrid", "none"])
+@both_loggings
 def test_where_each_worker_has_the_whole_model_any_one_is_enough(new_crew, calm, strategy):
     changes = {"sharding": {"strategy": strategy}, "output": {"checkpointEverySteps": 2}}
     crew = new_crew(at_every_step(), ranks=2, **changes)
@@ -65,6 +77,7 @@ def test_where_each_worker_has_the_whole_model_any_one_is_enough(new_crew, calm,
     assert column(crew.spec, "loss") == pytest.approx(column(calm, "loss"), abs=1e-5)
 
 
+@both_loggings
 def test_without_a_shard_and_its_mirror_the_round_says_so_and_uses_the_checkpoint(new_crew):
     crew = new_crew(at_every_step(), output={"checkpointEverySteps": 4})
     first, second, third = crew.hire(3)
@@ -80,6 +93,7 @@ def test_without_a_shard_and_its_mirror_the_round_says_so_and_uses_the_checkpoin
     assert crew.warnings() == [warning], "status alone knows of it"
 
 
+@both_loggings
 def test_a_flipped_bit_is_caught_and_costs_nothing_unless_the_mirror_has_one_too(new_crew, calm):
     crew = new_crew(at_every_step())
     lead, other = workers = crew.hire(2)
@@ -133,6 +147,7 @@ def killed_halfway(target, argument, on_rank, after_calls=2):
     plants.around(target, wrapper)
 
 
+@both_loggings
 def test_kills_within_a_snapshot_never_give_a_mixed_state(new_crew, new_spec):
     """Each takes the worker's memory with it, or leaves that as it was, by chance."""
     chance, endless = random.Random(0), {"steps": 10**6, "schedule": "constant"}
@@ -156,10 +171,11 @@ def test_kills_within_a_snapshot_never_give_a_mixed_state(new_crew, new_spec):
     assert starts == sorted(set(starts)), "every round has come further"
     last = crew.play(workers, stop_at=report.step + 4)
     assert (last.setup.from_snapshot, crew.warnings()) == (True, [])
-    train(calm := new_spec(training=endless | {"steps": last.step}), ranks=2)
-    assert curve(crew.spec) == curve(calm)
+    play_round(calm := new_spec(training=endless), plants.stop_after(last.step), ranks=2)
+    assert curve(crew.spec) == curve(calm) != []
 
 
+@both_loggings
 def test_divergence_goes_back_to_the_checkpoint_and_to_no_snapshot(new_spec):
     spec = new_spec(
         training={"steps": 18},

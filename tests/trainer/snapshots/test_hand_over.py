@@ -8,7 +8,7 @@ import pytest
 from mptj_trainer.agent import keeper
 from mptj_trainer.ranks.channel import LEAVE
 from tests.trainer import plants
-from tests.trainer.harness import attempt, checkpoint_steps, column, curve, train
+from tests.trainer.harness import attempt, both_loggings, checkpoint_steps, column, curve, train
 from tests.trainer.snapshots.crew import at_every_step, flip_a_bit
 from tests.trainer.snapshots.test_faults import SHARD, resumed
 
@@ -34,6 +34,7 @@ def test_scaling_down_loses_no_step_though_no_save_ever_ends(new_crew, calm):
     assert column(crew.spec, "loss") == pytest.approx(column(calm, "loss")[: report.step], abs=1e-5)
 
 
+@both_loggings
 def test_an_eviction_loses_no_step_though_no_save_ever_ends(new_crew):
     crew = new_crew(*SAVES_HANG, output={"checkpointEverySteps": 3})
     evicted, other = workers = crew.hire(2)
@@ -42,6 +43,7 @@ def test_an_eviction_loses_no_step_though_no_save_ever_ends(new_crew):
     assert resumed(crew.play([other], stop_at=step + 2)) == (step, True)
 
 
+@both_loggings
 def test_an_evicted_worker_goes_at_once_and_the_last_one_writes_a_checkpoint(new_crew, calm):
     crew = new_crew()
     evicted, other = workers = crew.hire(2)
@@ -55,6 +57,7 @@ def test_an_evicted_worker_goes_at_once_and_the_last_one_writes_a_checkpoint(new
     assert curve(crew.spec) == curve(calm)
 
 
+@both_loggings
 def test_if_all_workers_leave_the_round_itself_saves(new_crew):
     crew = new_crew()
     workers = crew.hire(2)
@@ -62,6 +65,7 @@ def test_if_all_workers_leave_the_round_itself_saves(new_crew):
     assert checkpoint_steps(crew.spec) == [report.step] == [report.checkpoint.step]
 
 
+@both_loggings
 def test_idle_workers_store_their_snapshot_from_its_whole_copies(new_crew, calm, monkeypatch, s3):
     output = {"uri": "s3://runs/idle", "checkpointEverySteps": 4, "keepCheckpoints": 1}
     crew = new_crew(s3, at_every_step(), output=output)
@@ -81,6 +85,7 @@ def test_idle_workers_store_their_snapshot_from_its_whole_copies(new_crew, calm,
     assert column(crew.spec, "loss") == pytest.approx(column(calm, "loss"), abs=1e-5)
 
 
+@both_loggings
 def test_a_job_that_fails_keeps_its_newest_snapshot(new_spec):
     spec = new_spec(recovery={"maxFailures": 0})
     run = attempt(spec, at_every_step(), plants.fault_at(6, "raise"))
