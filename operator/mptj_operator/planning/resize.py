@@ -56,7 +56,8 @@ def _grow(draft: Draft, option: Option) -> None:
             draft.wake_at(deadline)
             if draft.has_come(deadline):
                 stuck.append(pod)
-    if stuck and not stuck_pods.try_elsewhere(draft, option, stuck, []):
+    started = [pod for pod in draft.seen.pods.values() if pod.up]
+    if stuck and not stuck_pods.try_elsewhere(draft, option, stuck, started):
         draft.retire(*(pod.serial for pod in stuck))
     _give_back_too_few(draft, option)
     if replicas.held_back(draft):

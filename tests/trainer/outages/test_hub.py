@@ -117,10 +117,12 @@ def test_the_model_card_is_not_waited_for(hub, tmp_path):
     source = ModelSource("hf://team/model", COMMIT)
     source.small_files(tmp_path)
     hub.refusals = [(507, {})] * 99  # Which the client does not retry by itself.
-    assert (source.side_files(), hub.pauses) == ({"config.json": CONFIG, "LICENSE": None}, [])
+    warnings = []
+    assert (source.side_files(warnings.append), hub.pauses) == ({"config.json": CONFIG}, [])
+    assert "could not be fetched" in warnings.pop()
     hub.refusals = []
     expected = {"config.json": CONFIG, "README.md": CONFIG, "model.safetensors": None}
-    assert source.side_files() == expected
+    assert (source.side_files(warnings.append), warnings) == (expected, [])
 
 
 def test_a_model_that_does_not_exist_is_not_waited_for(hub):

@@ -17,10 +17,13 @@ from tests.cli.command import mptj
 from tests.trainer import plants, reference
 from tests.trainer.harness import attempt, checkpoint_steps, column, from_folder, play_round, train
 from tests.trainer.output import exporting
+from tests.trainer.output.test_branches import branch_of
 from tests.trainer.snapshots.crew import Crew, at_every_step
 
 SEED = 0
 FOLDERS = ["adapter", "cache", "checkpoints", "fences", "history", "logs", "model", "starts"]
+UNCLAIMED = [name for name in FOLDERS if name not in ("adapter", "checkpoints", "model")]
+"""The folders in which a new run accepts files."""
 NAMES = ["notes.txt", "model-q4.gguf", "shard-notes.safetensors", "old/a.json", "1700000000.jsonl"]
 NO_LAPSE = plants.set_attribute("mptj_trainer.output.owner:LAPSE_SECONDS", 0)
 SMALL_PARTS = plants.set_attribute("mptj_trainer.output.sinks.history_files:PART_BYTES", 1)
@@ -60,12 +63,16 @@ def diverges_after(step):
     plants.around(plants.STEP, wrapper)
 
 
-@pytest.mark.parametrize("store", ["disk", "s3"])
-def test_a_users_files_outlive_every_start_prune_rollback_and_export(
-    new_spec, store, request, tmp_path
-):
-    planted = [SMALL_PARTS, *([request.getfixturevalue("s3")] if store == "s3" else [])]
-    uri = "s3://runs/scattered" if store == "s3" else str(tmp_path / "run")
+@pytest.fixture(params=["disk", "s3"])
+def store(request, tmp_path):
+    """An empty output folder's URI, and the plants that let the ranks reach it."""
+    if request.param == "disk":
+        return str(tmp_path / "run"), []
+    return f"s3://runs/{tmp_path.name}", [request.getfixturevalue("s3")]
+
+
+def test_a_users_files_outlive_every_start_prune_rollback_and_export(new_spec, store, tmp_path):
+    uri, planted = store[0], [SMALL_PARTS, *store[1]]
     (held_out := tmp_path / "eval.txt").write_text("Some words to evaluate on. " * 3)
     spec = new_spec(
         data={"eval": [{"uri": str(held_out)}]},
@@ -73,12 +80,11 @@ def test_a_users_files_outlive_every_start_prune_rollback_and_export(
         output={"uri": uri, "checkpointEverySteps": 2, "keepCheckpoints": 2, "keepBest": True},
     )
     user = Scatterer(Folder.at(uri))
-    unclaimed = [name for name in FOLDERS if name not in ("adapter", "checkpoints", "model")]
-    user.scatter(unclaimed)
+    user.scatter(UNCLAIMED)
     # A job that fails at step 0 is mended into another run.
     play_round(changed(spec, seed=5), *planted, plants.fault_at(1, "raise"))
     assert checkpoint_steps(spec) == [0]
-    user.scatter(unclaimed)
+    user.scatter(UNCLAIMED)
     (stopped,) = play_round(spec, *planted, plants.stop_after(3))
     assert stopped.ending.reason == "Stopped"
     user.scatter(FOLDERS)
@@ -153,6 +159,12 @@ def test_a_changed_copy_is_refused_and_a_renamed_job_resumes(new_spec):
     assert copy.ending.reason == "BadInput"
     assert "job default/first, which differs in training.learningRate" in copy.ending.message
     assert exporting.files_in(spec.output.uri) == before
+    (start,) = Path(spec.output.uri, "starts").iterdir()
+    whole = start.read_bytes()
+    start.write_bytes(whole[:20])
+    (copy,) = play_round(changed(spec, learning_rate=0.1), NO_LAPSE, name="copy")
+    assert f"{start.name} is damaged" in copy.ending.message
+    start.write_bytes(whole)
     (renamed,) = play_round(spec, NO_LAPSE, name="renamed")
     assert (renamed.ending.reason, renamed.setup.resumed_from_step) == ("Completed", first.step)
 
@@ -171,15 +183,16 @@ def test_the_best_checkpoint_stays_until_a_job_says_otherwise(new_spec, tmp_path
     assert kept == [[2, 4], [2, 6], [2, 8], [10]]
 
 
-def test_a_users_files_outlive_snapshots_a_rescue_and_an_adapters_exports(new_spec, tmp_path):
+def test_a_users_files_outlive_snapshots_a_rescue_and_adapter_exports(new_spec, store, tmp_path):
+    uri, planted = store
     base = reference.save_model(tmp_path / "base")
     spec = new_spec(
         model=from_folder(base, lora={"rank": 2}),
         training={"logEverySteps": None, "schedule": "constant"},
-        output={"checkpointEverySteps": 3, "keepCheckpoints": 1},
+        output={"uri": uri, "checkpointEverySteps": 3, "keepCheckpoints": 1},
     )
     user = Scatterer(Folder.at(spec.output.uri))
-    with closing(Crew(spec, at_every_step())) as crew:
+    with closing(Crew(spec, *planted, at_every_step())) as crew:
         (worker,) = crew.hire(1)
         for step in (5, 8):
             crew.play([worker], plants.fault_at(step, "SIGKILL"))
@@ -187,7 +200,7 @@ def test_a_users_files_outlive_snapshots_a_rescue_and_an_adapters_exports(new_sp
         crew.wait_for(worker.leave())
     assert checkpoint_steps(spec) == [7]
     for steps in (8, 9):
-        train(changed(spec, steps=steps), NO_LAPSE)
+        train(changed(spec, steps=steps), *planted, NO_LAPSE)
         user.check()
         user.scatter(FOLDERS)
     user.output.write("starts/20240101-notes.json", b"[]")
@@ -195,6 +208,27 @@ def test_a_users_files_outlive_snapshots_a_rescue_and_an_adapters_exports(new_sp
     assert exported.returncode == 0, exported.stderr
     user.check()
     assert [each.step for each in HistoryReader(user.output).read()] == [8, 9]
+
+
+def test_a_users_files_outlive_a_branch_in_its_folder_and_in_its_source(new_spec, store):
+    uri, planted = store
+    training = {"steps": 4, "logEverySteps": None, "schedule": "constant"}
+    output = {"checkpointEverySteps": 2, "keepCheckpoints": 1}
+    source = new_spec(training=training, output=output | {"uri": f"{uri}/source"})
+    branch = new_spec(
+        model=branch_of(source), training=training, output=output | {"uri": f"{uri}/branch"}
+    )
+    in_source, in_branch = (Scatterer(Folder.at(each.output.uri)) for each in (source, branch))
+    train(source, *planted)
+    in_source.scatter(FOLDERS)
+    in_branch.scatter(UNCLAIMED)
+    play_round(branch, *planted, plants.fault_at(1, "SIGKILL"))
+    assert checkpoint_steps(branch) == [0]
+    in_branch.scatter(FOLDERS)
+    train(branch, *planted)
+    assert checkpoint_steps(branch) == [4]
+    in_source.check()
+    in_branch.check()
 
 
 def test_what_an_export_with_no_record_copied_from_the_source_is_set_aside(new_spec, tmp_path):
@@ -206,7 +240,8 @@ def test_what_an_export_with_no_record_copied_from_the_source_is_set_aside(new_s
     for folder, name in itertools.product((base, output / "model"), ("chats.json", "README.md")):
         (folder / name).write_text("private")
     (output / "model/mine.txt").write_text("mine")
-    train(changed(spec, steps=3))
+    run = train(changed(spec, steps=3))
+    assert "so check these before you share it: mine.txt." in run.heard("warning")[-1]
     assert b"private" not in exporting.files_in(output / "model").values()
     assert (output / "set-aside/2/model/chats.json").read_text() == "private"
     assert (output / "model/mine.txt").read_text() == "mine"

@@ -58,6 +58,11 @@ def make_room(
             f"The export is not known to have written these files as they were, so they are now "
             f"in {output.uri}/{aside}: {', '.join(in_the_way)}."
         )
+    if not last and any(map(_WEIGHTS.fullmatch, names)) and (left := model.names()):
+        warn(
+            f"The earlier export may have copied private files of the source into {model.uri}, "
+            f"so check these before you share it: {', '.join(left)}."
+        )
     signatures = {path: _of_content(files[path]) for path in wanted}
     write_record(ExportedFiles(signatures=signatures), output, RECORD_FILE)
     return wanted

@@ -4,7 +4,6 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from mptj_api import secrets
@@ -17,7 +16,8 @@ from mptj_trainer.output.stored import Stored, read_record, write_record
 from mptj_trainer.stores.folders import Folder
 
 FOLDER = "starts"
-_NAME = re.compile(r"\d{8}-.+\.json")
+_NAME = re.compile(r"0\d{7}-.+\.json")
+"""A fence's number and a job's UID. The zero tells it from a user's file named by a date."""
 
 
 class JobStart(Stored):
@@ -105,6 +105,5 @@ def refuse_changed_copy(output: Folder, newcomer: Assignment) -> None:
 def _newest_first(output: Folder) -> Iterator[JobStart]:
     folder = output / FOLDER
     for name in filter(_NAME.fullmatch, reversed(folder.names())):
-        with suppress(BadInputError):  # A user's file, such as one that is named by a date.
-            if start := read_record(JobStart, folder, name):
-                yield start
+        if start := read_record(JobStart, folder, name):
+            yield start

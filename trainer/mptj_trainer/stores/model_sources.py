@@ -148,12 +148,12 @@ class ModelSource:
             return repo, self.revision or named_revision
         return str(Folder.at(self.uri).local_path or uris.redact(self.uri)), None
 
-    def side_files(self) -> dict[str, bytes | None]:
+    def side_files(self, warn: Callable[[str], None]) -> dict[str, bytes | None]:
         """The small files, with the model card and licence. All else in the folder is None."""
         lacking: dict[str, bytes | None] = {}
         if uris.scheme(self.uri) == "hf":
             folder = Folder.at(str(self._download(_SMALL_PATTERNS, lambda: None)))
-            lacking = dict.fromkeys(self._fetch_documents())
+            lacking = dict.fromkeys(self._fetch_documents(warn))
         else:
             folder = self._folder()
         with _explained(self.uri):
@@ -190,7 +190,7 @@ class ModelSource:
         wait()  # An empty listing is no error, so the guard would not be asked.
         return replace(folder, guard=wait)
 
-    def _fetch_documents(self) -> list[str]:
+    def _fetch_documents(self, warn: Callable[[str], None]) -> list[str]:
         """Returns all the names on the Hub. It tries once, as these are not worth a wait."""
         repo, named_revision = _hub_name(self.uri)
         try:
@@ -201,7 +201,11 @@ class ModelSource:
                 )
                 return [entry.path for entry in found]
         except (BadInputError, outages.StorageAwayError):
-            return ["LICENSE"]  # The export then warns that it leaves this out.
+            warn(
+                f"The card and licence of {self.uri} could not be fetched, so the export may lack "
+                "the licence. Copy it in before you share the model."
+            )
+            return []
 
     def _download(self, patterns: list[str], tick: Callable[[], None]) -> Path:
         with _explained(self.uri):

@@ -47,7 +47,7 @@ def test_a_mark_against_a_node_ends_some_hours_after_its_last_fault():
     assert (ledger.avoided_nodes, ledger.suspect_nodes, ledger.marked_until) == ([], [], {})
 
 
-def replacements_hang(world, most_nodes):
+def replacements_hang(world, most_nodes, evicted=1):
     """On the first so many nodes that get one. Returns those nodes."""
     bad, tend = set(), world.tend
 
@@ -58,7 +58,8 @@ def replacements_hang(world, most_nodes):
         if not (is_new and worker.pod.node in bad):
             tend(worker)
 
-    world.delete(world.members()[1], "EvictionByEvictionAPI")
+    for member in world.members()[-evicted:]:
+        world.delete(member, "EvictionByEvictionAPI")
     world.tend = kubelet
     world.train(2)
     return bad
@@ -73,6 +74,15 @@ def test_a_replacement_that_is_stuck_on_its_node_is_tried_elsewhere(least):
     assert (world.status.phase, world.status.workers) == ("Running", 2)
     assert bad.isdisjoint(worker.pod.node for worker in world.members())
     assert sum(event.reason == "PodStuck" for event in world.events) == 1
+
+
+def test_two_spares_that_are_stuck_beside_six_workers_are_tried_elsewhere():
+    world = training(12, workers=8, minWorkers=4)
+    bad = replacements_hang(world, 2, evicted=2)
+    for _ in range(2):
+        world.train(), world.wait(1200)
+    assert world.status.workers == 8
+    assert {ban.node for ban in world.status.recovery.bans} == bad
 
 
 def test_replacements_that_are_stuck_everywhere_fail_the_job():

@@ -44,6 +44,8 @@ def test_what_runs_wrote_among_the_data_is_left_out(work):
     assert names(work, "d") == names(work, "d/**/*") == data
     assert pin_data(spec_of(work.root / "d")).skipped == []
     assert names(work, "d/out") == data[-1:]
+    work.write("d/killed-early/fences/00000001.json", '"text"')
+    assert names(work, "d") == data
 
 
 def test_links_are_followed_as_in_a_mounted_config_map(work):

@@ -8,6 +8,8 @@ from typing import Any
 from mptj_trainer.stores import listings
 
 _OF_A_TOKEN_CACHE = re.compile(r".*/v\d+/[0-9a-f]{32}/[0-9a-f]{32}(-\d+)?\.\w+")
+_FENCE = re.compile(r".*/0\d{7}\.json")
+"""A run's first file. A round that is killed early leaves no `run.json` beside it."""
 _OF_A_RUN = re.compile(
     r"(adapter|checkpoints|fences|model|profile|set-aside|starts|suspects|tensorboard)/.+"
     r"|logs/.+-round-\d+-worker-\d+\.log|history(/\d{10})?\.jsonl|(done|rollback|run)\.json"
@@ -19,7 +21,10 @@ def written_by_runs(filesystem: Any, root: str) -> Callable[[str], bool]:
 
     @cache
     def holds_a_run(folder: str) -> bool:
-        return all(listings.kind_of(filesystem, f"{folder}/{n}") for n in ("fences", "run.json"))
+        fences = listings.inside(filesystem, f"{folder}/fences")
+        return any(map(_FENCE.fullmatch, fences)) or bool(
+            fences and listings.kind_of(filesystem, f"{folder}/run.json")
+        )
 
     def is_written(path: str) -> bool:
         slashes = (at for at in range(len(root), len(path)) if path[at] == "/")

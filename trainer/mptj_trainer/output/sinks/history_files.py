@@ -110,7 +110,9 @@ def own_parts(output: Folder) -> list[str]:
 
 def is_own_part(output: Folder, name: str) -> bool:
     """Whether the file begins with the step in its name, unlike a user's named by a time."""
-    return step_of(next(_lines(output, name), b"")) == int(Path(name).stem)
+    with suppress(FileNotFoundError):  # The parts may be joined at any moment.
+        return step_of(next(whole_lines(output, name), b"")) == int(Path(name).stem)
+    return False
 
 
 def _lines(output: Folder, name: str) -> Iterator[bytes]:
