@@ -52,6 +52,13 @@ def test_a_terminal_escape_in_a_fields_name_is_printed_as_text(tmp_path):
     assert "\x1b" not in result.stderr
 
 
+def test_a_terminal_escape_in_a_files_name_is_printed_as_text(tmp_path):
+    surprising = merged(LLAMA_8B, {"training": {"learningRate": 3e4}})
+    result = mptj("validate", write_job(tmp_path / "\x1b[2J.yaml", surprising))
+    assert result.stdout.count("\\x1b[2J.yaml") == 2
+    assert "\x1b" not in result.stdout
+
+
 @pytest.mark.parametrize("command", ["validate", "plan"])
 def test_a_surprising_manifest_is_valid_and_gets_a_word_for_each_surprise(tmp_path, command):
     training = {"learningRate": 3e4, "warmupSteps": 11, "evalEverySteps": 5}

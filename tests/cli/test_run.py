@@ -160,13 +160,25 @@ def as_timeout_does(process):
     os.killpg(process.pid, signal.SIGTERM)
 
 
+def with_the_second_signal_heard_apart(process):
+    """Two signals that are pending together count as one."""
+    process.terminate()
+    read_until(process, "Saving a checkpoint")
+    os.killpg(process.pid, signal.SIGTERM)
+
+
 def ctrl_c_that_ends_the_reader(process):
     process.stdout.close()
     os.killpg(process.pid, signal.SIGINT)
 
 
 @pytest.mark.parametrize(
-    ("stop", "code"), [(as_timeout_does, 143), (ctrl_c_that_ends_the_reader, 130)]
+    ("stop", "code"),
+    [
+        (as_timeout_does, 143),
+        (with_the_second_signal_heard_apart, 143),
+        (ctrl_c_that_ends_the_reader, 130),
+    ],
 )
 def test_a_signal_to_the_whole_group_saves_the_last_step(tmp_path, stop, code):
     job, spec = long_job(tmp_path, training={"steps": 10**6}, output={})
@@ -202,3 +214,26 @@ def test_a_script_that_prints_can_save_after_the_reader_has_gone(tmp_path):
         read_until(process, "running\n")
         ctrl_c_that_ends_the_reader(process)
     assert (process.returncode, (tmp_path / "out/saved").exists()) == (130, True)
+
+
+def test_a_child_in_a_session_of_its_own_ends_when_the_command_is_killed(tmp_path):
+    text = """
+        import subprocess
+        subprocess.Popen(["sleep", "100"], start_new_session=True)
+        print("running", flush=True)
+        time.sleep(120)
+    """
+    job = write_job(tmp_path / "job.yaml", script_spec(tmp_path, text).to_dict())
+    with start("run", job, "--device", "cpu", "--ranks", 1) as process:
+        read_until(process, "running\n")
+        family = descendants(process.pid)
+        process.kill()
+    wait_for("the child to end with the agent", lambda: not any(map(runs, family)), timeout=30)
+
+
+def test_a_terminal_escape_in_the_output_folder_is_printed_as_text(tmp_path):
+    spec = script_spec(tmp_path, "", output={"uri": str(tmp_path / "out\x1b[2J")})
+    job = write_job(tmp_path / "job.yaml", spec.to_dict())
+    result = mptj("run", job, "--device", "cpu", "--ranks", 1)
+    assert f"Its output folder is {tmp_path}/out\\x1b[2J" in result.stdout, result.stderr
+    assert "\x1b" not in result.stdout

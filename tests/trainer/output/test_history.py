@@ -40,6 +40,15 @@ def test_uploads_stay_small_and_there_is_one_file_at_the_end(proxy, output):
     assert (output.names(), losses(output)) == ([FILE], [(step, 1) for step in range(1, 301)])
 
 
+def test_a_users_file_that_is_named_like_a_part_stays(output):
+    name, content = "history/1700000000.jsonl", b'{"step": 3}\n'
+    output.write(name, content)
+    history = History(output, 0)
+    log(history, range(1, 101))
+    history.close()
+    assert (output.read(name), losses(output)) == (content, [(step, 1) for step in range(1, 101)])
+
+
 def test_a_resume_drops_the_later_lines_of_any_part(output):
     log(History(output, 0), range(1, 101))
     resumed = History(output, 55)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mptj_api.spec import ScriptSpec
+from mptj_trainer.agent.supervisor import Supervisor
 from tests.trainer import plants
 from tests.trainer.harness import attempt, train
 from tests.trainer.script.running import play, script_spec, until
@@ -249,5 +250,27 @@ def test_a_child_in_a_session_of_its_own_does_not_outlive_its_round(tmp_path, fi
     """
     run = attempt(script_spec(tmp_path, text))
     assert (run.decision.verdict, run.job.status.round) == ("succeed", 2)
+    with (tmp_path / "out/gpu").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_such_a_child_ends_if_the_launcher_is_gone_before_the_agent_looks(tmp_path, monkeypatch):
+    text = """
+        import fcntl, subprocess
+        lock = open(OUT / "gpu", "w")
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.Popen(["sleep", "100"], start_new_session=True, pass_fds=[lock.fileno()])
+        lock.close()
+        os.kill(os.getppid(), 9)
+    """
+    reap = Supervisor._reap
+
+    async def reap_late(supervisor):
+        await until(supervisor._launcher_is_gone)
+        await reap(supervisor)
+
+    monkeypatch.setattr(Supervisor, "_reap", reap_late)
+    (report,) = play(script_spec(tmp_path, text), lambda workers: workers[0].wait(), workers=1)
+    assert report.ending.reason == "Crashed"
     with (tmp_path / "out/gpu").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

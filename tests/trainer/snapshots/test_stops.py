@@ -46,13 +46,19 @@ def dies_in_each_save():
             os.kill(os.getpid(), signal.SIGKILL)
         return original(loop, number, share)
 
+    def save(original, loop, **options):
+        loop._snapshots.wait()  # So a save that waits for the one before has its step safe.
+        return original(loop, **options)
+
     def wait(original, checkpointer):
         if checkpointer.busy:
             os.kill(os.getpid(), signal.SIGKILL)
         return original(checkpointer)
 
     plants.around(plants.STEP, step)
-    plants.around("mptj_trainer.output.checkpoints.checkpointer:Checkpointer.is_held_up", wait)
+    plants.around("mptj_trainer.training.loop:Loop._save", save)
+    for method in ("is_held_up", "wait"):
+        plants.around(f"mptj_trainer.output.checkpoints.checkpointer:Checkpointer.{method}", wait)
     plants.slow("mptj_trainer.output.checkpoints.checkpoint:write_shard", 3600)()
 
 
@@ -70,7 +76,7 @@ def test_a_save_that_a_crash_cuts_short_is_made_up(new_crew):
 
 def test_a_rank_that_dies_in_each_save_fails_the_job(new_spec):
     spec = new_spec(
-        training={"steps": 40, "logEverySteps": None},
+        training={"steps": 8, "logEverySteps": None},
         output={"checkpointEverySteps": 2},
         recovery={"maxFailures": 1},
     )

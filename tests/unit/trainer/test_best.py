@@ -70,6 +70,16 @@ def test_step_0_is_no_reason_to_start_over_after_divergence(tmp_path):
     assert [saved.step for saved in checkpoint.committed(folder)] == [4, 0]
 
 
+def test_a_roll_back_leaves_a_users_file_in_a_checkpoints_folder(tmp_path):
+    folder = Folder.at(str(tmp_path))
+    for step in (4, 8):
+        commit(folder, step, skipped=step == 8)
+    doomed = folder / checkpoint.checkpoint_name(8, 1)
+    doomed.write("notes.txt", b"mine")
+    retention.roll_back(folder, ())
+    assert doomed.names() == ["notes.txt"]
+
+
 def test_a_last_step_that_was_never_measured_shows_only_its_evaluation():
     unmeasured = Evaluation(4, 1.5, {}).added_to(Progress(step=4, total_steps=4))
     assert figures(unmeasured) == "eval 1.5000"
