@@ -129,6 +129,15 @@ def test_a_base_where_the_run_would_write_is_refused_before_anything_is_written(
     assert exporting.files_in(tmp_path) == before
 
 
+def test_a_base_that_is_put_there_after_a_failed_start_is_not_replaced(new_spec, tmp_path):
+    spec = new_spec(model=from_folder(tmp_path / "model"), output={"uri": str(tmp_path)})
+    assert attempt(spec).ending.reason == "BadInput"
+    base = reference.save_model(tmp_path / "model")
+    before = exporting.files_in(base)
+    assert attempt(spec, NO_LAPSE).ending.reason == "BadInput"
+    assert exporting.files_in(base) == before
+
+
 @pytest.mark.parametrize(
     ("changes", "refused"),
     [
