@@ -12,7 +12,9 @@ from unittest import mock
 
 from benchmarks.hollow_model import random_in_place_of_hollow
 from benchmarks.workload import Workload
-from mptj_api.protocol import Optimisation, Report, Skips
+from mptj_api.protocol.down import Optimisation
+from mptj_api.protocol.figures import Skips
+from mptj_api.protocol.up import Report
 from mptj_api.spec import JobSpec
 from mptj_cli.run.local_job import LocalJob
 from mptj_trainer.agent import torchrun

@@ -130,8 +130,8 @@ spec:
                     type: string
                     description: A Llama shape to train from new weights.
                   fromCheckpoint:
-                    description: Begin a new run from a checkpoint of another, which
-                      is only read.
+                    description: Begin a new run from a checkpoint of another run,
+                      which is only read.
                     properties:
                       uri:
                         description: The other run's output folder.
@@ -144,8 +144,9 @@ spec:
                         type: integer
                         description: 'The checkpoint''s step. Default: the newest.'
                       optimizer:
+                        default: true
+                        description: Take AdamW's moments too.
                         type: boolean
-                        description: 'Take AdamW''s moments too. Default: true.'
                     required:
                     - uri
                     type: object
@@ -154,23 +155,23 @@ spec:
                       the model's own weights as they are.
                     properties:
                       rank:
+                        default: 16
+                        description: The inner size of each pair of matrices.
                         maximum: 4096
                         minimum: 1
                         type: integer
-                        description: 'The inner size of each pair of matrices. Default:
-                          16.'
                       alpha:
                         exclusiveMinimum: true
                         type: number
-                        description: 'Their product is scaled by `alpha / rank`. Default:
-                          twice the rank.'
+                        description: 'Each pair''s product is scaled by `alpha / rank`.
+                          Default: twice the rank.'
                         minimum: 0
                       dropout:
+                        default: 0.0
+                        description: The share of each pair's inputs to drop.
                         exclusiveMaximum: true
                         minimum: 0
                         type: number
-                        description: 'The share of their inputs to drop. Default:
-                          0.'
                         maximum: 1
                       targets:
                         items:
@@ -240,16 +241,16 @@ spec:
                         name:
                           pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{0,31}$
                           type: string
-                          description: What to call it. Evaluation data of each name
-                            gets a loss of its own.
+                          description: The source's name. Evaluation data of each
+                            name gets a loss of its own.
                         weight:
                           exclusiveMinimum: true
                           maximum: 1000000000000000.0
                           type: number
-                          description: 'Its share of the rows in training, as a part
-                            of the sum of all weights. Give one to every training
-                            source, or to none. Default: none, so every row is as
-                            likely as any other.'
+                          description: 'The source''s share of the training rows,
+                            relative to the sum of all weights. Give a weight to every
+                            training source, or to none. Default: none, so every row
+                            is as likely as any other.'
                           minimum: 0
                       required:
                       - uri
@@ -272,16 +273,16 @@ spec:
                         name:
                           pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{0,31}$
                           type: string
-                          description: What to call it. Evaluation data of each name
-                            gets a loss of its own.
+                          description: The source's name. Evaluation data of each
+                            name gets a loss of its own.
                         weight:
                           exclusiveMinimum: true
                           maximum: 1000000000000000.0
                           type: number
-                          description: 'Its share of the rows in training, as a part
-                            of the sum of all weights. Give one to every training
-                            source, or to none. Default: none, so every row is as
-                            likely as any other.'
+                          description: 'The source''s share of the training rows,
+                            relative to the sum of all weights. Give a weight to every
+                            training source, or to none. Default: none, so every row
+                            is as likely as any other.'
                           minimum: 0
                       required:
                       - uri
@@ -459,16 +460,17 @@ spec:
                     minimum: 0
                     type: integer
                   spikes:
+                    default: report
+                    description: What to do with a step whose loss or gradient norm
+                      is far above the recent ones. `report` and `skip` replay it,
+                      and heal a result that does not repeat. A result that repeats
+                      is explained, and then applied (`report`) or left out (`skip`).
+                      `ignore` replays nothing.
                     enum:
                     - report
                     - skip
                     - ignore
                     type: string
-                    description: 'What to do with a step whose loss or gradient norm
-                      is far above the recent ones. `report` and `skip` replay it,
-                      and heal a result that does not repeat. One that does is explained,
-                      and then applied or left out. `ignore` replays nothing. Default:
-                      `report`.'
                   logEverySteps:
                     default: 10
                     description: How often history, status and metrics get new values.
@@ -483,9 +485,9 @@ spec:
                     description: How often to evaluate. With evaluation data, the
                       last step is always evaluated.
                   evalAtStart:
+                    default: false
+                    description: Also evaluate before the first step, as step 0.
                     type: boolean
-                    description: 'Also evaluate before the first step, as step 0.
-                      Default: false.'
                   compile:
                     type: boolean
                     description: 'Run each block through `torch.compile`. Default:
@@ -503,7 +505,7 @@ spec:
                         type: integer
                       steps:
                         default: 3
-                        description: How many.
+                        description: How many steps to trace.
                         maximum: 100
                         minimum: 1
                         type: integer
@@ -540,7 +542,7 @@ spec:
                       type: string
                     maxItems: 128
                     type: array
-                    description: Its arguments. No shell reads them.
+                    description: The script's arguments. No shell reads them.
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of path and module
@@ -645,13 +647,14 @@ spec:
                       it leaves in BF16.'
                     properties:
                       recipe:
+                        default: tensorwise
+                        description: One scale for each tensor, or for each of its
+                          rows, which is slower and keeps an outlier from spoiling
+                          the other rows.
                         enum:
                         - tensorwise
                         - rowwise
                         type: string
-                        description: 'One scale for each tensor, or for each of its
-                          rows, which is slower and keeps an outlier from spoiling
-                          the other rows. Default: `tensorwise`.'
                       exclude:
                         items:
                           maxLength: 253
@@ -663,9 +666,10 @@ spec:
                           or the ends of them. `*` stands for any text, as in `*.down_proj`
                           or `layers.0.*`. Default: none.'
                       adaptive:
+                        default: false
+                        description: Move each layer that FP8 serves badly to BF16,
+                          for the rest of the run.
                         type: boolean
-                        description: 'Move each layer that FP8 serves badly to BF16,
-                          for the rest of the run. Default: false.'
                     type: object
                 type: object
                 x-kubernetes-validations:
@@ -753,8 +757,8 @@ spec:
                       Default: 600.'
                   keepCheckpoints:
                     default: 3
-                    description: How many to keep. The last healthy one is kept in
-                      any case. A change applies at the next save.
+                    description: How many checkpoints to keep. The last healthy checkpoint
+                      is kept in any case. A change applies at the next save.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -823,37 +827,43 @@ spec:
                     minimum: 1
                     type: integer
                   storageTimeoutSeconds:
+                    default: 3600
+                    description: The longest to wait for a volume, a bucket or the
+                      Hub that fails or does not answer. Then the job fails. A change
+                      applies at once.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'The longest to wait for a volume, a bucket or the
-                      Hub that fails or does not answer. Then the job fails. A change
-                      applies at once. Default: 3600.'
                   snapshots:
-                    type: boolean
-                    description: 'Keep the latest steps in the workers'' memory, so
+                    default: true
+                    description: Keep the latest steps in the workers' memory, so
                       that a fault costs seconds. A change applies from the next round.
-                      Default: true.'
-                  preflight:
                     type: boolean
-                    description: 'Check each new worker''s arithmetic, speed and links
+                  preflight:
+                    default: true
+                    description: Check each new worker's arithmetic, speed and links
                       before its first step. A change applies from the next round.
-                      Default: true.'
+                    type: boolean
                   stragglers:
+                    default: replace
+                    description: What to do about a worker that stays much slower
+                      than its peers. A change applies at once.
                     enum:
                     - replace
                     - report
                     type: string
-                    description: 'What to do about a worker that stays much slower
-                      than its peers. A change applies at once. Default: `replace`.'
                 type: object
                 default:
                   maxFailures: 3
                   stallTimeoutSeconds: 300
                   startupTimeoutSeconds: 1800
                   gracePeriodSeconds: 300
+                  storageTimeoutSeconds: 3600
+                  snapshots: true
+                  preflight: true
+                  stragglers: replace
               scheduling:
-                description: The job's standing among others.
+                description: The job's queue and priority.
                 properties:
                   queue:
                     maxLength: 63
@@ -923,7 +933,8 @@ spec:
                 type: array
               envFrom:
                 default: []
-                description: Secrets and ConfigMaps to read into that environment.
+                description: Secrets and ConfigMaps to read into the trainer container's
+                  environment.
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
@@ -1022,16 +1033,17 @@ spec:
               rule: '!has(self.script) || !has(self.output.reportTo)'
             - message: only mptj's own trainer obeys recovery.storageTimeoutSeconds,
                 so remove it beside script
-              rule: '!has(self.script) || !has(self.recovery.storageTimeoutSeconds)'
+              rule: '!has(self.script) || double(self.recovery.storageTimeoutSeconds)
+                == 3600.0'
             - message: only mptj's own trainer obeys recovery.snapshots, so remove
                 it beside script
-              rule: '!has(self.script) || !has(self.recovery.snapshots)'
+              rule: '!has(self.script) || self.recovery.snapshots'
             - message: only mptj's own trainer obeys recovery.preflight, so remove
                 it beside script
-              rule: '!has(self.script) || !has(self.recovery.preflight)'
+              rule: '!has(self.script) || self.recovery.preflight'
             - message: only mptj's own trainer obeys recovery.stragglers, so remove
                 it beside script
-              rule: '!has(self.script) || !has(self.recovery.stragglers)'
+              rule: '!has(self.script) || self.recovery.stragglers == ''replace'''
             - rule: has(self.script) == has(oldSelf.script)
               message: script can't be added or removed. Delete the job and apply
                 it again
@@ -1060,7 +1072,7 @@ spec:
                     type:
                       description: '`Running`, `Succeeded`, `Failed`, `FullSize`,
                         `Reachable`, `StorageAvailable`, `Optimised`, `Snapshots`,
-                        `EvenPace`, `UpToDate` or `Understood`.'
+                        `EvenPace` or `UpToDate`.'
                       type: string
                     status:
                       description: Whether it holds.
@@ -1270,11 +1282,12 @@ spec:
                       last progress.
                     type: integer
                   gpuFaults:
-                    description: GPU faults since the last progress, less those of
-                      a node that was tried again.
+                    description: GPU faults since the last progress, counting each
+                      node once.
                     type: integer
                   gpuFaultNodes:
-                    description: The node of each, with those that were tried again.
+                    description: The node of each GPU fault since the last progress,
+                      with repeats.
                     items:
                       type: string
                     type: array
@@ -1284,14 +1297,14 @@ spec:
                     type: integer
                   roundsWithoutProgress:
                     description: Rounds in a row that saved nothing new; the back-off
-                      grows with it.
+                      grows with this count.
                     type: integer
                   bestCheckpointStep:
                     description: A checkpoint or snapshot beyond this step is progress.
                     type: integer
                   patientUntilStep:
-                    description: Up to here a pause may last the whole stall timeout,
-                      since a round was ended for less.
+                    description: Up to this step a pause may last the whole stall
+                      timeout, after a round was ended sooner.
                     type: integer
                   remedies:
                     description: Departures from the spec that earlier faults called
@@ -1314,8 +1327,8 @@ spec:
                         type: string
                         description: The fallback mode, after diverging.
                       unstagedSaves:
-                        description: Take no snapshots, and write checkpoints with
-                          no copy in host memory, after running out.
+                        description: Take no snapshots and stage no checkpoints, after
+                          running out of host memory.
                         type: boolean
                       without:
                         description: Optimisations that failed, and are left out.
@@ -1328,27 +1341,29 @@ spec:
                       the search for another has come.
                     properties:
                       leftOut:
-                        description: Each with its reason.
+                        description: Each optimisation that is left out, with the
+                          reason.
                         items:
                           description: An optimisation that the job goes without.
                           properties:
                             name:
-                              description: Which.
+                              description: The optimisation's name.
                               type: string
                             why:
-                              description: The failure that it was left out for.
+                              description: The failure for which the optimisation
+                                was left out.
                               type: string
                             node:
-                              description: Where that was. It is tried again in a
-                                round that does not use this node.
+                              description: The node of that failure. A round without
+                                this node tries the optimisation again.
                               type: string
                             onTrial:
-                              description: It is a guess, which no progress has borne
-                                out yet.
+                              description: The omission is a guess that no progress
+                                has confirmed yet.
                               type: boolean
                             forDivergence:
-                              description: It is a guess at why the run diverged,
-                                and holds until the run diverges again.
+                              description: The omission is a guess at why the run
+                                diverged, and holds until the run diverges again.
                               type: boolean
                           required:
                           - name
@@ -1356,8 +1371,8 @@ spec:
                           type: object
                         type: array
                       suspects:
-                        description: Those that were in use at a failure that named
-                          none.
+                        description: The optimisations that were in use at a failure
+                          whose error named none.
                         items:
                           type: string
                         type: array
@@ -1400,23 +1415,23 @@ spec:
                       type: string
                     type: array
                   bans:
-                    description: For how long to stay off those, and off nodes that
-                      were cut off twice.
+                    description: How long to stay off the faulty nodes, and off nodes
+                      that were cut off twice.
                     items:
                       description: A node that the job stays off for now.
                       properties:
                         node:
-                          description: Its name.
+                          description: The node's name.
                           type: string
                         reason:
-                          description: Why.
+                          description: Why the node is banned.
                           type: string
                         since:
                           format: date-time
                           type: string
                           description: When the fault was seen.
                         until:
-                          description: When it may be tried again.
+                          description: When the node may be tried again.
                           format: date-time
                           type: string
                       required:
@@ -1429,12 +1444,12 @@ spec:
                     additionalProperties:
                       format: date-time
                       type: string
-                    description: 'By node: when it computed a step wrongly. It is
-                      left the second time.'
+                    description: When each node computed a step wrongly. The job leaves
+                      a node the second time.
                     type: object
                   slowNodes:
-                    description: Those of replaced stragglers. The job stays off them
-                      if there are others.
+                    description: The nodes of replaced stragglers. The job stays off
+                      them if there are others.
                     items:
                       type: string
                     type: array
@@ -1442,26 +1457,26 @@ spec:
                     additionalProperties:
                       format: date-time
                       type: string
-                    description: 'By node: when it is dropped from the lists of suspect,
-                      avoided and slow nodes.'
+                    description: When each node is dropped from the lists of suspect,
+                      avoided and slow nodes.
                     type: object
                   stuckStarts:
                     description: Times since the last round that pods were moved off
                       nodes where they did not start.
                     type: integer
                   stragglersReplaced:
-                    description: Since all workers last kept pace, an hour or more
-                      after the last replacement.
+                    description: Stragglers replaced in a row. It is reset if all
+                      workers keep pace an hour after the last.
                     type: integer
                   successorsWithdrawn:
-                    description: Successors in a row that came to nothing. Each doubles
+                    description: Successors in a row that were withdrawn. Each doubles
                       the wait for the next.
                     type: integer
                   noSuccessorUntil:
                     format: date-time
                     type: string
                     description: No pod is started in a straggler's place until then,
-                      since the last came to nothing.
+                      after a successor was withdrawn.
                 type: object
               totals:
                 description: Counters. They never go down, not even when steps are
@@ -1540,6 +1555,14 @@ spec:
                 description: The chart's images as this run first used them, by pool;
                   `*` is the chart's default.
                 type: object
+              protocol:
+                description: The protocol number of the operator that pinned the images
+                  and began the latest round.
+                type: integer
+              outdatedImage:
+                type: string
+                description: An image whose agent has a lower protocol number than
+                  the operator. No round runs on it.
               current:
                 description: A round that has begun and has not been judged.
                 properties:
@@ -1580,11 +1603,11 @@ spec:
                     description: '`spec.workers` when the round began.'
                     type: integer
                   snapshots:
-                    type: boolean
                     description: '`spec.recovery.snapshots` when the round began.'
-                  preflight:
                     type: boolean
+                  preflight:
                     description: '`spec.recovery.preflight` when the round began.'
+                    type: boolean
                   replacesStragglers:
                     description: The workers are told that one whom the preflight
                       finds slow would be replaced.
@@ -1773,15 +1796,6 @@ spec:
                     format: date-time
                     type: string
                     description: Since when too few pods have had a node.
-                  settings:
-                    type: object
-                    description: The checkpoint interval and count, and the timeouts,
-                      that the first pods were made with.
-                    x-kubernetes-preserve-unknown-fields: true
-                  takesSettings:
-                    type: boolean
-                    description: Whether the workers follow a change to those, once
-                      one has reported.
                   foreignLabels:
                     additionalProperties:
                       items:
@@ -1794,10 +1808,6 @@ spec:
                     type: string
                     description: The gang scheduler's words, while it has stopped
                       the group.
-                  role:
-                    type: string
-                    description: The gang scheduler's digest of the pods, if the first
-                      release made them.
                   asking:
                     type: string
                     description: The group by which the job asks the gang scheduler

@@ -7,7 +7,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from mptj_api import names
-from mptj_api.protocol import LiveSettings
+from mptj_api.protocol.down import Settings
 from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_api.spec.base import Part
 from mptj_api.spec.job import MAX_NAME_LENGTH
@@ -90,9 +90,9 @@ def _add_rule(node: OpenApiSchema, rule: str, message: str) -> None:
 
 
 def _unchanged(name: str, node: OpenApiSchema) -> tuple[str, str]:
-    """A rule that only a part's live settings may change, and its message."""
+    """Return the rule that keeps a part unchanged but for its `Settings`, and the message."""
     fields = node.get("properties", {})
-    live = [each for each in map(to_camel, LiveSettings.model_fields) if each in fields]
+    live = [each for each in map(to_camel, Settings.model_fields) if each in fields]
     same = (
         f"(has(self.{each}) ? has(oldSelf.{each}) && self.{each} == oldSelf.{each} "
         f": !has(oldSelf.{each}))"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from mptj_api.layers import LayerFigures
-from mptj_api.protocol import Report
+from mptj_api.protocol.figures import LayerFigures
+from mptj_api.protocol.up import Report
 from mptj_api.reasons import Reason
 from mptj_api.status import JobProgress, JobStatus, Phase
 

@@ -1,10 +1,10 @@
-"""The reasons for which a round ends. `recovery.py` decides what each leads to."""
+"""The reasons for which a round ends. `recovery/policy.py` decides what each leads to."""
 
 from enum import StrEnum
 
 
 class Reason(StrEnum):
-    """Why a round ended. Only the operator can tell those from `SCALED` to `NODE_LOST`."""
+    """Why a round ended. Only the operator gives the reasons from `SCALED` to `NODE_LOST`."""
 
     COMPLETED = "Completed"
     BAD_INPUT = "BadInput"
@@ -28,16 +28,12 @@ class Reason(StrEnum):
     STALLED = "Stalled"
     ABORTED = "Aborted"
     UNKNOWN = "Unknown"
-    """What a later release's reason is read as."""
+    """Any name that this release does not know."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> "Reason | None":
+        return cls.UNKNOWN if isinstance(value, str) else None
 
 
-STAND_INS = {
-    Reason.UNKNOWN: Reason.CRASHED,
-    Reason.STORAGE_UNAVAILABLE: Reason.STORAGE_FULL,
-    Reason.UNREACHABLE: Reason.STALLED,
-    Reason.WRONG_RESULT: Reason.GPU_FAULT,
-    Reason.STRAGGLER: Reason.STOPPED,
-}
-"""For each reason that the first release lacks, the one that it is sent in its place."""
 OLD_DRIVER = "The node's NVIDIA driver is too old for the image's CUDA."
-"""How the message of such a `GpuFault` begins."""
+"""The start of a `GpuFault`'s message when the driver is the cause."""

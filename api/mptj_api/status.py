@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, WithJsonSchema
 
-from mptj_api.layers import LayerFigures
-from mptj_api.ledger import Ledger
-from mptj_api.protocol import Ending, LiveSettings, Progress, Saved, Setup, Skips, Verdicts
+from mptj_api.protocol.figures import LayerFigures, Progress, Saved, Setup, Skips, Verdicts
+from mptj_api.protocol.up import Ending
+from mptj_api.recovery.ledger import Ledger
 from mptj_api.spec import Mode
 from mptj_api.usage import Usage
 from mptj_api.wire import Record
@@ -41,7 +41,7 @@ class Condition(Record):
 
     type: str
     """`Running`, `Succeeded`, `Failed`, `FullSize`, `Reachable`, `StorageAvailable`, `Optimised`,
-    `Snapshots`, `EvenPace`, `UpToDate` or `Understood`."""
+    `Snapshots`, `EvenPace` or `UpToDate`."""
     status: Literal["True", "False", "Unknown"]
     """Whether it holds."""
     reason: str
@@ -256,9 +256,9 @@ class CurrentRound(Record):
     """When the round began."""
     asked_workers: int
     """`spec.workers` when the round began."""
-    snapshots: bool | None = None
+    snapshots: bool = True
     """`spec.recovery.snapshots` when the round began."""
-    preflight: bool | None = None
+    preflight: bool = True
     """`spec.recovery.preflight` when the round began."""
     replaces_stragglers: bool = False
     """The workers are told that one whom the preflight finds slow would be replaced."""
@@ -323,16 +323,10 @@ class Placement(Record):
     """The numbers that end the pods' names. A number that leaves this list never returns."""
     short_since: datetime | None = None
     """Since when too few pods have had a node."""
-    settings: Annotated[LiveSettings, _OPAQUE] | None = None
-    """The checkpoint interval and count, and the timeouts, that the first pods were made with."""
-    takes_settings: bool | None = None
-    """Whether the workers follow a change to those, once one has reported."""
     foreign_labels: dict[str, list[str]] = Field(default_factory=dict)
     """Labels of other pools' nodes. The pods rule them out, so that Kueue picks a right flavor."""
     deactivated: str | None = None
     """The gang scheduler's words, while it has stopped the group."""
-    role: str | None = None
-    """The gang scheduler's digest of the pods, if the first release made them."""
     asking: str | None = None
     """The group by which the job asks the gang scheduler for the further workers of a scale-up."""
     spec_digest: str | None = None
@@ -434,6 +428,10 @@ class JobStatus(Record):
     """The trainer image of the latest round."""
     pinned_images: dict[str, str] = Field(default_factory=dict)
     """The chart's images as this run first used them, by pool; `*` is the chart's default."""
+    protocol: int = 1
+    """The protocol number of the operator that pinned the images and began the latest round."""
+    outdated_image: str | None = None
+    """An image whose agent has a lower protocol number than the operator. No round runs on it."""
     current: CurrentRound | None = None
     placement: Placement | None = None
     given_up: list[Group] | None = None

@@ -2,21 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from enum import StrEnum
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_camel
 
 
 def by_path(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested fields in one dictionary, under dotted names."""
+    """Flatten nested fields into one dictionary, under dotted names."""
     flat: dict[str, Any] = {}
     for name, value in fields.items():
         path = prefix + name
@@ -25,12 +18,12 @@ def by_path(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def finite(number: float | None) -> float | None:
-    """Records refuse NaN and the infinities, so such a figure is left out."""
+    """Return None in place of NaN and the infinities, which records refuse."""
     return number if number is not None and math.isfinite(number) else None
 
 
 class Record(BaseModel):
-    """Immutable, camelCase on the wire, and blind to fields that a later release adds."""
+    """An immutable model that is camelCase on the wire, and ignores unknown fields."""
 
     model_config = ConfigDict(
         alias_generator=to_camel,
@@ -53,39 +46,3 @@ class Record(BaseModel):
         if unknown := changes.keys() - type(self).model_fields.keys():
             raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}")
         return self.model_copy(update=changes)
-
-
-class OpenRecord(Record):
-    """A record with a field whose enum later releases add to. That enum has a member `UNKNOWN`.
-
-    The first release refuses a whole record for one value that it does not know. So a later value
-    is written to a second field, such as `laterReason`, and its nearest older one to the first.
-    """
-
-    open_field: ClassVar[str]
-    stand_ins: ClassVar[Mapping[Any, StrEnum]]
-    """For each value that the first release lacks, the one that it is sent."""
-
-    @classmethod
-    def _later_field(cls) -> str:
-        return to_camel(f"later_{cls.open_field}")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _read_the_best_known(cls, fields: Any) -> Any:
-        if not (isinstance(fields, dict) and isinstance(fields.get(cls.open_field), str)):
-            return fields
-        values: Any = cls.model_fields[cls.open_field].annotation
-        given = fields.get(cls._later_field()), fields[cls.open_field]
-        known = next((value for value in given if value in list(values)), values.UNKNOWN)
-        return fields | {cls.open_field: known}
-
-    @model_serializer(mode="wrap")
-    def _write_for_all_releases(self, write: SerializerFunctionWrapHandler) -> Any:
-        fields, value = write(self), getattr(self, self.open_field)
-        if value in self.stand_ins:
-            fields |= {
-                self.open_field: self.stand_ins[value].value,
-                self._later_field(): str(value),
-            }
-        return fields

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from plain_worker import resolve
 
-from mptj_api.protocol import Assignment, Roster
+from mptj_api.protocol.down import Assignment, Roster
 from mptj_trainer.ranks.channel import Launch, RankEvent
 
 STORE_PORT = 29400
@@ -54,7 +54,6 @@ def run_rank(assignment: str) -> None:
         rank=int(env["RANK"]),
         lead_address=env["MASTER_ADDR"],
         lead_port=int(env["MASTER_PORT"]),
-        snapshots=False,
     )
     launch = Launch(
         assignment=Assignment.model_validate_json(assignment),

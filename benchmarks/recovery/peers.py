@@ -16,7 +16,7 @@ from benchmarks.recovery.jobs import (
 )
 from benchmarks.recovery.planted import SAVE_STEPS
 from mptj_api import names, uris
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 from mptj_api.spec import JobSpec
 from tests.cluster.local_cluster import SHARED_CLAIM
 
@@ -51,12 +51,9 @@ class Peer(Contender):
     def _pod(self, module: str, *arguments: object) -> Json:
         output = self._spec["output"] | {"checkpointEverySteps": CHECKPOINT_EVERY_STEPS}
         spec = JobSpec.model_validate(self._spec | {"output": output})
-        assignment = Assignment(
-            name=self.name,
-            namespace="default",
-            uid=self.name,
-            device="cpu",
-            spec=Assignment.spec_for_workers(spec),
+        spec = spec.but(recovery=spec.recovery.but(snapshots=False))
+        assignment = Assignment.of(
+            spec, name=self.name, namespace="default", uid=self.name, device="cpu"
         )
         pod_name = {"fieldRef": {"fieldPath": "metadata.name"}}
         image = self.cluster.images.trainer

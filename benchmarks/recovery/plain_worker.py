@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 
-from mptj_api.protocol import Assignment, Roster, lead_port
+from mptj_api.protocol.down import Assignment, Roster, lead_port
 from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.worker import Worker
 
@@ -47,7 +47,6 @@ def main(assignment: str, number: str, workers: str, lead_host: str) -> int:
         rank=int(os.environ["JOB_COMPLETION_INDEX"]),
         lead_address=resolve(lead_host),
         lead_port=lead_port(int(number)),
-        snapshots=False,
     )
     asyncio.run(train(Assignment.model_validate_json(assignment), roster))
     return 1  # The run is longer than the benchmark, so every end is an interruption.

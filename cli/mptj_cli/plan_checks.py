@@ -33,7 +33,7 @@ def parse_bytes(quantity: int | str, name: str) -> int:
 def checks(spec: JobSpec, shape: Shape, disk_bytes: int | None) -> Iterator[Check]:
     """`disk_bytes` is the size of the output's volume, if that is known."""
     yield _host_memory(spec, shape)
-    if spec.recovery.takes_snapshots:
+    if spec.recovery.snapshots:
         yield _snapshots(spec, shape)
     if scratch := host.scratch_bytes(spec, shape):
         said = f"Disk of each worker: {_gib(scratch)} for the model from the Hub"

@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from mptj_api import names
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_api.status import JobStatus, Phase
 from mptj_cli.cluster import API_ERRORS, CONNECT_SECONDS, ClusterJob, code_of, reach
 from mptj_cli.watch.words import command_line

@@ -17,11 +17,11 @@ GangScheduler = Literal["none", "kueue", "volcano"]
 _TAKEN_LABELS = ("namespace", "training_job", "pool", "precision", "job", "instance")
 
 
-class Settings(Record):
+class ConfigSection(Record):
     model_config = ConfigDict(extra="forbid")
 
 
-class Requirement(Settings):
+class Requirement(ConfigSection):
     """One test of a node's labels, as in a node selector."""
 
     key: str
@@ -42,11 +42,11 @@ class Requirement(Settings):
         return excess > 0 if self.operator == "Gt" else excess < 0
 
 
-class Term(Settings):
+class Term(ConfigSection):
     match_expressions: list[Requirement] = Field(min_length=1)
 
 
-class PoolResources(Settings):
+class PoolResources(ConfigSection):
     gpu: str = "nvidia.com/gpu"
     """The resource name of one GPU."""
     gpu_claim_template: str | None = None
@@ -55,10 +55,10 @@ class PoolResources(Settings):
     """Devices that each worker also takes, such as EFA or RDMA interfaces."""
 
 
-class Pool(NamedPool, Settings):
+class Pool(NamedPool, ConfigSection):
     """Nodes that are alike enough to train together."""
 
-    model_config = Settings.model_config
+    model_config = ConfigSection.model_config
 
     node_selector_terms: list[Term] = Field(default_factory=list)
     tolerations: list[Json] = Field(default_factory=list)
@@ -77,7 +77,7 @@ class Pool(NamedPool, Settings):
         )
 
 
-class Timing(Settings):
+class Timing(ConfigSection):
     """All in seconds. The chart's values.yaml explains each."""
 
     placement: float = Field(default=30, gt=0)
@@ -90,12 +90,12 @@ class Timing(Settings):
     lease: int = Field(default=15, ge=1)
 
 
-class BadNodeSettings(Settings):
+class BadNodeSettings(ConfigSection):
     namespaces_to_bar: int = Field(default=2, ge=0)
     label: bool = False
 
 
-class Config(Settings):
+class Config(ConfigSection):
     namespace: str
     """Where the operator's Lease is."""
     lease_name: str = "mptj"

@@ -6,21 +6,18 @@ tests/trainer/agent/test_stand_in_contract.py holds them to what the real one do
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from mptj_api.protocol import (
+from mptj_api.protocol.down import Roster, Settings
+from mptj_api.protocol.figures import Progress, Saved, Setup
+from mptj_api.protocol.up import (
     MAX_SUSPECT_STEPS,
     Activity,
     Ending,
-    Progress,
     Report,
-    Roster,
-    Saved,
-    Setup,
     StorageWait,
     SuspectStep,
 )
 from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec, Mode
-from mptj_api.spec.job import DEFAULT_STORAGE_TIMEOUT_SECONDS
 
 
 @dataclass
@@ -72,8 +69,7 @@ class Run:
             if 1 < step < self.last_step and not stop:
                 agent.advance(step)
             agent.report = agent.report.but(storage=wait)
-            limit = agent.roster.storage_timeout_seconds or DEFAULT_STORAGE_TIMEOUT_SECONDS
-            if wait.seconds >= limit:
+            if wait.seconds >= agent.settings.storage_timeout_seconds:
                 agent.end(Reason.STORAGE_UNAVAILABLE, now, wait.message)
 
     def _worlds(self) -> dict[tuple[str, int] | None, list["Agent"]]:
@@ -88,8 +84,7 @@ class Run:
         self.history.append(step)
         done = step >= self.last_step
         stop = any(agent.roster.stop or agent.terminating for agent in world)
-        settings = world[0].takes_settings and world[0].roster.settings
-        every = (settings or self.spec.output).checkpoint_every_steps
+        every = world[0].settings.checkpoint_every_steps
         if done or stop or (every and step % every == 0):
             self.saved = Saved(step=step, time=now)
         for agent in world:
@@ -126,7 +121,6 @@ class Agent:
     exit_code: int | None = None
     terminating: bool = False
     fails_if_terminated: bool = False
-    takes_settings: bool = True
     frozen: bool = False
     """It neither works nor answers, as on a node that is cut off."""
 
@@ -136,6 +130,10 @@ class Agent:
     @property
     def busy(self) -> bool:
         return bool(self.roster) and not self.report.ending and self.exit_code is None
+
+    @property
+    def settings(self) -> Settings:
+        return self.roster.settings or Settings.of(self.run.spec)
 
     @property
     def rendezvous(self) -> tuple[str, int] | None:
@@ -163,10 +161,10 @@ class Agent:
     def _begin(self, roster: Roster, now: float) -> None:
         self.roster = roster
         self.report = Report(
+            version=self.report.version,
             round=roster.round,
             activity=Activity.STARTING,
             checkpoint=self.report.checkpoint,
-            takes_settings=self.takes_settings or None,
         )
         if roster.stop or roster.abort:
             self.end(Reason.STOPPED if roster.stop else Reason.ABORTED, now, echo=True)
@@ -207,7 +205,7 @@ class Agent:
             step_seconds=0.2,
             kept_seconds=step * 0.01,
             compute_seconds=0.0003 * tokens * self.run.slowdowns.get(self.node, 1),
-            compute_tokens=tokens if self.takes_settings else None,
+            compute_tokens=tokens,
         )
         self.report = self.report.but(
             activity=Activity.TRAINING,

@@ -14,7 +14,7 @@ import aiohttp
 from aiohttp import web
 
 from mptj_api import names
-from mptj_api.protocol import Assignment, Roster
+from mptj_api.protocol.down import Assignment, Roster
 from mptj_operator.config import Json
 from mptj_operator.runtime import kube
 from mptj_operator.runtime.kube import ApiError, Kube

@@ -1,11 +1,13 @@
 """`kubectl apply` and the Python model take and refuse the same manifests."""
 
 import json
-from functools import reduce
+from functools import partial, reduce
 
 import pytest
+import yaml
 from pydantic import ValidationError
 
+from mptj_api import names
 from mptj_api.crd import custom_resource_definition
 from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_operator.config import describe
@@ -13,6 +15,8 @@ from mptj_operator.resources.merge import merge
 from mptj_operator.runtime.kube import ApiError
 from tests.api_server.harness import ROOT
 from tests.api_server.jobs import manifest
+from tests.cluster.machine.waiting import wait_for
+from tests.compatibility import release
 
 SCRIPT = {"model": None, "data": None, "training": None, "script": {"module": "a.b"}}
 ACCEPTED = {
@@ -109,8 +113,8 @@ ONLY_FOR_OUR_TRAINER = {
     "output.keepBest": True,
     "output.reportTo": ["wandb"],
     "recovery.storageTimeoutSeconds": 1,
-    "recovery.snapshots": True,
-    "recovery.preflight": True,
+    "recovery.snapshots": False,
+    "recovery.preflight": False,
     "recovery.stragglers": "report",
 }
 BROKEN_RULES |= {
@@ -195,6 +199,58 @@ def test_a_script_is_frozen_and_cannot_give_way_to_the_trainer(tenant):
     with pytest.raises(ApiError, match=NO_SWITCH):
         job.edit(**manifest()["spec"], script=None)
     job.until("it to be read", lambda status: status.phase == "Suspended")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        SCRIPT,
+        {
+            "model": {"preset": None, "fromCheckpoint": {"uri": "/a"}, "lora": {}},
+            "precision": {"mode": "fp8", "fp8": {}},
+        },
+    ],
+    ids=["script", "trainer"],
+)
+def test_a_job_stored_under_the_last_releases_crd_gains_defaults_and_can_be_edited(
+    harness, changes
+):
+    group = f"{'script' if 'script' in changes else 'trainer'}.example.test"
+
+    def kubectl(*arguments, body=None, check=True):
+        text = body and json.dumps(body).replace(names.GROUP, group)
+        return harness.plane.kubectl(*arguments, input=text, check=check)
+
+    def stored():
+        return json.loads(kubectl("get", *job, "-o=json").stdout)["spec"]
+
+    (path,) = (release.checkout() / "crds").iterdir()
+    old, document = yaml.safe_load(path.read_text()), manifest(**changes)
+    crd, job = (
+        f"crd/{names.PLURAL}.{group}",
+        (f"{names.PLURAL}.{group}", document["metadata"]["name"]),
+    )
+    kubectl("create", "-f", "-", body=old)
+    try:
+        kubectl("wait", "--for=condition=Established", crd)
+        create = partial(kubectl, "apply", "-f", "-", body=document, check=False)
+        wait_for("the job to be stored", lambda: not create().returncode)
+        assert "snapshots" not in stored()["recovery"]
+
+        kubectl(
+            "apply",
+            "--server-side",
+            "--force-conflicts",
+            "-f",
+            "-",
+            body=custom_resource_definition(),
+        )
+        wait_for("the new defaults", lambda: "snapshots" in stored()["recovery"])
+        kubectl("apply", "-f", "-", body=manifest(**changes, workers=2))
+        expected = Manifest.model_validate(manifest(**changes, workers=2)).spec
+        assert AnyJobSpec.model_validate(stored()).narrowed() == expected
+    finally:
+        kubectl("delete", crd)
 
 
 def test_the_crd_fits_a_client_side_apply(harness):

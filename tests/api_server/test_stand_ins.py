@@ -2,7 +2,7 @@
 
 import pytest
 
-from mptj_api.protocol import Roster, lead_port
+from mptj_api.protocol.down import Roster, lead_port
 from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from tests.api_server.agents import Agent, Run

@@ -1,4 +1,4 @@
-"""A run that the release began keeps its model, where a new run would get another."""
+"""A run that the first release began keeps its model, where a new run would get another."""
 
 import json
 import os
@@ -30,7 +30,9 @@ def test_a_tied_head_an_ignored_override_rounded_buffers_and_a_small_embedding_s
     )
     fields["model"]["config"] = {"rope_theta": 7.0}
     spec, job = JobSpec.model_validate(fields), write_job(tmp_path / "job.yaml", fields)
-    path = os.pathsep.join(str(release.checkout() / package) for package in release.PACKAGES)
+    path = os.pathsep.join(
+        str(release.checkout(release.FIRST) / package) for package in release.PACKAGES
+    )
     command = "-c", "from mptj_cli.main import main; main()", "run", job, "--device", "cpu"
     run(sys.executable, *command, env={"PYTHONPATH": path, "OMP_NUM_THREADS": "1"})
     losses, theirs = column(spec, "loss"), reference.load_model(output / "model")

@@ -1,21 +1,23 @@
-"""The release's own code reads what today's writes, and today's reads what a later one may."""
+"""A round on protocol 1 can be heard and ended, and protocol 2 can grow."""
 
 import json
 
 import pytest
-import yaml
 from pydantic import ValidationError
-from pydantic.alias_generators import to_camel
 
-from mptj_api.crd import custom_resource_definition
-from mptj_api.protocol import Activity, Assignment, Ending, Optimisation, Remedies, Report, Roster
+from mptj_api import names
+from mptj_api.protocol.down import Assignment, Roster, Settings
+from mptj_api.protocol.up import Activity, Ending, Report
 from mptj_api.reasons import Reason
-from mptj_api.recovery import Ledger, Outcome, decide
-from mptj_api.spec import RecoverySpec
-from mptj_api.status import Cause
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.ledger import Ledger
+from mptj_api.recovery.policy import decide
+from mptj_api.status import JobStatus
+from mptj_operator.resources import pods
 from tests.compatibility import release
-from tests.unit.operator.world import make_job, training
+from tests.unit.operator.world import SETTINGS, make_job, training
 
+IMPORTS = "from mptj_api.protocol import *; from mptj_api.status import *"
 ENDING = {"round": 1, "reason": "Crashed", "time": 1.0, "message": "It broke."}
 SETUP = {
     "precision": "bf16",
@@ -24,87 +26,92 @@ SETUP = {
     "resumedFromStep": 0,
     "totalSteps": 9,
 }
+each_release = pytest.mark.parametrize("commit", [release.FIRST, release.LAST])
 
 
-def as_the_release_reads(model, records):
-    imports = "from mptj_api.protocol import *; from mptj_api.status import *"
-    reading = f"[{model}.model_validate(each).to_dict() for each in given]"
-    return release.evaluate(imports, reading, [record.to_dict() for record in records])
-
-
-def defaults(schema, path="spec"):
-    """All that the API server fills in, by path."""
-    found = {path: schema["default"]} if "default" in schema else {}
-    children = schema.get("properties", {}) | {
-        key: schema[key] for key in ("items", "additionalProperties") if key in schema
-    }
-    for name, child in children.items():
-        found |= defaults(child, f"{path}.{name}")
-    return found
-
-
-def spec_schema(crd):
-    return crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
-
-
-def test_the_released_operator_reads_every_reason_and_activity():
-    endings = [Ending.model_validate(ENDING).but(reason=reason) for reason in Reason]
-    reports = [Report(ending=ending) for ending in endings]
-    reports += [Report(activity=activity) for activity in Activity]
-    theirs = as_the_release_reads("Report", reports)
-    assert [each["ending"]["reason"] for each in theirs[: len(endings)]] == [
-        Ending.stand_ins.get(reason, reason) for reason in Reason
+@each_release
+def test_a_released_agent_starts_from_todays_assignment_and_can_be_stopped(commit):
+    world = training(2, workers=2, recovery={"stragglers": "report"})
+    world.edit(suspend=True)
+    world.settle()
+    worker = world.members()[1]
+    assignment = json.loads(worker.body["metadata"]["annotations"][names.ASSIGNMENT_ANNOTATION])
+    rosters = [worker.pod.roster.but(**{flag: True}).to_dict() for flag in ("abort", "exit")]
+    steps, theirs = release.evaluate(
+        IMPORTS,
+        "[Assignment.model_validate(given[0]).job_spec().training.steps, "
+        "[Roster.model_validate(each).to_dict() for each in given[1]]]",
+        [assignment, rosters],
+        commit,
+    )
+    assert steps == world.job.spec.training.steps
+    assert [(r["round"], r["rank"], r["stop"], r["abort"], r["exit"]) for r in theirs] == [
+        (1, 1, True, True, False),
+        (1, 1, True, False, True),
     ]
-    assert [Report.model_validate_json(report.to_json()) for report in reports] == reports
+    # A pod whose roster the operator can't read would be deleted with no time to save.
+    assert [Roster.model_validate(each).rank for each in theirs] == [1, 1]
 
 
-def test_the_released_operator_reads_a_status_with_any_cause():
-    status = training(2, workers=2).status
-    causes = [Cause(ending=Ending.model_validate(ENDING).but(reason=reason)) for reason in Reason]
-    statuses = [status.but(current=status.current.but(cause=cause)) for cause in causes]
-    assert {each["round"] for each in as_the_release_reads("JobStatus", statuses)} == {1}
+@each_release
+def test_a_released_agent_is_heard_with_every_reason_and_activity(commit):
+    written = release.evaluate(
+        IMPORTS,
+        "[[r, a, Report(round=1, step=7, activity=a, checkpoint=Saved(step=5, time=1), "
+        "ending=Ending(round=1, reason=r, time=1)).to_json()] for r in Reason for a in Activity]",
+        None,
+        commit,
+    )
+    assert len(written) > 100
+    for reason, activity, text in written:
+        report = Report.model_validate_json(text)
+        assert (report.ending.reason, report.activity) == (reason, activity)
+        assert (report.version, report.round, report.step, report.checkpoint.step) == (1, 1, 7, 5)
 
 
-def test_the_crd_fills_in_nothing_that_the_released_operator_would_refuse():
-    (path,) = (release.checkout() / "crds").iterdir()
-    theirs = defaults(spec_schema(yaml.safe_load(path.read_text())))
-    assert theirs["spec.recovery.maxFailures"] == 3
-    assert defaults(spec_schema(custom_resource_definition())) == theirs
+def test_the_last_releases_termination_message_tells_of_the_snapshot_that_was_stored():
+    text = release.evaluate(
+        IMPORTS, "Report(stored_snapshot=Saved(step=9, time=1)).as_termination_message()", None
+    )
+    assert Report.model_validate_json(text).stored_snapshot.step == 9
 
 
-def test_the_released_agent_takes_whatever_a_user_may_change_under_it():
-    """`recovery` is the one part that reaches the workers and can change during a run."""
-    fields = RecoverySpec.model_fields
-    changed = {to_camel(name): 1 + (field.default or 1) for name, field in fields.items()}
-    changed |= {"snapshots": False, "preflight": False, "stragglers": "report"}
-    spec = Assignment.spec_for_workers(make_job(recovery=changed).spec)
-    assignment = Assignment(name="a", namespace="b", uid="c", device="cpu", spec=spec)
-    reading = "Assignment.model_validate(given).job_spec().recovery.to_dict()"
-    theirs = release.evaluate("from mptj_api.protocol import *", reading, assignment.to_dict())
-    assert theirs.items() <= changed.items()
+def test_the_last_releases_status_opens_with_the_true_cause_of_a_round_that_is_ending():
+    status = training(1).status.to_dict()
+    status["current"]["cause"] = {"ending": ENDING | {"reason": "WrongResult"}}
+    stored = release.evaluate(IMPORTS, "JobStatus.model_validate(given).to_dict()", status)
+    assert stored["current"]["cause"]["ending"]["reason"] == "GpuFault"
+    read = JobStatus.model_validate(stored)
+    assert (read.current.cause.ending.reason, read.protocol) == (Reason.WRONG_RESULT, 1)
+    assert JobStatus.model_validate(read.to_dict()) == read
 
 
-def test_the_released_agent_follows_a_roster_with_todays_remedies():
-    remedies = Remedies(micro_batch_size=2, unstaged_saves=True, without=list(Optimisation))
-    roster = Roster(round=1, size=1, rank=0, lead_address="a", lead_port=1, remedies=remedies)
-    (theirs,) = as_the_release_reads("Roster", [roster])
-    assert theirs["remedies"]["microBatchSize"] == 2
+def test_the_last_releases_pods_are_outdated_though_the_user_has_changed_nothing():
+    world = training(1, env=[{"name": "A", "value": "b"}])
+    shape, spec_digest = release.evaluate(
+        "from mptj_operator.resources import pods; from mptj_operator.config import Config; "
+        "from mptj_api.spec import JobSpec; from mptj_api.status import JobStatus",
+        "[pods.shape(s := JobSpec.model_validate(given[0]), JobStatus(), "
+        "c := Config.model_validate(given[1]), c.pools[0]), pods.spec_digest(s)]",
+        [world.job.spec.model_dump(mode="json", exclude_defaults=True), SETTINGS],
+    )
+    assert shape != world.status.placement.shape
+    assert spec_digest == pods.spec_digest(world.job.spec)
 
 
-@pytest.mark.parametrize(
-    ("fields", "reason"),
-    [
-        ({"reason": "Teleported"}, Reason.UNKNOWN),
-        ({"reason": "Evicted", "laterReason": "Teleported"}, Reason.EVICTED),
-        ({"reason": "Crashed", "laterReason": "Stalled"}, Reason.STALLED),
-    ],
-)
-def test_a_later_releases_report_is_read_as_far_as_it_is_known(fields, reason):
+def test_a_worker_ignores_a_setting_that_it_does_not_know_and_takes_the_rest():
+    spec = make_job(recovery={"snapshots": False}, output={"keepCheckpoints": 7}).spec
+    fields = Assignment.of(spec, name="a", namespace="b", uid="c", device="cpu").to_dict()
+    fields["settings"]["later"] = 1
+    assert Settings.of(Assignment.model_validate(fields).job_spec()) == Settings.of(spec)
+
+
+def test_a_report_is_read_as_far_as_it_is_known():
     later = {"round": 1, "step": 7, "activity": "dreaming", "mood": "fine"}
-    later |= {"ending": ENDING | fields, "setup": SETUP | {"precision": "fp4"}}
+    later["ending"] = ENDING | {"reason": "Teleported"}
     report = Report.model_validate_json(json.dumps(later))
-    assert (report.step, report.activity, report.setup) == (7, Activity.UNKNOWN, None)
-    assert (report.ending.reason, report.ending.message) == (reason, "It broke.")
+    assert (report.step, report.activity) == (7, Activity.UNKNOWN)
+    assert (report.ending.reason, report.ending.message) == (Reason.UNKNOWN, "It broke.")
 
 
 @pytest.mark.parametrize(

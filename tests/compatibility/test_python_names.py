@@ -1,23 +1,15 @@
-"""The Python names that the manual lists, and the old paths of modules."""
+"""The Python names that the manual lists."""
 
 import ast
 import importlib
 import re
-import sys
 from collections import defaultdict
-from datetime import timedelta
 from pathlib import Path
 
-import pytest
-
-from mptj_api.old_names import MOVED
 from scripts.generate import ROOT
-from tests.cluster.machine.commands import run
 from tests.compatibility import release
-from tests.unit.operator.world import training
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-ONLY_FOR_ITS_EFFECTS = "mptj_trainer.preload"
 
 
 def modules(root):
@@ -47,39 +39,6 @@ def definitions(body):
         yield from ((name, node) for name in names if name == "__init__" or name[0] != "_")
 
 
-@pytest.mark.parametrize(
-    "statement",
-    [
-        "from mptj_operator.snapshot import *; Note, Snapshot, Contact",
-        "from mptj_operator import planner; planner.plan",
-        "from mptj_cli.watch import watch",
-        "from mptj_api.protocol import *; Message, Reason, Report",
-        "import mptj_trainer.agent.worker, mptj_trainer.channel as old; old.Event",
-        f"import {ONLY_FOR_ITS_EFFECTS}, sys; sys.modules['torch']",
-    ],
-)
-def test_an_old_path_works_as_a_programs_first_import(statement):
-    assert run(sys.executable, "-c", statement).returncode == 0
-
-
-def test_a_patch_at_an_old_path_reaches_todays_code(monkeypatch):
-    monkeypatch.setattr("mptj_operator.resize.PAYBACK", 7)
-    assert importlib.import_module("mptj_operator.planning.resize").PAYBACK == 7
-
-
-def test_a_name_that_never_was_is_still_an_error():
-    with pytest.raises(ImportError):
-        exec("from mptj_operator.snapshot import Nothing")
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("mptj_operator.nothing")
-
-
-def test_due_still_asks_and_sets_a_timer():
-    draft = importlib.import_module("mptj_operator.draft").Draft(training(1).observation())
-    assert (draft.due(draft.now), draft.due(draft.now, 5)) == (True, False)
-    assert draft.plan().wake_at == draft.now + timedelta(seconds=5)
-
-
 def test_no_two_classes_or_types_share_a_name():
     homes = defaultdict(list)
     for module, tree in modules(ROOT).items():
@@ -97,16 +56,3 @@ def test_the_manuals_public_names_import_from_todays_paths():
         assert module in modules(ROOT)
         for name in re.findall(r"`(\w+)`", names):
             assert name in vars(importlib.import_module(module)), (module, name)
-            assert name not in MOVED.get(module, ())
-
-
-def test_todays_code_imports_nothing_by_an_old_path():
-    imported = {
-        path
-        for tree in modules(ROOT).values()
-        for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom)
-        for each in node.names
-        for path in (node.module, f"{node.module}.{each.name}")
-    }
-    assert imported & (MOVED.keys() - modules(ROOT).keys()) == set()

@@ -2,6 +2,7 @@
 
 It paces the steps, so that a job outlasts all that a test does to it, notes the samples of each
 step and the libraries in use, and gives progress the two figures that only a GPU has.
+The test of an upgrade also loads it into the last release's image.
 """
 
 import json
@@ -17,8 +18,7 @@ PACE_SECONDS = 0.25
 
 
 def plant():
-    # The second is where the loop is in the release's image.
-    module = sys.modules.get("mptj_trainer.training.loop") or sys.modules.get("mptj_trainer.loop")
+    module = sys.modules.get("mptj_trainer.training.loop")
     if module is None or hasattr(module, "planted"):
         return
     module.planted = True

@@ -1,6 +1,5 @@
 """A job that the last release began, under today's operator and CRD."""
 
-import json
 import os
 import shutil
 import signal
@@ -15,18 +14,15 @@ from tests.compatibility import release
 from tests.e2e.jobs import ClusterJob
 from tests.trainer.harness import column
 
-STEPS = 1000
-
 
 def operator_images(cluster):
     images = "-o=jsonpath={.items[*].spec.containers[*].image}"
     return set(cluster.kubectl("get", "pods", "-n", OPERATOR_NAMESPACE, images).stdout.split())
 
 
-def knows_omissions(cluster):
-    """A field of status that the release's CRD lacks."""
+def has_todays_crd(cluster):
     crd = cluster.kubectl("get", "crd", f"{names.PLURAL}.{names.GROUP}", "-o=json").stdout
-    return '"omissions"' in crd
+    return '"outdatedImage"' in crd
 
 
 def install(cluster, *source):
@@ -48,41 +44,39 @@ def released(cluster, tmp_path):
         install(cluster)
 
 
-def pods_of(members):
-    """All that the release records of them."""
-    return [(member.name, member.uid, member.node) for member in members]
+def images_of(job):
+    return {pod["spec"]["containers"][0]["image"] for pod in job.pods()}
 
 
 @pytest.mark.timeout(1200)
-def test_the_round_goes_on_and_the_job_recovers_and_finishes_on_its_old_image(cluster, released):
-    assert not knows_omissions(cluster)
+def test_the_round_goes_on_and_a_crash_moves_the_job_to_the_new_image(cluster, released):
+    assert not has_todays_crd(cluster)
     job = ClusterJob(cluster, "veteran").create(
-        cluster.shared_dir, training={"steps": STEPS}, output={"checkpointEverySteps": 10}
+        cluster.shared_dir, training={"steps": 10**6}, output={"checkpointEverySeconds": 10**6}
     )
     members = job.trains(2, after_round=0).current.members
 
     today = install(cluster)
-    assert (knows_omissions(cluster), today.trainer == released.trainer) == (True, False)
-    step = len(column(job.spec, "step"))
-    status = job.wait("progress", lambda status: status.progress and status.progress.step > step)
-    assert (status.round, status.current.members) == (1, members)
+    assert (has_todays_crd(cluster), today.trainer == released.trainer) == (True, False)
+    step = job.status().current.step
+    before = job.wait(
+        "today's operator to hear of a new snapshot",
+        lambda status: status.last_snapshot and status.last_snapshot.step > step,
+    )
+    assert (before.round, before.current.members) == (1, members)
+    assert images_of(job) == {released.trainer.name}
+    assert before.last_checkpoint is None, "all steps so far are only in the old agents' memory"
 
     os.kill(job.rank_pid(members[1].name), signal.SIGKILL)
-    status = job.trains(2, after_round=1)
-    assert (status.rounds[0].reason, pods_of(status.current.members)) == (
-        "Crashed",
-        pods_of(members),
-    )
+    after = job.trains(2, after_round=1)
+    assert (after.round, after.rounds[0].reason) == (2, "Crashed")
+    assert (after.image, after.pinned_images["*"]) == (today.trainer.name, today.trainer.name)
+    wait_for("the old pods to be gone", lambda: images_of(job) == {today.trainer.name})
+    resumed = after.current.setup.resumed_from_step
+    assert resumed >= after.current.known_snapshot.step >= before.last_snapshot.step
 
-    # The third pod is made by today's operator, and trains beside those of the release's.
-    job.kubectl("scale", "mptj", job.name, "--replicas=3")
-    assert pods_of(job.trains(3, after_round=2).current.members[:2]) == pods_of(members)
-    job.kubectl("scale", "mptj", job.name, "--replicas=1")
-    job.trains(1, after_round=3)
-    job.hurry()
-    status = job.wait("the job to succeed", lambda status: status.phase == "Succeeded")
-    assert [ended.reason for ended in status.rounds] == ["Crashed", "Scaled", "Scaled", "Completed"]
-    assert {pod["spec"]["containers"][0]["image"] for pod in job.pods()} == {released.trainer.name}
-    assert column(job.spec, "step") == list(range(1, STEPS + 1))
-    done = json.loads((cluster.shared_dir / job.name / "done.json").read_text())
-    assert "optimisations" not in done["setup"], "only today's trainer writes that"
+    job.patch(suspend=True)
+    last = job.wait("the job to stop", lambda status: status.phase == "Suspended").last_checkpoint
+    assert last.step > resumed
+    assert column(job.spec, "step") == list(range(1, last.step + 1))
+    job.kubectl("delete", "mptj", job.name)

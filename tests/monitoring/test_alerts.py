@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from mptj_api.protocol import Activity
+from mptj_api.protocol.up import Activity
 from scripts.generate import ROOT
 from tests.monitoring.promtool import promtool, samples
 
@@ -107,7 +107,6 @@ STORIES = {
     "a short pause": Story(NO_STEPS, until=50),
     **{name: Story(busy(name), until=160) for name in ("tokenizing", "compiling")},
     **{f"stuck {name}": Story(busy(name, 2400), "MptjJobStalled") for name in Activity},
-    "tokenizing on the first release's image": Story(busy("tokenizing", None), until=160),
     "a script that reports nothing": Story(busy("running", None), until=160),
     "stuck before any work": Story(busy("starting", None), "MptjJobStalled"),
     "storage is away": Story(

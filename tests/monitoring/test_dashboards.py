@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, start_http_server
 
-from mptj_api.layers import LayerFigures
 from mptj_api.metrics import JobCollector, JobSample
-from mptj_api.protocol import Activity, Progress, Report, Saved, Skips
+from mptj_api.protocol.figures import LayerFigures, Progress, Saved, Skips
+from mptj_api.protocol.up import Activity, Report
 from mptj_api.status import Totals
 from tests.cluster.machine import loopback
 from tests.cluster.machine.cache import cached, fingerprint

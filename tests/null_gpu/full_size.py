@@ -13,7 +13,8 @@ import torch
 
 from mptj_api import names
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Assignment, Setup
+from mptj_api.protocol.down import Assignment
+from mptj_api.protocol.figures import Setup
 from tests.null_gpu.device import counters, null_gpu
 from tests.null_gpu.pinning import pinned_at_once, untouched_staging
 from tests.trainer import plants
@@ -38,12 +39,14 @@ def rank_zero_of(spec, without, snapshots):
         original(*args, **options)
 
     def round_(original, self, assignment, roster, *args):
-        assignment = assignment.but(spec=Assignment.spec_for_workers(spec))
+        identity = assignment.model_dump(include={"name", "namespace", "uid", "device"})
+        with_snapshots = spec.but(recovery=spec.recovery.but(snapshots=snapshots))
+        assignment = Assignment.of(with_snapshots, **identity).but(gpu=assignment.gpu)
         remedies = roster.remedies.but(without=list(without))
-        roster = roster.but(size=spec.workers, remedies=remedies, snapshots=snapshots)
+        roster = roster.but(size=spec.workers, remedies=remedies)
         if snapshots:
             peers = [roster.lead_address] * spec.workers
-            roster = roster.but(peers=peers, snapshot_port=names.SNAPSHOT_PORT, wards=[1])
+            roster = roster.but(peers=peers, snapshot_port=names.SNAPSHOT_PORT, mirrored_peers=[1])
         original(self, assignment, roster, *args)
 
     around("mptj_trainer.ranks.world:World.__init__", world)

@@ -3,12 +3,10 @@
 import os
 import resource
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
-from mptj_api.protocol import Assignment
 from mptj_trainer.ranks import rdma
 from mptj_trainer.training import network
 from tests.null_gpu.device import counters, null_gpu
@@ -20,12 +18,7 @@ MODEL = {"config": {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_l
 
 
 def play(spec, *planted):
-    def on_gpus(**fields):
-        return Assignment(**fields | {"device": "cuda"})
-
-    on_gpus.spec_for_workers = Assignment.spec_for_workers
-    with mock.patch.object(harness, "Assignment", on_gpus):
-        reports = harness.play_round(spec, null_gpu(), *planted, workers=2)
+    reports = harness.play_round(spec, null_gpu(), *planted, workers=2, device="cuda")
     assert {report.ending.reason for report in reports} == {"Completed"}, reports
     return reports
 

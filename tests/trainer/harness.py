@@ -13,8 +13,9 @@ from unittest import mock
 
 import pytest
 
-from mptj_api.protocol import Assignment, Remedies, Report, Roster
-from mptj_api.recovery import Decision
+from mptj_api.protocol.down import Assignment, Remedies, Roster
+from mptj_api.protocol.up import Report
+from mptj_api.recovery.policy import Decision
 from mptj_api.spec import JobSpec
 from mptj_cli.run.local_job import LOOPBACK, LocalJob
 from mptj_trainer.agent import torchrun
@@ -31,7 +32,7 @@ MICRO_LLAMA = {
 }
 
 both_loggings = pytest.mark.parametrize(
-    "log_every", [1, None], ids=["each-step-logged", "default-logging"], indirect=True
+    "log_every", [1, "default"], ids=["each-step-logged", "default-logging"], indirect=True
 )
 """For tests of faults. At the default logging, most steps' results are unread at the fault."""
 
@@ -153,14 +154,18 @@ async def playing(
     device="cpu",
     name="test",
     hear=lambda _: None,
+    snapshots=True,
     **more_of_roster,
 ) -> list[Report]:
-    assignment = Assignment(
+    """Several workers take no snapshots here, as they share one address. Those of a `Crew` do."""
+    snapshots &= spec.recovery.snapshots and workers == 1
+    spec = spec.but(recovery=spec.recovery.but(snapshots=snapshots))
+    assignment = Assignment.of(
+        spec.but(gpus_per_worker=ranks),
         name=name,
         namespace="default",
         uid=job or uuid.uuid4().hex,
         device=device,
-        spec=Assignment.spec_for_workers(spec.but(gpus_per_worker=ranks)),
     )
     roster = Roster(
         round=number,

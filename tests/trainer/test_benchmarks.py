@@ -14,8 +14,8 @@ from benchmarks.product import require_tuned, train
 from benchmarks.report import COLUMNS, Failure, Result, Target, measure_all, publish
 from benchmarks.timing import in_turns, median_step, ratio_margin
 from benchmarks.workload import Workload, llama
-from mptj_api.protocol import Optimisation
-from mptj_api.sizing.memory import Shape
+from mptj_api.protocol.down import Optimisation
+from mptj_api.sizing.shape import Shape
 from tests.trainer import plants
 from tests.trainer.harness import attempt
 

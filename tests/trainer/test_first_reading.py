@@ -74,7 +74,7 @@ def begun(tmp_path_factory):
     training = {"steps": 3, "globalBatchSize": 3}
     output = {"checkpointEverySteps": 1}
     fields = spec_fields(work.root / "out", work.cache, data=data, training=training, output=output)
-    rows = release.evaluate(f"exec({BEGIN!r})", "begin(*given)", [fields, JOB])
+    rows = release.evaluate(f"exec({BEGIN!r})", "begin(*given)", [fields, JOB], release.FIRST)
     shutil.copytree(work.cache, work.root / "its-cache")
     return SimpleNamespace(spec=JobSpec.model_validate(fields), rows=rows, work=work)
 

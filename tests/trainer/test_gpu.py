@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.product import require_tuned
-from mptj_api.protocol import Optimisation
+from mptj_api.protocol.down import Optimisation
 from tests.trainer import plants, probes, reference
 from tests.trainer.harness import attempt, column, from_folder, history, merged, train
 from tests.trainer.snapshots.crew import at_every_step

@@ -1,3 +1,1 @@
 """What runs in a worker: the agent, the data pipeline and the FSDP2 trainer."""
-
-import mptj_api.old_names  # noqa: F401

@@ -5,12 +5,10 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
-from mptj_api.protocol import Optimisation, Remedies
-from mptj_api.sizing.footprint import FP32, Rank
-from mptj_api.sizing.footprint import Footprint as Footprint
+from mptj_api.protocol.down import Optimisation, Remedies
+from mptj_api.sizing.footprint import FP32, Footprint, Rank
 from mptj_api.sizing.hardware import GIB, Gpu
-from mptj_api.sizing.shape import Attention
-from mptj_api.sizing.shape import Shape as Shape
+from mptj_api.sizing.shape import Attention, Shape
 from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
 from mptj_api.spec.presets import BYTE_TOKENIZER, BYTE_VOCABULARY, preset_config
 

@@ -1,13 +1,10 @@
 """What all parts of the spec share: strict fields, and rules that Python and CEL both enforce."""
 
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from mptj_api.wire import Record
@@ -51,22 +48,6 @@ def at_most_one(first: str, second: str) -> Rule:
     )
 
 
-class FieldAt(Record):
-    """A value, and its place in a spec."""
-
-    path: list[str | int]
-    value: Any = None
-
-    @property
-    def name(self) -> str:
-        return ".".join(map(str, self.path))
-
-    def put_into(self, fields: Any) -> None:
-        for key in self.path[:-1]:
-            fields = fields.setdefault(key, {}) if isinstance(key, str) else fields[key]
-        fields[self.path[-1]] = self.value
-
-
 class Part(Record):
     """A part of the manifest. Unlike other records it refuses unknown fields: they are typos."""
 
@@ -75,23 +56,6 @@ class Part(Record):
     rules: ClassVar[tuple[Rule, ...]] = ()
     immutable: ClassVar[tuple[str, ...]] = ()
     """Fields that the API server keeps from changing."""
-
-    @classmethod
-    def without_unknown_fields(cls, fields: Any) -> tuple[Self, tuple[FieldAt, ...]]:
-        """For what the API server took: there, an unknown field is a later release's and no typo.
-
-        Returns those fields too.
-        """
-        try:
-            return cls.model_validate(fields), ()
-        except ValidationError as error:
-            unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
-        fields = deepcopy(fields)
-        removed = [
-            FieldAt(path=[*path], value=reduce(getitem, path[:-1], fields).pop(path[-1]))
-            for path in unknown
-        ]
-        return cls.model_validate(fields), tuple(removed)
 
     @model_validator(mode="after")
     def _obey_rules(self) -> Self:

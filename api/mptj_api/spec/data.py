@@ -20,9 +20,9 @@ class DataSource(Part):
     )
     """A file, a folder or a glob. `sample://python-docs` is text that ships with Python."""
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][-A-Za-z0-9_.]{0,31}$")
-    """What to call it. Evaluation data of each name gets a loss of its own."""
+    """The source's name. Evaluation data of each name gets a loss of its own."""
     weight: float | None = Field(default=None, gt=0, le=1e15)
-    """Its share of the rows in training, as a part of the sum of all weights. Give one to
+    """The source's share of the training rows, relative to the sum of all weights. Give a weight to
     every training source, or to none. Default: none, so every row is as likely as any other."""
 
 

@@ -47,10 +47,10 @@ class LocatedValue:
 
     value: Any
     line: int
-    """0 if it is not from the file."""
+    """The line in the file, or 0 for a value from `--set`."""
     children: dict[str | int, "LocatedValue"] = field(default_factory=dict)
     options: tuple[str, ...] = ()
-    """The `--set` options that made it, or changed something inside it."""
+    """The `--set` options that made this value, or changed something inside it."""
 
 
 @dataclass

@@ -13,9 +13,15 @@ from mptj_api.spec.training import PrecisionSpec, ShardingSpec, TrainingSpec
 from mptj_api.wire import Record
 
 DEFAULT_CHECKPOINT_SECONDS = 600
-DEFAULT_STORAGE_TIMEOUT_SECONDS = 3600
+DEFAULT_KEEP_CHECKPOINTS = 3
 MAX_NAME_LENGTH = 63
 """The job's name is a label value on its pods."""
+_RECOVERY_OF_SCRIPTS = {
+    "max_failures",
+    "grace_period_seconds",
+    "stall_timeout_seconds",
+    "startup_timeout_seconds",
+}
 
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 Quantity = Annotated[int | str, WithJsonSchema({"x-kubernetes-int-or-string": True})]
@@ -30,9 +36,9 @@ class OutputSpec(Part):
     """Steps between checkpoints, in place of `checkpointEverySeconds`. A change applies at once."""
     checkpoint_every_seconds: Count | None = None
     """Time between checkpoints. A change applies at once. Default: 600."""
-    keep_checkpoints: Count = 3
-    """How many to keep. The last healthy one is kept in any case. A change applies at the next
-    save."""
+    keep_checkpoints: Count = DEFAULT_KEEP_CHECKPOINTS
+    """How many checkpoints to keep. The last healthy checkpoint is kept in any case. A change
+    applies at the next save."""
     keep_best: bool | None = None
     """Also keep a checkpoint of the step with the lowest evaluation loss. Default: what the
     run's last job had, or false."""
@@ -58,35 +64,26 @@ class RecoverySpec(Part):
     grace_period_seconds: Count = 300
     """Time for the workers to finish their step and save it when they are asked to stop. It is
     part of each pod, so a change replaces them when the round ends."""
-    storage_timeout_seconds: Count | None = None
+    storage_timeout_seconds: Count = 3600
     """The longest to wait for a volume, a bucket or the Hub that fails or does not answer. Then
-    the job fails. A change applies at once. Default: 3600."""
-    snapshots: bool | None = None
+    the job fails. A change applies at once."""
+    snapshots: bool = True
     """Keep the latest steps in the workers' memory, so that a fault costs seconds. A change applies
-    from the next round. Default: true."""
-    preflight: bool | None = None
+    from the next round."""
+    preflight: bool = True
     """Check each new worker's arithmetic, speed and links before its first step. A change applies
-    from the next round. Default: true."""
-    stragglers: Literal["replace", "report"] | None = None
-    """What to do about a worker that stays much slower than its peers. A change applies at once.
-    Default: `replace`."""
-
-    @property
-    def takes_snapshots(self) -> bool:
-        return self.snapshots is not False
-
-    @property
-    def runs_preflight(self) -> bool:
-        return self.preflight is not False
+    from the next round."""
+    stragglers: Literal["replace", "report"] = "replace"
+    """What to do about a worker that stays much slower than its peers. A change applies at once."""
 
     @property
     def preflight_timeout_seconds(self) -> int:
-        """The first product also loads cuBLAS, and the first collective connects NCCL."""
+        """The time limit of a preflight check, with a floor for loading cuBLAS and NCCL."""
         return max(self.stall_timeout_seconds, 60)
 
 
 class SchedulingSpec(Part):
-    """The job's standing among others."""
+    """The job's queue and priority."""
 
     queue: str | None = Field(default=None, min_length=1, max_length=63)
     """A queue of the chart's `gangScheduler`."""
@@ -150,25 +147,28 @@ class AnyJobSpec(Part):
     env: list[EnvVar] = Field(default_factory=list, max_length=256)
     """Environment of the trainer container, over the pool's."""
     env_from: list[dict[str, Any]] = Field(default_factory=list, max_length=64)
-    """Secrets and ConfigMaps to read into that environment."""
+    """Secrets and ConfigMaps to read into the trainer container's environment."""
     resources: Resources = Field(default_factory=Resources)
     pod_template: dict[str, Any] = Field(default_factory=dict)
     """`metadata` and `spec` to merge over each generated pod; lists merge by name. The trainer's
     container is called `trainer`."""
 
     immutable = (
-        *("gpus_per_worker", "model", "data", "training", "script"),
-        *("precision", "sharding", "output"),
+        "gpus_per_worker",
+        "model",
+        "data",
+        "training",
+        "script",
+        "precision",
+        "sharding",
+        "output",
     )
     rules = (
         *(exactly_one(part, "script") for part in ("model", "data", "training")),
-        *refused_beside_script("precision", PrecisionSpec, "mode", "fallback"),
-        *refused_beside_script("sharding", ShardingSpec),
-        *refused_beside_script("output", OutputSpec, "uri"),
-        *refused_beside_script(
-            *("recovery", RecoverySpec, "max_failures", "grace_period_seconds"),
-            *("stall_timeout_seconds", "startup_timeout_seconds"),
-        ),
+        *refused_beside_script("precision", PrecisionSpec, obeyed={"mode", "fallback"}),
+        *refused_beside_script("sharding", ShardingSpec, obeyed=set()),
+        *refused_beside_script("output", OutputSpec, obeyed={"uri"}),
+        *refused_beside_script("recovery", RecoverySpec, obeyed=_RECOVERY_OF_SCRIPTS),
     )
 
     @property
@@ -186,7 +186,7 @@ class AnyJobSpec(Part):
         return sorted({split[0] for split in found if split})
 
     def narrowed(self) -> "AnyJobSpec":
-        """As a `JobSpec`, unless it runs a script."""
+        """Return this spec as a `JobSpec`, unless it runs a script."""
         return self if self.script else JobSpec.model_construct(self.model_fields_set, **dict(self))
 
 
@@ -199,7 +199,7 @@ class JobSpec(AnyJobSpec):
 
 
 def spec_class(fields: object) -> type[AnyJobSpec]:
-    """The one that tells best what is wrong with these fields."""
+    """Return the class to validate these fields with. `JobSpec` names each missing part."""
     return AnyJobSpec if isinstance(fields, dict) and "script" in fields else JobSpec
 
 

@@ -38,9 +38,17 @@ _TYPES = {
     "model_type": "a mapping",
 }
 _SET_BY_KUBERNETES = (
-    *("creationTimestamp", "deletionGracePeriodSeconds", "deletionTimestamp", "finalizers"),
-    *("generateName", "generation", "managedFields", "ownerReferences", "resourceVersion"),
-    *("selfLink", "uid"),
+    "creationTimestamp",
+    "deletionGracePeriodSeconds",
+    "deletionTimestamp",
+    "finalizers",
+    "generateName",
+    "generation",
+    "managedFields",
+    "ownerReferences",
+    "resourceVersion",
+    "selfLink",
+    "uid",
 )
 
 _WORD = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
@@ -75,7 +83,7 @@ class _Applied(Manifest):
 
 
 class _AppliedToTrainer(_Applied):
-    """So that each part that is missing is told with the other problems."""
+    """A job with no script. Validation names its missing parts along with the other problems."""
 
     spec: JobSpec
 
@@ -93,7 +101,7 @@ def load_manifests(
 def load_objects_and_jobs(
     path: Path, overrides: Sequence[str] = (), *, only: str | None = None
 ) -> tuple[list[dict[str, Any]], list[Manifest]]:
-    """The objects are of every kind, and as `kubectl apply` should get them."""
+    """Return the file's objects of every kind, ready for `kubectl apply`, and its jobs."""
     changes = [Override.parse(text) for text in overrides]
     documents = _read(path)
     problems = [_Problem(repeat.line, str(repeat)) for repeat in documents.repeats]
@@ -133,7 +141,7 @@ def _name(document: dict[str, Any]) -> object:
 
 
 def _misspelt_removal(change: Override) -> _Problem | None:
-    """It leaves nothing in the document for validation to refuse."""
+    """Find a `--set PATH=null` that names no field. Validation would not see such a path."""
     path: _Path = ()
     for key in () if change.value else change.keys:
         path = (*path, int(key) if key.isdecimal() and len(key) < 10 else key)
@@ -162,7 +170,7 @@ def _objects(nodes: list[LocatedValue]) -> Iterator[LocatedValue]:
 
 
 def _is_job(document: dict[str, Any]) -> bool:
-    """Whether it is meant to be ours, so that a misspelt kind is reported rather than skipped."""
+    """Whether a document is meant to be a job, so that a misspelt kind is reported."""
     group = str(document.get("apiVersion")).partition("/")[0]
     return group == names.GROUP or str(document.get("kind")).lower() == names.KIND.lower()
 
@@ -184,7 +192,7 @@ def _validate(node: LocatedValue, problems: list[_Problem]) -> list[Manifest]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """`kubectl apply` removes null fields everywhere, even from free-form ones like `config`."""
+    """Remove null fields as `kubectl apply` does, even from free-form parts like `config`."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
@@ -287,7 +295,7 @@ def _fields_beside(path: _Path) -> list[str]:
 
 
 def _meant(path: _Path) -> _Path | None:
-    """The field that an unknown one was likely meant to be: misspelt, or wrongly indented."""
+    """Guess which field was meant by an unknown field that is misspelt or wrongly indented."""
     if plain(path[-1]) in WHY_NO_FIELD:
         return None
     beside = {plain(name): name for name in _fields_beside(path)}

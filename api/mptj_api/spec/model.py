@@ -14,38 +14,38 @@ ModelUri = Annotated[
 ]
 
 
-DEFAULT_LORA_RANK = 16
-
-
 class LoraSpec(Part):
     """Train small matrices beside some layers, and leave the model's own weights as they are."""
 
-    rank: int | None = Field(default=None, ge=1, le=4096)
-    """The inner size of each pair of matrices. Default: 16."""
+    rank: int = Field(default=16, ge=1, le=4096)
+    """The inner size of each pair of matrices."""
     alpha: float | None = Field(default=None, gt=0)
-    """Their product is scaled by `alpha / rank`. Default: twice the rank."""
-    dropout: float | None = Field(default=None, ge=0, lt=1)
-    """The share of their inputs to drop. Default: 0."""
+    """Each pair's product is scaled by `alpha / rank`. Default: twice the rank."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The share of each pair's inputs to drop."""
     targets: list[Name] | None = Field(default=None, min_length=1, max_length=1024)
     """Linear layers of the blocks, by the ends of their names, such as `q_proj`. Default: all."""
 
-    def with_defaults(self) -> "LoraSpec":
-        rank = self.rank or DEFAULT_LORA_RANK
-        targets = self.targets and sorted(set(self.targets))
-        return LoraSpec(
-            rank=rank, alpha=self.alpha or 2 * rank, dropout=self.dropout or 0, targets=targets
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2.0 * self.rank
+
+    def normalized(self) -> "LoraSpec":
+        """Return the form that a run stores, which is equal for specs that train alike."""
+        return self.but(
+            alpha=self.effective_alpha, targets=self.targets and sorted({*self.targets})
         )
 
 
 class FromCheckpointSpec(Part):
-    """Begin a new run from a checkpoint of another, which is only read."""
+    """Begin a new run from a checkpoint of another run, which is only read."""
 
     uri: FolderUri
     """The other run's output folder."""
     step: Natural | None = None
     """The checkpoint's step. Default: the newest."""
-    optimizer: bool | None = None
-    """Take AdamW's moments too. Default: true."""
+    optimizer: bool = True
+    """Take AdamW's moments too."""
 
 
 class ModelSpec(Part):

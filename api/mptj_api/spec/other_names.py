@@ -1,4 +1,4 @@
-"""What transformers, TRL and torch call our fields. Spelling would often suggest a wrong one."""
+"""What transformers, TRL and torch call our fields, for the hints about unknown fields."""
 
 _FIELDS = {
     "training.globalBatchSize": "batch_size train_batch_size total_train_batch_size",
@@ -49,7 +49,7 @@ _NO_FIELD = {
 
 
 def plain(name: object) -> str:
-    """A name without its style of writing."""
+    """Return a name in lower case with no separators, to compare camelCase with snake_case."""
     return str(name).lower().replace("_", "").replace("-", "").strip()
 
 

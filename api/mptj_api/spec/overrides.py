@@ -20,11 +20,11 @@ _END = ""
 @dataclass(frozen=True)
 class Override:
     option: str
-    """How to speak of it. The value may be a secret, and is left out."""
+    """The option as errors show it. The value may be a secret, and is left out."""
     keys: tuple[str, ...]
-    """From the top of the manifest."""
+    """The field's path from the top of the manifest."""
     value: LocatedValue | None
-    """None removes."""
+    """The new value, or None to remove the field."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -41,7 +41,7 @@ class Override:
         return cls(option, (*top, *keys), _read(value, option))
 
     def apply(self, node: LocatedValue, depth: int = 0) -> LocatedValue:
-        """A changed copy, since an alias may share the original."""
+        """Return a changed copy of the node, since a YAML alias may share the original."""
         key, children = self._key_in(node, depth), dict(node.children)
         child = children.get(key)
         if depth == len(self.keys) - 1:

@@ -38,7 +38,7 @@ PRESETS: dict[Preset, dict[str, Any]] = {
 
 
 def preset_config(preset: Preset, overrides: dict[str, Any]) -> dict[str, Any]:
-    """The preset with a manifest's overrides."""
+    """Return a preset's config with a manifest's overrides."""
     base = PRESETS[preset]
     config = base | overrides
     ungrouped = base["num_key_value_heads"] == base["num_attention_heads"]

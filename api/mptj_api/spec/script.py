@@ -1,4 +1,4 @@
-"""`spec.script`, and what can't stand beside it."""
+"""`spec.script`, and the rules against fields that only mptj's own trainer obeys."""
 
 from collections.abc import Iterator
 from functools import reduce
@@ -21,16 +21,16 @@ class ScriptSpec(Part):
     module: str | None = Field(default=None, max_length=253, pattern=r"^\w+(\.\w+)*$")
     """A module, as for `python -m`, in place of `path`."""
     args: list[_Argument] | None = Field(default=None, max_length=128)
-    """Its arguments. No shell reads them."""
+    """The script's arguments. No shell reads them."""
 
     rules = (exactly_one("path", "module"),)
 
 
-def refused_beside_script(name: str, part: type[Part], *obeyed: str) -> Iterator[Rule]:
-    """For all but the `obeyed` fields of a part. Defaults pass: the API server fills them in."""
+def refused_beside_script(name: str, part: type[Part], *, obeyed: set[str]) -> Iterator[Rule]:
+    """Yield rules that keep a part's fields at their defaults in a script's job, but `obeyed`."""
     for path, default in _leaves(part, (name,)):
         if path[1] not in obeyed:
-            yield _stays(path, default)
+            yield _keeps_default(path, default)
 
 
 def _leaves(part: type[Part], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -42,7 +42,7 @@ def _leaves(part: type[Part], path: tuple[str, ...]) -> Iterator[tuple[tuple[str
             yield (*path, name), default
 
 
-def _stays(path: tuple[str, ...], default: Any) -> Rule:
+def _keeps_default(path: tuple[str, ...], default: Any) -> Rule:
     dotted = ".".join(map(to_camel, path))
     if default is None:
         unchanged = f"!has(self.{dotted})"

@@ -6,7 +6,7 @@ from mptj_api.spec import AnyJobSpec, JobSpec
 
 
 def surprises(spec: AnyJobSpec, total_steps: int | None = None) -> Iterator[str]:
-    """`total_steps` is for a run in epochs, whose length only its data can tell."""
+    """Yield a warning for each surprise. `total_steps` is the length of a run in epochs."""
     if not isinstance(spec, JobSpec):
         return
     training, steps = spec.training, total_steps or spec.training.steps

@@ -24,7 +24,7 @@ class ProfileSpec(Part):
     first_step: Count = 10
     """The first step to trace. The first few of a round are still warming up."""
     steps: int = Field(default=3, ge=1, le=100)
-    """How many."""
+    """How many steps to trace."""
 
 
 class TrainingSpec(Part):
@@ -64,16 +64,16 @@ class TrainingSpec(Part):
     """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: Natural = 0
     """Decides the new weights and the order of the data."""
-    spikes: Literal["report", "skip", "ignore"] | None = None
+    spikes: Literal["report", "skip", "ignore"] = "report"
     """What to do with a step whose loss or gradient norm is far above the recent ones. `report`
-    and `skip` replay it, and heal a result that does not repeat. One that does is explained, and
-    then applied or left out. `ignore` replays nothing. Default: `report`."""
+    and `skip` replay it, and heal a result that does not repeat. A result that repeats is
+    explained, and then applied (`report`) or left out (`skip`). `ignore` replays nothing."""
     log_every_steps: Count = 10
     """How often history, status and metrics get new values. The last step is always logged."""
     eval_every_steps: Count | None = None
     """How often to evaluate. With evaluation data, the last step is always evaluated."""
-    eval_at_start: bool | None = None
-    """Also evaluate before the first step, as step 0. Default: false."""
+    eval_at_start: bool = False
+    """Also evaluate before the first step, as step 0."""
     compile: bool | None = None
     """Run each block through `torch.compile`. Default: on a GPU."""
     profile: ProfileSpec | None = None
@@ -107,19 +107,22 @@ class LossScaleSpec(Part):
 class Fp8Spec(Part):
     """How `mode: fp8` scales values, and which layers it leaves in BF16."""
 
-    recipe: Fp8Recipe | None = None
+    recipe: Fp8Recipe = "tensorwise"
     """One scale for each tensor, or for each of its rows, which is slower and keeps an outlier
-    from spoiling the other rows. Default: `tensorwise`."""
+    from spoiling the other rows."""
     exclude: list[Name] | None = Field(default=None, max_length=1024)
     """Linear layers that stay in BF16, by their names or the ends of them. `*` stands for any
     text, as in `*.down_proj` or `layers.0.*`. Default: none."""
-    adaptive: bool | None = None
-    """Move each layer that FP8 serves badly to BF16, for the rest of the run. Default: false."""
+    adaptive: bool = False
+    """Move each layer that FP8 serves badly to BF16, for the rest of the run."""
 
     @property
     def can_gather_in_fp8(self) -> bool:
-        """torchao gathers with one scale a tensor, and a layer that moves needs its BF16 weight."""
-        return self.recipe != "rowwise" and not self.adaptive
+        """Whether FSDP may gather the weights in FP8.
+
+        torchao gathers with one scale a tensor, and an adaptive layer needs its BF16 weight.
+        """
+        return self.recipe == "tensorwise" and not self.adaptive
 
 
 class PrecisionSpec(Part):
@@ -167,7 +170,7 @@ class PrecisionSpec(Part):
         return None if self.fallback == "none" else self.fallback
 
     def mode_on(self, *, has_fp8: bool) -> Mode | None:
-        """The mode that runs on such hardware, or None if the job can't run there."""
+        """Return the mode to use on GPUs with or without FP8, or None if the job can't run."""
         return self.mode if has_fp8 or self.mode != "fp8" else self.fallback_mode
 
 

@@ -11,9 +11,9 @@ groups:
           max by (namespace, training_job) (max_over_time(mptj_job_phase{phase="Running"}[2m])) == 1
           unless max by (namespace, training_job) (changes(mptj_step[5m])) > 0
           unless max by (namespace, training_job) (changes(mptj_last_work_timestamp_seconds[5m])) > 0
-          unless (  # The first release's image tells of no work but steps.
+          unless (  # A script that reports nothing has no time of last work.
             max by (namespace, training_job) (
-              max_over_time(mptj_job_activity{activity!~"starting|training|idle"}[2m])
+              max_over_time(mptj_job_activity{activity="running"}[2m])
             )
             unless max by (namespace, training_job) (last_over_time(mptj_last_work_timestamp_seconds[2m]))
           )

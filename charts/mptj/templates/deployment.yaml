@@ -4,6 +4,7 @@ metadata:
   {{- include "mptj.metadata" . | nindent 2 }}
 spec:
   replicas: {{ .Values.operator.replicas }}
+  {{- /* Not `strategy: Recreate`: server-side apply can't switch a live Deployment to it. The Lease allows one writer. */}}
   selector:
     matchLabels:
       {{- include "mptj.selectorLabels" . | nindent 6 }}

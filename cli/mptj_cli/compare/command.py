@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_cli.compare.curves import Curve, Curves
 from mptj_cli.compare.runs import ComparedRun, read_run
 from mptj_cli.watch.words import amount, loss

@@ -10,9 +10,8 @@ from typing import Any
 
 from mptj_api import uris
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Progress
+from mptj_api.protocol.figures import Progress
 from mptj_api.spec import JobSpec
-from mptj_api.spec.base import FieldAt
 from mptj_cli.jobs import local_uri
 from mptj_trainer.output import starts
 from mptj_trainer.output.fence import RUN_FILE
@@ -84,20 +83,28 @@ def _read(uri: str, output: Folder) -> ComparedRun:
         done = None  # The run has been extended since.
     shown = uris.redact(uri.rstrip("/"))
     if start := starts.in_force(output, (steps[-1].time or 0) if steps else math.inf):
-        return ComparedRun(shown, steps, bool(done), flattened(start.settings), recorded=True)
+        return ComparedRun(shown, steps, bool(done), _with_defaults(start.settings), recorded=True)
     settings = (done and done.settings) or {}
     known = _from_fingerprint(run.fingerprint) | flattened(settings)
     return ComparedRun(shown, steps, bool(done), known, False, has_done_settings=bool(settings))
 
 
 def _from_fingerprint(fingerprint: dict[str, Any]) -> dict[str, Setting]:
-    """It leaves out the fields that were at their defaults."""
-    fields = {"training": {"steps": 1, "learningRate": 1}, "output": {"uri": "."}}
+    """Return the settings that a fingerprint gives, with the defaults that it leaves out."""
+    fields: dict[str, Any] = {"training": {"steps": 1, "learningRate": 1}, "output": {"uri": "."}}
     for path, value in fingerprint.items():
+        part, _, name = path.partition(".")
         if path in ("data.train", "data.eval"):
             value = [{"uri": uri} for uri in value]
-        if path.count(".") == 1:
-            FieldAt(path=[*path.split(".")], value=value).put_into(fields)
-    with suppress(ValueError):  # What it holds can still be shown.
-        fields = starts.resolved(JobSpec.model_validate(fields), 1)
-    return {path: x for path, x in flattened(fields).items() if path.startswith(_FINGERPRINTED)}
+        if "." not in name:
+            fields.setdefault(part, {})[name] = value
+    settings = _with_defaults(fields)
+    return {path: value for path, value in settings.items() if path.startswith(_FINGERPRINTED)}
+
+
+def _with_defaults(fields: dict[str, Any]) -> dict[str, Setting]:
+    """Flatten a stored spec, with the defaults that its release did not record."""
+    with suppress(ValueError):  # An invalid spec can still be shown.
+        spec = JobSpec.model_validate(fields)
+        fields = starts.resolved(spec, spec.workers)
+    return flattened(fields)

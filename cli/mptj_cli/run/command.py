@@ -14,7 +14,7 @@ from rich.console import Console
 from mptj_api import names, uris
 from mptj_api.errors import BadInputError
 from mptj_api.metrics import JobCollector
-from mptj_api.recovery import Decision
+from mptj_api.recovery.policy import Decision
 from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_api.terminal import printable
 from mptj_cli.run.display import Lines, audience_for

@@ -7,12 +7,13 @@ import uuid
 from contextlib import suppress
 from typing import Literal, Protocol
 
-from mptj_api import recovery
-from mptj_api.causes import Outcome
 from mptj_api.metrics import JobSample
-from mptj_api.protocol import Activity, Assignment, Report, Roster, log_name
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.up import Activity, Report, log_name
 from mptj_api.reasons import Reason
-from mptj_api.recovery import Decision
+from mptj_api.recovery import policy
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.policy import Decision
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus, Phase
 from mptj_trainer.agent import fork_server
@@ -44,13 +45,8 @@ class LocalJob:
         self.status = JobStatus(pool="local", precision=spec.precision.mode)
         self._name, self._namespace, self._spec, self._device = name, namespace, spec, device
         self._audience = audience
-        assignment = Assignment(
-            name=name,
-            namespace=namespace,
-            uid=uuid.uuid4().hex,
-            device=device,
-            spec=Assignment.spec_for_workers(spec),
-        )
+        uid = uuid.uuid4().hex
+        assignment = Assignment.of(spec, name=name, namespace=namespace, uid=uid, device=device)
         self._assignment, self._worker = assignment, Worker(assignment, self._hear)
         self._stopping = asyncio.Event()
         self._at_once = asyncio.Event()
@@ -127,11 +123,8 @@ class LocalJob:
             lead_port=_free_port(),
             remedies=self.status.recovery.remedies,
             last_checkpoint=self.status.known_checkpoint(),
-            storage_timeout_seconds=self._spec.recovery.storage_timeout_seconds,
-            snapshots=self._spec.recovery.takes_snapshots,
             last_snapshot=self.status.last_snapshot.saved if self.status.last_snapshot else None,
             patient_until_step=self.status.recovery.patient_until_step,
-            preflight=self._spec.recovery.runs_preflight,
             kept_seconds=self.status.clocks.kept_seconds if self._spec.script else None,
         )
         await self._worker.follow(roster)
@@ -143,7 +136,7 @@ class LocalJob:
         if self._spec.script and report.progress and report.ending.reason is not Reason.COMPLETED:
             reached = report.step or 0, report.progress.step_seconds
             self.status = self.status.with_script_steps_lost(*reached)[0]
-        decision = recovery.decide(
+        decision = policy.decide(
             self._spec,
             self.status.recovery,
             [Outcome(report.ending)],

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.live import Live
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_api.status import Phase
 from mptj_cli.watch.feed import follow
 from mptj_cli.watch.lines import news

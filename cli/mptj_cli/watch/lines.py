@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_api.status import EndedRound, JobProgress, LastCheckpoint
-from mptj_cli.watch import words as words
+from mptj_cli.watch import words
 from mptj_cli.watch.state import Watched
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from mptj_api.protocol import Activity
+from mptj_api.protocol.up import Activity
 from mptj_api.status import Condition, JobProgress, JobStatus, Phase
 
 MAX_HISTORY = 2000

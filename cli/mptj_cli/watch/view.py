@@ -9,10 +9,10 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_api.reasons import Reason
 from mptj_api.status import JobProgress, Phase
-from mptj_cli.watch import words as words
+from mptj_cli.watch import words
 from mptj_cli.watch.plot import Plot
 from mptj_cli.watch.state import Watched
 

@@ -3,7 +3,7 @@
 import shlex
 from datetime import UTC, datetime
 
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_api.status import EndedRound, JobProgress, LastCheckpoint, Phase
 from mptj_cli.watch.state import Watched
 
@@ -62,7 +62,7 @@ def learning(progress: JobProgress) -> dict[str, str]:
 
 def evaluation(progress: JobProgress) -> str:
     """The latest, with its own step. Empty if there is none."""
-    if progress.eval_step is None:  # An older trainer or operator does not say.
+    if progress.eval_step is None:  # As in a status that the first release stored.
         return "" if progress.eval_loss is None else f"last eval loss {loss(progress.eval_loss)}"
     text = f"eval loss {loss(progress.eval_loss)} at step {progress.eval_step}"
     if progress.best_step is not None:

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from mptj_api import secrets
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Condition, JobStatus, Phase
 from mptj_operator.resources.schedulers.base import queue_of

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
-from mptj_api.causes import NODE_FAULTS, Outcome
-from mptj_api.protocol import MAX_UNREACHABLE, Ending, Report
+from mptj_api.protocol.up import MAX_UNREACHABLE, Ending, Report
 from mptj_api.reasons import Reason
+from mptj_api.recovery.causes import NODE_FAULTS, Outcome
 from mptj_api.status import Member
 from mptj_operator.state.observation import Contact, Node, Observation
 from mptj_operator.state.pod import Exit, Pod
@@ -23,7 +23,6 @@ _OWN_USAGE = re.compile(
 _LACKS = {
     "no mptj": r"No module named '?mptj_trainer",
     "no `python` on its PATH": r'"python": executable file not found',
-    "an mptj that is too old to run a script": r"\Ascript\s+Extra inputs are not permitted",
 }
 
 

@@ -34,9 +34,6 @@ def take_in(draft: Draft) -> None:
     placement, current = draft.status.placement, draft.status.current
     if not (placement and schedulers.named(placement.gang_scheduler).admits):
         return
-    for serial, each in draft.wanted_pods().items():
-        if each and not each.gang_scheduler:  # An older operator may have erased the field.
-            draft.update_placement(outsider=serial)
     if not (pod := _pod(draft)):
         return
     if pod.gang_scheduler:

@@ -13,7 +13,7 @@ from mptj_operator.resources.schedulers.base import queue_of
 from mptj_operator.state.observation import Refusal
 from mptj_operator.state.pod import Explanation, Pod
 
-ROUTINE = ("Starting", "Queued", "Growing")
+ROUTINE = ("Starting", "Queued", "Growing", "Upgrading")
 """Reasons that are no cause for a Warning."""
 
 _IMAGE = re.compile("Image|Registry|SignatureValidation")

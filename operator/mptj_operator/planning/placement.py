@@ -1,10 +1,9 @@
 """Between rounds: find a pool with room, and begin a round there or give the pods back."""
 
 from mptj_api import uris
-from mptj_api.causes import NODE_FAULTS
-from mptj_api.protocol import LiveSettings
 from mptj_api.reasons import Reason
-from mptj_api.recovery import IF_ALL_COMPUTE_WRONGLY
+from mptj_api.recovery.causes import NODE_FAULTS
+from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY
 from mptj_api.status import Phase, Placement
 from mptj_operator.planning import (
     flavors,
@@ -16,6 +15,7 @@ from mptj_operator.planning import (
     replicas,
     rounds,
     scale_ups,
+    upgrades,
 )
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import stuck_pods
@@ -38,10 +38,12 @@ def place(draft: Draft) -> None:
     replicas.clear_away(draft)
     if draft.status.phase.finished or queueing.join_default_queue(draft):
         return
-    able = pools.options(scale_ups.spec_to_start_with(draft), draft.config)
+    upgrades.take_over(draft)
+    spec = scale_ups.spec_to_start_with(draft)
+    able = upgrades.obstacle(draft) or pools.options(spec, draft.config)
     if isinstance(able, Explanation):
         if _let_go(draft):
-            draft.wait(able, warning=True)
+            draft.wait(able, warning=able.reason not in pending_reasons.ROUTINE)
         return
     if pools.all_faulty(draft, able):
         _fail_for_gpus(draft)
@@ -125,7 +127,9 @@ def _option_to_keep(draft: Draft, able: list[Option], choices: list[Option]) -> 
     if not placement:
         return None
     option = next((o for o in able if o.pool.name == placement.pool), None)
-    if not option or not replicas.is_current(draft, placement, option) or queueing.is_broken(draft):
+    if not (option and replicas.is_as_asked(draft, placement, option.pool)):
+        return None
+    if queueing.is_broken(draft):
         return None
     is_of_use = PlacementPods.of(draft).placed or (
         option in choices
@@ -144,7 +148,6 @@ def _open(draft: Draft, choices: list[Option]) -> Option:
         pool=option.pool.name,
         group=f"{name_prefix(draft.job.key.name, draft.job.uid)}-g{draft.status.next_serial}",
         gang_scheduler=scheduler.name,
-        settings=LiveSettings.of(draft.spec),
         foreign_labels=flavors.foreign_labels(draft, option.pool) if scheduler.admits else {},
         shape=pods.shape(draft.spec, draft.status, draft.config, option.pool),
         spec_digest=pods.spec_digest(draft.spec) if scheduler.admits else None,

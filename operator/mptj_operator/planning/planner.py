@@ -2,12 +2,9 @@
 
 from datetime import datetime
 
-from pydantic.alias_generators import to_camel
-
 from mptj_api import names
-from mptj_api.protocol import tidy_message
+from mptj_api.protocol.bounds import tidy_message
 from mptj_api.reasons import Reason
-from mptj_api.spec import AnyJobSpec
 from mptj_api.status import STATUS_VERSION, Condition, Phase, Search
 from mptj_operator.planning import (
     cleanup,
@@ -23,13 +20,13 @@ from mptj_operator.planning import (
     scale_ups,
     snapshots,
     successors,
+    upgrades,
 )
 from mptj_operator.planning.draft import Draft, after, with_condition
 from mptj_operator.planning.nodes import bans, marks
 from mptj_operator.state.actions import JobEvent, Plan
 from mptj_operator.state.job import UnreadableJob
 from mptj_operator.state.observation import Observation
-from mptj_operator.state.pod import Explanation
 
 
 def plan(seen: Observation) -> Plan:
@@ -46,7 +43,8 @@ def plan(seen: Observation) -> Plan:
         draft.actions += cleanup.after_finish(draft)
     else:
         # Old ranks are told to go before new ones are told to start.
-        draft.actions = [*cleanup.retired_pods(draft), *rounds.rosters(draft), *draft.actions]
+        rosters = upgrades.rosters_to_write(draft, rounds.rosters(draft))
+        draft.actions = [*cleanup.retired_pods(draft), *rosters, *draft.actions]
     cleanup.give_up_groups(draft)
     draft.update(observed_generation=job.generation)
     return draft.plan()
@@ -72,10 +70,9 @@ def plan_unreadable(job: UnreadableJob, now: datetime) -> Plan | None:
 
 def _advance(draft: Draft) -> None:
     _keep_time(draft)
-    _tell_of_unknown_fields(draft)
-    edits.remember(draft)
     scale_ups.remember(draft)
     if draft.status.current:
+        upgrades.stop_outdated_agents(draft)
         rounds.follow(draft)
     if draft.status.phase.finished:
         return
@@ -95,9 +92,6 @@ def _between_rounds(draft: Draft) -> None:
         draft.finish(Phase.FAILED, "DeadlineExceeded", f"{_deadline_message(draft)} {cure}")
     elif draft.spec.suspend:
         _suspend(draft)
-    elif _would_train_another_run(draft):
-        message = "The spec has fields that the operator is too old to know. Upgrade it."
-        draft.wait(Explanation("UnknownFields", message))
     else:
         placement.place(draft)
 
@@ -136,25 +130,6 @@ def _keep_time(draft: Draft) -> None:
             )
         )
         draft.event("Resumed", "Looking for room again.")
-
-
-def _tell_of_unknown_fields(draft: Draft) -> None:
-    if not (unknown := [each.name for each in draft.job.unknown_fields]):
-        draft.drop_conditions("Understood")
-        return
-    message = (
-        f"The operator is older than the CRD, and can't read {', '.join(unknown)}. Upgrade it."
-    )
-    if draft.set_condition("Understood", False, "UnknownFields", message):
-        draft.event("UnknownFields", message, warning=True)
-
-
-def _would_train_another_run(draft: Draft) -> bool:
-    """A job that has had pods goes on: its pinned image gets those fields, and may know them."""
-    parts = {each.path[0] for each in draft.job.unknown_fields}
-    return draft.status.next_serial == 0 and not parts.isdisjoint(
-        map(to_camel, AnyJobSpec.immutable)
-    )
 
 
 def _deadline(draft: Draft) -> datetime | None:

@@ -1,6 +1,7 @@
 """Carrying the members' reports into status."""
 
-from mptj_api.protocol import Progress, Report
+from mptj_api.protocol.figures import Progress
+from mptj_api.protocol.up import Report
 from mptj_api.spec import Mode
 from mptj_api.status import JobProgress, JobStatus, Totals
 from mptj_api.usage import Usage
@@ -19,10 +20,6 @@ def record(draft: Draft, states: list[MemberState]) -> None:
     _record_steps(draft, reports)
     cost.count_kept(draft)
     draft.update(activity=states[0].report.activity.value if states[0].report else None)
-    # A last report is cut short, and leaves this out.
-    telling = [report for report in reports if report.takes_settings or not report.ending]
-    if draft.status.placement and telling:
-        draft.update_placement(takes_settings=bool(telling[0].takes_settings))
     _record_checkpoint(draft, reports)
     snapshots.record(draft, reports)
     _record_warnings(draft, reports)

@@ -2,7 +2,7 @@
 
 from mptj_api.status import Phase
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.resources import pods, schedulers
+from mptj_operator.resources import schedulers
 from mptj_operator.resources.schedulers.base import DEACTIVATED, queue_of
 from mptj_operator.state.actions import DeletePod
 from mptj_operator.state.pod import Explanation, Pod
@@ -21,19 +21,6 @@ def is_broken(draft: Draft) -> bool:
     scheduler = schedulers.named(draft.status.placement.gang_scheduler)
     over = draft.admission is not None and draft.admission.over
     return over or not all(map(scheduler.group_survives_without, group_pods(draft)))
-
-
-def adopt(draft: Draft) -> None:
-    """Keep a group that the first release made, whose digests were of other things."""
-    placement = draft.status.placement
-    assert placement
-    pool = draft.config.pool(placement.pool)
-    role = next(filter(None, (pod.role for pod in group_pods(draft))), None)
-    if not (pool and role):
-        return
-    made_from = draft.spec, draft.status, draft.config, pool
-    if placement.shape in pods.first_group_shapes(*made_from):
-        draft.update_placement(shape=pods.shape(*made_from), role=role)
 
 
 def is_held(draft: Draft) -> bool:
@@ -56,7 +43,7 @@ def join_default_queue(draft: Draft) -> bool:
 
 
 def heed_deactivation(draft: Draft) -> None:
-    """A person's is waited out, if the group can go on. The scheduler's own fails the job."""
+    """Wait if a user deactivated the group and it can go on. Otherwise fail the job."""
     placement = draft.status.placement
     if not placement:
         return

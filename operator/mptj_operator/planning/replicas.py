@@ -1,11 +1,10 @@
 """Keeping as many pods as the spec asks for. Members of a live round are never touched here."""
 
-from dataclasses import replace
 from datetime import datetime
 
-from mptj_api.causes import NODE_FAULTS, Outcome
-from mptj_api.protocol import Ending, LiveSettings
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
+from mptj_api.recovery.causes import NODE_FAULTS, Outcome
 from mptj_api.status import Placement
 from mptj_operator.config import Pool
 from mptj_operator.planning import members, pools, queueing, verdict
@@ -170,11 +169,8 @@ def create_missing(draft: Draft, option: Option) -> None:
         return
     avoided = bans.heed_others(draft, option.pool.name) if absent else []
     serials = absent or placement.serials[:1]
-    job = draft.job
-    if placement.settings and not placement.takes_settings:
-        job = replace(job, spec=placement.settings.applied_to(job.spec))
     bodies = pods.build(
-        job, draft.status, draft.config, option.pool, serials, avoided, alone_like=like
+        draft.job, draft.status, draft.config, option.pool, serials, avoided, alone_like=like
     )
     if group := scheduler.pod_group(draft.job, draft.config, placement, option.least, bodies[0]):
         draft.actions.append(group)
@@ -196,24 +192,14 @@ def _spec_changed(draft: Draft) -> bool:
 
 
 def current_option(draft: Draft) -> Option | None:
-    """The placement's, if a pod that is made now could join its others."""
+    """Return the placement's option, if a pod that is made now could join its other pods."""
     placement, able = draft.status.placement, pools.options(draft.spec, draft.config)
     if not placement or not isinstance(able, list):
         return None
     option = next((option for option in able if option.pool.name == placement.pool), None)
-    return option if option and is_current(draft, placement, option) else None
-
-
-def is_current(draft: Draft, placement: Placement, option: Option) -> bool:
-    """Whether a pod made now would be like the placement's others."""
-    return is_as_asked(draft, placement, option.pool)
+    return option if option and is_as_asked(draft, placement, option.pool) else None
 
 
 def is_as_asked(draft: Draft, placement: Placement, pool: Pool) -> bool:
-    """Older images keep the settings that their pods were made with."""
-    asked = LiveSettings.of(draft.spec)
-    first = placement.settings or asked
-    shapes = pods.shapes(first.applied_to(draft.spec), draft.status, draft.config, pool)
-    # A place in a queue is not given up on the chance that the image is an older one.
-    may_take = placement.takes_settings is None and placement.gang_scheduler is not None
-    return placement.shape in shapes and (placement.takes_settings or may_take or first == asked)
+    """Whether a pod made now would be like the placement's others."""
+    return placement.shape == pods.shape(draft.spec, draft.status, draft.config, pool)

@@ -1,7 +1,7 @@
 """Running a failed job again in place, when its annotation asks for that."""
 
-from mptj_api.ledger import Ledger
-from mptj_api.protocol import Remedies
+from mptj_api.protocol.down import Remedies
+from mptj_api.recovery.ledger import Ledger
 from mptj_api.status import Phase, Search
 from mptj_operator.planning.draft import Draft
 

@@ -4,10 +4,11 @@ import math
 from datetime import datetime
 
 from mptj_api import names
-from mptj_api.causes import Outcome, first_cause
-from mptj_api.protocol import Activity, Ending, LiveSettings, Roster, lead_port
+from mptj_api.protocol.down import Roster, Settings, lead_port
+from mptj_api.protocol.up import Activity, Ending
 from mptj_api.reasons import Reason
-from mptj_api.recovery import reconsider
+from mptj_api.recovery.causes import Outcome, first_cause
+from mptj_api.recovery.policy import reconsider
 from mptj_api.status import Cause, CurrentRound, Member, Phase, Search
 from mptj_operator.planning import members, progress, reminders, snapshots, verdict
 from mptj_operator.planning.draft import Draft, after
@@ -34,8 +35,8 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
         lead_address=workers[0].address,
         start_time=draft.now,
         asked_workers=draft.spec.workers,
-        snapshots=draft.spec.recovery.takes_snapshots,
-        preflight=draft.spec.recovery.runs_preflight,
+        snapshots=draft.spec.recovery.snapshots,
+        preflight=draft.spec.recovery.preflight,
         replaces_stragglers=stragglers.would_replace_at_once(draft, chosen, option.least),
         known_checkpoint=status.known_checkpoint(),
         known_snapshot=status.last_snapshot.saved if status.last_snapshot else None,
@@ -149,7 +150,8 @@ def rosters(draft: Draft) -> list[WriteRoster]:
     if not current:
         return []
     writes, peers = [], [member.address for member in current.members if member.address]
-    wards, settings = snapshots.wards(current.members), LiveSettings.of(draft.spec)
+    mirrored = snapshots.mirrored_peers(current.members)
+    settings = Settings.of(draft.spec).but(snapshots=current.snapshots, preflight=current.preflight)
     for rank, member in enumerate(current.members):
         pod = draft.seen.pods.get(member.name)
         if not pod or pod.uid != member.uid or pod.dead or pod.deleting:
@@ -163,15 +165,12 @@ def rosters(draft: Draft) -> list[WriteRoster]:
             peers=peers,
             remedies=status.recovery.remedies,
             last_checkpoint=current.known_checkpoint,
-            storage_timeout_seconds=draft.spec.recovery.storage_timeout_seconds,
             settings=settings,
-            snapshots=draft.spec.recovery.takes_snapshots,
-            snapshot_port=names.SNAPSHOT_PORT if len(peers) == len(wards) else None,
-            wards=wards[rank],
+            snapshot_port=names.SNAPSHOT_PORT,
+            mirrored_peers=mirrored[rank],
             holders=current.holders,
             last_snapshot=current.known_snapshot,
             patient_until_step=status.recovery.patient_until_step,
-            preflight=current.preflight is not False,
             replaces_stragglers=current.replaces_stragglers,
             kept_seconds=current.kept_seconds,
             stop=current.stop,

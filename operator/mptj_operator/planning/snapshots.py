@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from mptj_api.protocol import MAX_WARDS, Report, Setup
+from mptj_api.protocol.down import MAX_MIRRORED_PEERS
+from mptj_api.protocol.figures import Setup
+from mptj_api.protocol.up import Report
 from mptj_api.status import Member
 from mptj_operator.planning.draft import Draft
 
 
-def wards(members: Sequence[Member]) -> list[list[int]]:
-    """For each worker, those whose shards it mirrors: on another node, as far as there is room."""
+def mirrored_peers(members: Sequence[Member]) -> list[list[int]]:
+    """Return the peers that each worker mirrors: on another node, as far as there is room."""
     found: list[list[int]] = [[] for _ in members]
     if len(members) < 2:
         return found
@@ -21,7 +23,7 @@ def wards(members: Sequence[Member]) -> list[list[int]]:
             found[order[(place + crowd) % len(order)]].append(worker)
         return found
     together, apart = order[:crowd], order[crowd:]
-    elsewhere = apart * MAX_WARDS
+    elsewhere = apart * MAX_MIRRORED_PEERS
     for place, worker in enumerate(together):
         found[elsewhere[place] if place < len(elsewhere) else together[place - 1]].append(worker)
     for place, worker in enumerate(apart):
@@ -30,7 +32,7 @@ def wards(members: Sequence[Member]) -> list[list[int]]:
 
 
 def holders(draft: Draft, members: Sequence[Member]) -> list[str]:
-    """Workers that have left stay for as long as the next round needs their memory."""
+    """Return the addresses of the workers that are leaving, and may still serve a snapshot."""
     names = {member.name for member in members}
     gone = (pod for pod in draft.seen.pods.values() if pod.roster and pod.name not in names)
     nodes = draft.seen.nodes
@@ -42,7 +44,7 @@ def holders(draft: Draft, members: Sequence[Member]) -> list[str]:
 
 
 def record_resumption(draft: Draft, setup: Setup) -> None:
-    """Only now is it known what the last round that trained has lost."""
+    """Record the steps that the last round lost, which only the next round's setup shows."""
     rounds, reached = list(draft.status.rounds), 0
     for index, ended in reversed(list(enumerate(rounds))):
         if ended.last_step is not None:
@@ -61,12 +63,12 @@ def record(draft: Draft, reports: Sequence[Report]) -> None:
     if trouble := next(filter(None, (report.snapshot_trouble for report in reports)), None):
         if draft.set_condition("Snapshots", False, "SnapshotsImpaired", trouble):
             draft.event("SnapshotsImpaired", trouble, warning=True)
-    elif is_working or not draft.spec.recovery.takes_snapshots:
+    elif is_working or not draft.spec.recovery.snapshots:
         draft.drop_conditions("Snapshots")
 
 
 def record_stored(draft: Draft) -> None:
-    """A worker that exits between rounds may first have made a checkpoint of a snapshot."""
+    """Record the checkpoint that a worker made from a snapshot before it exited."""
     for pod in draft.seen.pods.values():
         report, last = pod.exit and pod.exit.report, draft.status.last_checkpoint
         stored = report.stored_snapshot if report and report.round == draft.status.round else None

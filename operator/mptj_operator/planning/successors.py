@@ -1,7 +1,7 @@
 """During a round: start a pod in a straggler's place, and end the round once it is warm."""
 
 from mptj_api.reasons import Reason
-from mptj_api.recovery import MAX_STRAGGLERS, replaces_stragglers
+from mptj_api.recovery.policy import MAX_STRAGGLERS, replaces_stragglers
 from mptj_api.status import Straggler
 from mptj_operator.planning import members, outsiders, pending_reasons, replicas, rounds
 from mptj_operator.planning.draft import Draft, after

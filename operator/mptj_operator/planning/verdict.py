@@ -3,11 +3,12 @@
 from dataclasses import replace
 from datetime import timedelta
 
-from mptj_api import recovery, uris
-from mptj_api.causes import Outcome
-from mptj_api.protocol import log_name
+from mptj_api import uris
+from mptj_api.protocol.up import log_name
 from mptj_api.reasons import Reason
-from mptj_api.recovery import Decision
+from mptj_api.recovery import policy
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.policy import Decision
 from mptj_api.status import EndedRound, Phase
 from mptj_operator.planning import progress
 from mptj_operator.planning.draft import Draft
@@ -21,7 +22,7 @@ _ECHOES_MAY_EXPLAIN = (Reason.CRASHED, Reason.STALLED, Reason.UNREACHABLE)
 def decide(draft: Draft, outcomes: list[Outcome]) -> Decision:
     status = draft.status
     on_cpus = any(pool.name == status.pool and not pool.gpu for pool in draft.config.pools)
-    return recovery.decide(
+    return policy.decide(
         draft.spec,
         status.recovery,
         # The ledger, which is in status, may quote a message.

@@ -6,7 +6,8 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from mptj_api import names
-from mptj_api.protocol import Report, Roster
+from mptj_api.protocol.down import Roster
+from mptj_api.protocol.up import Report
 from mptj_api.spec.job import spec_class
 from mptj_api.status import JobStatus
 from mptj_api.wire import Record
@@ -32,10 +33,10 @@ def parse_job(body: Json) -> Job | UnreadableJob:
     status = None
     try:
         status = JobStatus.model_validate(body.get("status") or {})
-        spec, unknown = spec_class(body.get("spec")).without_unknown_fields(body.get("spec"))
+        spec = spec_class(body.get("spec")).model_validate(body.get("spec"))
         retry = meta.get("annotations", {}).get(names.RETRY_ANNOTATION)
         retry, labels = retry and retry[:_LONGEST_RETRY], meta.get("labels", {})
-        return Job(*ref, spec, status, unknown, labels, retry)
+        return Job(*ref, spec, status, labels, retry)
     except ValidationError as error:
         return UnreadableJob(*ref, describe(error), status)
 
@@ -107,7 +108,6 @@ def parse_pod(body: Json) -> Pod | None:
             if each.get("effect") != "NoExecute"
         ),
         unseen_by=spec.get("schedulerName", "default-scheduler") if is_unseen else None,
-        role=scheduler.role_of(meta) if scheduler else None,
         roster_time=_time(annotations.get(names.ROSTER_TIME_ANNOTATION, "")),
     )
 

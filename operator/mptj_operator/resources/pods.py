@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 
 from mptj_api import names, uris
-from mptj_api.protocol import Assignment
+from mptj_api.protocol import PROTOCOL_VERSION
+from mptj_api.protocol.down import Assignment
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus, Placement
 from mptj_operator.config import Config, Json, Pool
@@ -22,16 +23,11 @@ _DO_NOT_DISRUPT = {
     "karpenter.sh/do-not-disrupt": "true",
 }
 _GPU_ENV = {"NCCL_DEBUG": "WARN"}
-_SHAPING_FIELDS: Json = {
-    **dict.fromkeys(
-        ("service_account_name", "env", "env_from", "resources", "pod_template", "scheduling"), True
-    ),
-    "recovery": {"stall_timeout_seconds", "startup_timeout_seconds", "grace_period_seconds"},
-}
+_POD_FIELDS = {"service_account_name", "env", "env_from", "resources", "pod_template", "scheduling"}
 
 
 def pin(status: JobStatus, config: Config, pool: Pool) -> dict[str, str]:
-    """The run's pinned images, with this pool's added."""
+    """Return the run's pinned images, with this pool's added."""
     own = {pool.name: pool.image} if pool.image else {}
     return {"*": config.image} | own | status.pinned_images
 
@@ -42,41 +38,27 @@ def image_for(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -
 
 
 def shape(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
-    """A digest of the settings in which the workers of one round must not differ."""
-    return shapes(spec, status, config, pool)[0]
-
-
-def shapes(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -> list[str]:
-    """That, and the first release's, which differed if some other field of `recovery` was set."""
-    settings = schedulers.for_job(spec, config).fixed_settings(spec, status, config, pool)
-    return _digests(spec, status, config, pool, settings)
+    """Return a digest of the settings in which the workers of one round must not differ."""
+    scheduler = schedulers.for_job(spec, config)
+    return _digest(
+        [
+            PROTOCOL_VERSION,
+            _pod_fields(spec),
+            spec.recovery.grace_period_seconds,
+            image_for(spec, status, config, pool),
+            scheduler.name,
+            scheduler.fixed_settings(spec, status, config, pool),
+        ]
+    )
 
 
 def spec_digest(spec: AnyJobSpec) -> str:
-    """Of what the user has said of the pods, less what can change in a running one."""
-    fields = {name: part for name, part in _SHAPING_FIELDS.items() if name != "recovery"}
-    said = spec.model_dump(mode="json", include=fields, exclude_defaults=True)
-    return _digest([said, spec.image, spec.pools])
+    """Return a digest of the user's own settings for the pods, without the chart's."""
+    return _digest([_pod_fields(spec), spec.image, spec.pools])
 
 
-def first_group_shapes(
-    spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
-) -> list[str]:
-    """The first release's, where that held more settings fixed in a group."""
-    forms = schedulers.for_job(spec, config).first_fixed_settings(spec, status, config, pool)
-    return [digest for form in forms for digest in _digests(spec, status, config, pool, form)]
-
-
-def _digests(
-    spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool, settings: list[object]
-) -> list[str]:
-    fields = spec.model_dump(mode="json", include=_SHAPING_FIELDS, exclude_defaults=True)
-    rest = [image_for(spec, status, config, pool), schedulers.for_job(spec, config).name, *settings]
-    forms: list[Json] = [
-        {name: part for name, part in fields.items() if part},
-        {"recovery": {}} | fields,
-    ]
-    return [_digest([form, *rest]) for form in forms]
+def _pod_fields(spec: AnyJobSpec) -> Json:
+    return spec.model_dump(mode="json", include=_POD_FIELDS, exclude_defaults=True)
 
 
 def _digest(value: object) -> str:
@@ -123,18 +105,18 @@ def build(
 
 
 def _essentials(job: Job, config: Config, pool: Pool, placement: Placement) -> Json:
-    """What no template may change."""
+    """Return the parts of a pod that no template may change."""
     gpu = config.gpu_of(pool)
-    assignment = Assignment(
+    assignment = Assignment.of(
+        job.spec,
         name=job.key.name,
         namespace=job.key.namespace,
         uid=job.uid,
         device="cuda" if gpu else "cpu",
+    ).but(
         gpu=gpu,
-        spec=Assignment.spec_for_workers(job.spec),
-        optional_fields=Assignment.fields_for_workers(job.unknown_fields),
         fails_if_terminated=schedulers.named(placement.gang_scheduler).admits,
-        checks_early=job.spec.recovery.runs_preflight and not job.spec.script,
+        checks_early=job.spec.recovery.preflight and not job.spec.script,
     )
     return {
         "apiVersion": "v1",
@@ -246,7 +228,7 @@ def _probe(path: str, *, period: int, failures: int) -> Json:
 
 
 def _volumes(spec: AnyJobSpec) -> dict[str, Json]:
-    """By mount path."""
+    """Return the pod's volumes by mount path."""
     files = [
         {"path": file, "fieldRef": {"fieldPath": f"metadata.annotations['{annotation}']"}}
         for file, annotation in (

@@ -9,8 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from pydantic import ValidationError
 
-from mptj_api.ledger import Ban
 from mptj_api.metrics import OPERATOR_METRICS
+from mptj_api.recovery.ledger import Ban
 from mptj_operator.config import Config
 from mptj_operator.runtime import kube
 from mptj_operator.runtime.cache import ClusterCache

@@ -146,7 +146,7 @@ class Effects:
     async def _group_path(self, namespace: str, scheduler: Scheduler, name: str) -> str | None:
         resource = scheduler.group_resource
         if resource is None:
-            return None  # A later release made it, for a scheduler that this one does not know.
+            return None  # Kubernetes' own scheduler has no groups.
         api = f"{resource.api_group}/{resource.version}"
         if resource.version is None:
             if not (served := await self._api.get(f"/apis/{resource.api_group}")):
@@ -177,8 +177,6 @@ class Effects:
                 await self._patch_pod(pod, patch)
             case ApplyPodGroup():
                 await self._apply_pod_group(namespace, action)
-            case DeleteGroup():  # For callers of the first release; a pass uses `Disposal`.
-                await self.delete_group(namespace, action)
             case AskForMore():
                 await self._ask_for_more(namespace, action)
             case LabelNode(name, labels):

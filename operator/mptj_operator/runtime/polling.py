@@ -13,7 +13,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from mptj_api import names
-from mptj_api.protocol import MAX_REPORT_BYTES, Report
+from mptj_api.protocol.up import MAX_REPORT_BYTES, Report
 from mptj_operator.runtime.metrics import REPORT_POLLS
 from mptj_operator.state.job import Key
 from mptj_operator.state.observation import Contact
@@ -182,7 +182,7 @@ class Poller:
             watch.listening = asyncio.create_task(self._listen(watch))
 
     async def _listen(self, watch: _Watch) -> bool:
-        """Hold a request that the agent answers when it has news. False if it is too old to."""
+        """Hold a request that the agent answers when it has news. False if the agent won't."""
         # Whatever the pod does, this is no busy loop.
         await asyncio.sleep(watch.listened_at + _HELD_GAP_SECONDS - time.monotonic())
         watch.listened_at = time.monotonic()

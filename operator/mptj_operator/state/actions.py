@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
-from mptj_api.protocol import Roster
+from mptj_api.protocol.down import Roster
 from mptj_api.status import JobStatus
 from mptj_operator.config import Json
 from mptj_operator.state.pod import Pod

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from mptj_api import names
 from mptj_api.spec import AnyJobSpec
-from mptj_api.spec.base import FieldAt
 from mptj_api.status import JobStatus
 from mptj_operator.config import Json
 
@@ -43,8 +42,6 @@ class JobRef:
 class Job(JobRef):
     spec: AnyJobSpec
     status: JobStatus
-    unknown_fields: tuple[FieldAt, ...] = ()
-    """Those that a later release's CRD allows, and `spec` lacks."""
     labels: Mapping[str, str] = field(default_factory=dict)
     retry: str | None = None
     """The annotation that asks to run it again."""

@@ -7,9 +7,9 @@ from typing import Self
 
 from pydantic import Field
 
-from mptj_api.causes import NODE_FAULTS
-from mptj_api.ledger import Ban
 from mptj_api.reasons import Reason
+from mptj_api.recovery.causes import NODE_FAULTS
+from mptj_api.recovery.ledger import Ban
 from mptj_api.wire import Record
 from mptj_operator.state.observation import BadNode, Node
 

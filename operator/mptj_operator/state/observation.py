@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple, Self
 
 from mptj_api import names
-from mptj_api.protocol import Report
+from mptj_api.protocol.up import Report
 from mptj_operator.config import Config, Json
 from mptj_operator.state.job import Job
 from mptj_operator.state.pod import Explanation, Pod

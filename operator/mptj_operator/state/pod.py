@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from mptj_api import names
-from mptj_api.protocol import Report, Roster
+from mptj_api.protocol.down import Roster
+from mptj_api.protocol.up import Report
 from mptj_operator.state.job import Key
 
 GROUP_LABEL = f"{names.GROUP}/group"
@@ -78,8 +79,6 @@ class Pod:
     """The keys of the taints. An empty one stands for all."""
     unseen_by: str | None = None
     """The scheduler that has yet to say anything of it."""
-    role: str | None = None
-    """The digest by which its gang scheduler knows a replacement for it."""
     ungated_at: datetime | None = None
     """When this operator saw its gates lifted. The pod itself does not say."""
     roster_time: datetime | None = None

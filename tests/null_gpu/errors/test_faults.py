@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 import torch
 
-from mptj_api import recovery
-from mptj_api.causes import Outcome
-from mptj_api.recovery import Ledger
+from mptj_api.recovery import policy
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.ledger import Ledger
 from mptj_trainer.stores.folders import Folder
 from tests.null_gpu import faults
 from tests.null_gpu.device import null_gpu
@@ -39,7 +39,7 @@ def one_round(spec, *planted, **options):
 
 def judge(spec, endings, ledger=None):
     outcomes = [Outcome(ending, node=f"node-{i}") for i, ending in enumerate(endings)]
-    return recovery.decide(spec, ledger or Ledger(), outcomes, checkpoint_step=0, setup=None)
+    return policy.decide(spec, ledger or Ledger(), outcomes, checkpoint_step=0, setup=None)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 from mptj_trainer.agent import early_check
 from mptj_trainer.training.preflight.measuring import FIRST_LOOK_SECONDS
 from tests.null_gpu.device import counters, null_gpu
@@ -84,8 +84,7 @@ def throttled_under_load():
 
 
 def assignment_on_gpus(spec):
-    fields = Assignment.spec_for_workers(spec)
-    return Assignment(name="a", namespace="b", uid="c", device="cuda", spec=fields)
+    return Assignment.of(spec, name="a", namespace="b", uid="c", device="cuda")
 
 
 def test_the_figure_is_that_of_a_card_under_sustained_load(new_spec, monkeypatch):

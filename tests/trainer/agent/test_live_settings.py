@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from mptj_api.protocol import LiveSettings
+from mptj_api.protocol.down import Settings
 from tests.trainer import plants
 from tests.trainer.harness import checkpoint_steps, column, play_round, train
 from tests.trainer.snapshots.crew import Crew, at_every_step
@@ -34,7 +34,7 @@ def new_crew(new_spec):
 
 
 def edited(spec, **changes):
-    return LiveSettings.of(spec).but(**changes)
+    return Settings.of(spec).but(**changes)
 
 
 def editing(crew, workers, steps, settings):

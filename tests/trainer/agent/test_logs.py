@@ -10,7 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from mptj_api.protocol import Assignment, Ending, Position, Roster, Saved, log_name
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.figures import Saved
+from mptj_api.protocol.up import Ending, Position, log_name
 from mptj_operator.planning import verdict
 from mptj_trainer.agent import log_writer, round_log
 from mptj_trainer.agent.log_writer import LogWriter
@@ -52,8 +54,7 @@ def network_fails():
 
 
 def assignment(spec):
-    fields = Assignment.spec_for_workers(spec)
-    return Assignment(name="a", namespace="b", uid=JOB, device="cpu", spec=fields)
+    return Assignment.of(spec, name="a", namespace="b", uid=JOB, device="cpu")
 
 
 def claimed_log(spec, place):

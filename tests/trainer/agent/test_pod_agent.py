@@ -13,7 +13,8 @@ import aiohttp
 import pytest
 
 from mptj_api import names
-from mptj_api.protocol import Assignment, Report, Roster
+from mptj_api.protocol.down import Assignment, Roster, Settings
+from mptj_api.protocol.up import Report
 from mptj_trainer.agent import fork_server, pod, supervisor
 from mptj_trainer.agent.pod import PodAgent, Surroundings
 from tests.cluster.machine.daemon import free_ports
@@ -23,8 +24,7 @@ from tests.trainer.harness import checkpoint_steps, column, planting
 class Pod:
     def __init__(self, folder, spec, **more_of_assignment):
         self.folder, (self.port,) = folder, free_ports(1)
-        fields = Assignment.spec_for_workers(spec)
-        assignment = Assignment(name="a", namespace="b", uid="c", device="cpu", spec=fields)
+        assignment = Assignment.of(spec, name="a", namespace="b", uid="c", device="cpu")
         (folder / names.ASSIGNMENT_FILE).write_text(assignment.but(**more_of_assignment).to_json())
         (folder / names.ROSTER_FILE).write_text("")
         self.agent = PodAgent(Surroundings(folder, folder / "last-words", "127.0.0.1", self.port))
@@ -83,7 +83,7 @@ def test_rosters_start_stop_and_replace_rounds(new_spec, running):
     async def scenario():
         async with running(spec) as worker:
             worker.write_roster("{broken")
-            assert await worker.report() == Report(takes_settings=True)
+            assert await worker.report() == Report()
             assert not await worker.ready()
             worker.roster(1)
             await worker.report(lambda report: report.progress)
@@ -98,7 +98,7 @@ def test_rosters_start_stop_and_replace_rounds(new_spec, running):
             skipped = await worker.report(lambda report: report.round == 2)
             assert (skipped.ending.reason, skipped.setup) == ("Aborted", None)
 
-            worker.roster(3, snapshots=False)
+            worker.roster(3, settings=Settings(snapshots=False))
             await worker.report(lambda report: report.round == 3 and report.progress)
             worker.roster(4)
             fourth = await worker.report(lambda report: report.round == 4 and report.progress)

@@ -5,8 +5,9 @@ import signal
 
 import pytest
 
-from mptj_api import recovery
-from mptj_api.causes import Outcome, first_cause
+from mptj_api.recovery import policy
+from mptj_api.recovery.causes import Outcome, first_cause
+from mptj_api.recovery.ledger import Ledger
 from tests.cluster.machine.waiting import wait_for
 from tests.trainer import plants
 from tests.trainer.harness import attempt, both_loggings, column, curve, play_round, train
@@ -85,7 +86,7 @@ def test_the_worker_that_hangs_is_found_by_its_collectives(new_spec):
     tree = plants.set_attribute("mptj_trainer.ranks.host_group:FAN_IN", 2)
     reports = play_round(spec, tree, plants.fault_at(3, "hang", on_rank=1), workers=3)
     outcomes = [Outcome(report.ending, node=str(i)) for i, report in enumerate(reports)]
-    decision = recovery.decide(spec, recovery.Ledger(), outcomes, checkpoint_step=0, setup=None)
+    decision = policy.decide(spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
     assert (decision.cause.ending.reason, decision.ledger.suspect_nodes) == ("Stalled", ["1"])
 
 

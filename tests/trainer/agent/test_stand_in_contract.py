@@ -5,7 +5,8 @@ import signal
 
 import pytest
 
-from mptj_api.protocol import Activity, Remedies, Report, Roster
+from mptj_api.protocol.down import Remedies, Roster, Settings
+from mptj_api.protocol.up import Activity, Report
 from mptj_api.reasons import Reason
 from tests.api_server.agents import Agent, Run
 from tests.cluster.machine.daemon import free_ports
@@ -30,7 +31,7 @@ class RealAgent:
         signal.raise_signal(signal.SIGTERM)
 
     def until(self, holds):
-        return self._runner.run(self._pod.report(holds)).but(takes_settings=None)
+        return self._runner.run(self._pod.report(holds))
 
     def ready(self):
         return self._runner.run(self._pod.ready())
@@ -59,14 +60,14 @@ class StandIn:
     def until(self, holds):
         self._step_until(lambda: holds(self._agent.report))
         assert self._agent.exit_code is None, "An agent that has exited serves no report."
-        return self._agent.report.but(takes_settings=None)
+        return self._agent.report
 
     def ready(self):
         return self._agent.busy
 
     def exit(self):
         self._step_until(lambda: self._agent.exit_code is not None)
-        return self._agent.exit_code, self._agent.report.but(takes_settings=None)
+        return self._agent.exit_code, self._agent.report
 
     def close(self):
         pass
@@ -95,7 +96,8 @@ def agent(request, new_spec, steps, tmp_path):
 def roster(number, **fields):
     (port,) = free_ports(1)
     alone = {"size": 1, "rank": 0, "lead_address": "127.0.0.1", "lead_port": port}
-    return Roster(round=number, snapshots=False, **alone | fields)  # The stand-in takes none.
+    settings = Settings(snapshots=False)  # The stand-in takes none.
+    return Roster(round=number, settings=settings, **alone | fields)
 
 
 def train(agent, number, **fields):

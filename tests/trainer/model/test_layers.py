@@ -7,7 +7,7 @@ from itertools import groupby
 import pytest
 import torch
 
-from mptj_api.protocol import Activity
+from mptj_api.protocol.up import Activity
 from tests.trainer import plants, probes, reference
 from tests.trainer.harness import (
     attempt,

@@ -146,7 +146,8 @@ def test_a_checkpoint_that_status_knows_is_not_passed_over_in_silence(new_spec):
     older, newest = sorted(Path(spec.output.uri, "checkpoints").iterdir())
     shutil.rmtree(newest)
     aside = older.rename(older.with_name("aside"))
-    (report,) = play_round(spec, number=2, storage_timeout_seconds=1, **known)
+    impatient = spec.but(recovery=spec.recovery.but(storage_timeout_seconds=1))
+    (report,) = play_round(impatient, number=2, **known)
     assert (report.ending.reason, report.step) == ("StorageUnavailable", None)
     assert "lacks the checkpoint of step" in report.ending.message
 

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from mptj_api.protocol import Progress
+from mptj_api.protocol.figures import Progress
 from mptj_trainer.output.sinks import history_files
-from mptj_trainer.output.sinks.history import FILE, History
+from mptj_trainer.output.sinks.history import History
+from mptj_trainer.output.sinks.history_files import FILE
 from mptj_trainer.stores.folders import Folder
 
 PART_BYTES = 4096

@@ -3,7 +3,7 @@
 import asyncio
 import textwrap
 
-from mptj_api.protocol import Assignment, Roster
+from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.spec import AnyJobSpec
 from mptj_cli.run.local_job import LOOPBACK
 from mptj_trainer.agent.worker import Worker
@@ -37,12 +37,12 @@ async def until(condition):
 
 def play(spec, direct, workers=2, ranks=1):
     """One round, whose operator is the coroutine `direct(workers)`. Returns the reports."""
-    assignment = Assignment(
+    assignment = Assignment.of(
+        spec.but(gpus_per_worker=ranks),
         name="test",
         namespace="default",
         uid="0123456789",
         device="cpu",
-        spec=Assignment.spec_for_workers(spec.but(gpus_per_worker=ranks)),
     )
     port = free_ports(1)[0]
     roster = Roster(round=1, size=workers, rank=0, lead_address=LOOPBACK, lead_port=port)

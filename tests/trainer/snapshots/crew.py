@@ -6,7 +6,7 @@ import time
 import uuid
 from pathlib import Path
 
-from mptj_api.protocol import Assignment, Roster
+from mptj_api.protocol.down import Assignment, Roster
 from mptj_trainer.agent.worker import Worker
 from mptj_trainer.ranks.channel import HAND_OVER
 from mptj_trainer.vault.buffers import LABEL_BYTES
@@ -46,12 +46,12 @@ class Crew:
 
     def __init__(self, spec, *planted, ranks=1, device="cpu"):
         self.spec, self.heard, self._planted = spec, [], planted
-        self._assignment = Assignment(
+        self._assignment = Assignment.of(
+            spec.but(gpus_per_worker=ranks),
             name="test",
             namespace="default",
             uid=uuid.uuid4().hex,
             device=device,
-            spec=Assignment.spec_for_workers(spec.but(gpus_per_worker=ranks)),
         )
         self._runner, self._rounds = asyncio.Runner(), itertools.count(1)
         self._addresses, self._on_event = {}, lambda _: None
@@ -65,10 +65,20 @@ class Crew:
         return workers
 
     def play(
-        self, workers, *planted, stop_at=None, stop=None, holders=(), hear=None, **more_of_roster
+        self,
+        workers,
+        *planted,
+        stop_at=None,
+        stop=None,
+        holders=(),
+        hear=None,
+        settings=None,
+        snapshots=True,
+        **more_of_roster,
     ):
         """The lead's report. `stop` is called before step `stop_at`; by default it hands over."""
         peers = [self._addresses[worker] for worker in workers]
+        settings = settings or self._assignment.settings
         roster = Roster(
             round=next(self._rounds),
             size=len(workers),
@@ -76,6 +86,7 @@ class Crew:
             lead_address=peers[0],
             lead_port=free_ports(1)[0],
             peers=peers,
+            settings=settings.but(snapshots=settings.snapshots and snapshots),
             snapshot_port=self.port,
             holders=[self._addresses[worker] for worker in holders],
         ).but(**more_of_roster)
@@ -87,8 +98,8 @@ class Crew:
                 (stop or (lambda: workers[0].stop(HAND_OVER)))()
 
         async def follow(rank, worker):
-            wards = [(rank + 1) % len(workers)] if len(workers) > 1 else []
-            self._rosters[worker] = roster.but(rank=rank, wards=wards)
+            mirrored = [(rank + 1) % len(workers)] if len(workers) > 1 else []
+            self._rosters[worker] = roster.but(rank=rank, mirrored_peers=mirrored)
             await worker.follow(self._rosters[worker])
             await worker.wait()
             if worker.report.ending.reason not in ("Completed", "Stopped"):

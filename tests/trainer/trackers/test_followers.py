@@ -7,7 +7,8 @@ import pytest
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.output.sinks import history_files
-from mptj_trainer.output.sinks.history import FILE, History
+from mptj_trainer.output.sinks.history import History
+from mptj_trainer.output.sinks.history_files import FILE
 from mptj_trainer.output.sinks.reading import HistoryReader
 from mptj_trainer.output.sinks.trackers import followers
 from mptj_trainer.output.sinks.trackers.base import TrackedRun

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from mptj_api.protocol import Remedies
+from mptj_api.protocol.down import Remedies
 from mptj_api.spec import JobSpec
 from mptj_cli.compare.runs import read_run
 from tests.cluster.machine.waiting import wait_for

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mptj_api.protocol import Remedies
+from mptj_api.protocol.down import Remedies
 from tests.trainer import plants, reference
 from tests.trainer.harness import column, from_folder, history, play_round, train
 from tests.unit.trainer.data.support import PROSE, Workspace, chat

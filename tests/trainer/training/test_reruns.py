@@ -2,7 +2,7 @@
 
 import pytest
 
-from mptj_api.protocol import Progress
+from mptj_api.protocol.figures import Progress
 from mptj_trainer.output.run import read_done
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.training import reruns
@@ -23,7 +23,12 @@ def test_a_finished_run_names_what_had_no_effect_and_extending_it_tells_of_the_j
         "No effect: training.learningRate (it was 0.003), training.warmupSteps (it was not set)."
     )
 
-    by_the_first_release = read_done(Folder.at(spec.output.uri)).but(settings=None)
+    done = read_done(Folder.at(spec.output.uri))
+    unrecorded = done.but(settings={k: v for k, v in done.settings.items() if "spikes" not in k})
+    assert reruns.without_effect(spec, unrecorded) is None
+    assert "training.spikes" in reruns.without_effect(changed(spec, spikes="skip"), unrecorded)
+
+    by_the_first_release = done.but(settings=None)
     assert reruns.without_effect(spec, by_the_first_release) is None
     assert "the last rate was 0.0003" in reruns.without_effect(other, by_the_first_release)
 

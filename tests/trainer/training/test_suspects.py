@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from mptj_api.protocol import Remedies, Verdicts
+from mptj_api.protocol.down import Remedies
+from mptj_api.protocol.figures import Verdicts
 from tests.trainer import plants, reference
 from tests.trainer.harness import (
     attempt,

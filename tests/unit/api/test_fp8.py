@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from mptj_api.layers import MAX_NAME_LENGTH, LayerFigures, as_layer_name
+from mptj_api.protocol.figures import MAX_LAYER_NAME_LENGTH, LayerFigures, as_layer_name
 from mptj_api.sizing.hardware import GIB
 from mptj_api.sizing.memory import Deployment
 from mptj_api.spec import JobSpec, PrecisionSpec
@@ -48,7 +48,7 @@ def test_the_plan_counts_the_inputs_that_excluded_layers_keep():
         {"fp8Errors": {'a"b': 1}},
         {"gradientLimit": 0},
         {"bf16Layers": ["a"] * 17},
-        {"bf16Layers": ["a" * (MAX_NAME_LENGTH + 1)]},
+        {"bf16Layers": ["a" * (MAX_LAYER_NAME_LENGTH + 1)]},
     ],
 )
 def test_a_reports_layers_are_bounded(fields):

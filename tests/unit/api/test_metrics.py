@@ -2,9 +2,9 @@ import re
 
 from prometheus_client import CollectorRegistry
 
-from mptj_api.layers import LayerFigures
 from mptj_api.metrics import METRICS, OPERATOR_METRICS, JobCollector, JobSample
-from mptj_api.protocol import Activity, Progress, Report, Saved, Setup, Skips, StorageWait
+from mptj_api.protocol.figures import LayerFigures, Progress, Saved, Setup, Skips
+from mptj_api.protocol.up import Activity, Report, StorageWait
 from mptj_api.status import JobStatus, Totals
 from mptj_api.usage import Usage
 from mptj_operator.runtime import metrics

@@ -8,7 +8,8 @@ import pytest
 from rich.console import Console
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Assignment, Progress, Roster
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.figures import Progress
 from mptj_api.spec import JobSpec
 from mptj_cli.compare.command import compare
 from mptj_cli.compare.runs import _RunFile
@@ -115,7 +116,7 @@ def test_a_branch_is_recorded_as_written_and_compared_with_what_it_inherits(tmp_
     record = run.Run.model_construct(fingerprint=run.fingerprint(spec), inherited=inherited)
     fence = Fence.put_up(Folder.at(spec.output.uri), "job", 1)
     (tmp_path / "b/run.json").write_text('{"fingerprint": {}}')
-    job = Assignment(name="b", namespace="b", uid="job", device="cpu", spec=spec.to_dict())
+    job = Assignment.of(spec, name="b", namespace="b", uid="job", device="cpu")
     roster = Roster(round=1, size=1, rank=0, lead_address="", lead_port=1)
     written = starts.record(job, roster, fence, run.with_inherited(spec, record))
     assert "lora" not in written.spec["model"]
@@ -134,6 +135,15 @@ def test_the_first_releases_run_is_compared_without_torch(tmp_path):
     assert "A unfinished 3 4.9946 141 310.1" in lines
     assert f"{RELEASED} is from an earlier release" in result.stdout
     assert _RunFile.model_fields["version"].default == run.Run.model_fields["version"].default
+
+
+def test_defaults_that_a_release_did_not_record_are_no_difference(tmp_path):
+    old, new = (make_run(tmp_path / name, [2]) for name in "ab")
+    (path,) = old.glob("starts/*")
+    record = json.loads(path.read_text())
+    del record["spec"]["training"]["spikes"], record["spec"]["recovery"]["preflight"]
+    path.write_text(json.dumps(record))
+    assert "No recorded setting differs." in shown(old, new)
 
 
 def test_refusals(tmp_path):

@@ -7,9 +7,9 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from mptj_api.protocol import Progress, Saved
+from mptj_api.protocol.figures import Progress, Saved
 from mptj_api.status import CurrentRound, JobStatus, Phase, Totals
-from mptj_cli.watch import words as words
+from mptj_cli.watch import words
 from mptj_cli.watch.lines import news
 from mptj_cli.watch.plot import Plot
 from mptj_cli.watch.state import MAX_HISTORY, Watched

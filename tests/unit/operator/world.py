@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 
-from mptj_api.protocol import Roster
+from mptj_api.protocol.down import Roster
 from mptj_api.reasons import Reason
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus
@@ -67,6 +67,10 @@ class Worker:
         return self.versions[-1]
 
     @property
+    def image(self) -> str:
+        return self.body["spec"]["containers"][0]["image"]
+
+    @property
     def node_affinity(self) -> Json:
         return self.body["spec"]["affinity"].get("nodeAffinity", {})
 
@@ -103,7 +107,8 @@ class World:
     """No poll gets through."""
     pulling: bool = False
     """No container starts."""
-    old_image: bool = False
+    old_images: set[str] = field(default_factory=set)
+    """The images whose agents speak protocol 1."""
     admission: Admission | None = None
     bad_nodes: dict[str, BadNode] = field(default_factory=dict)
     refusing: tuple[int, str] | None = None
@@ -265,8 +270,9 @@ class World:
         elif not self.pulling:
             worker.agent = Agent(self.run, self.job.spec.precision.mode, pod.node)
             told = json.loads(worker.body["metadata"]["annotations"]["mptj.dev/assignment"])
-            worker.agent.fails_if_terminated = told["failsIfTerminated"] and not self.old_image
-            worker.agent.takes_settings = not self.old_image
+            worker.agent.fails_if_terminated = told["failsIfTerminated"]
+            if worker.image in self.old_images:
+                worker.agent.report = worker.agent.report.but(version=1)
             worker.set(running=True, phase="Running", address=f"10.0.0.{pod.serial}")
 
     def settle(self) -> JobStatus:

@@ -5,7 +5,7 @@ import io
 import pytest
 from rich.console import Console
 
-from mptj_api.protocol import MAX_NAMED_LOSSES, Progress, Saved
+from mptj_api.protocol.figures import MAX_NAMED_LOSSES, Progress, Saved
 from mptj_api.spec import TrainingSpec
 from mptj_cli.run.display import audience_for
 from mptj_trainer.agent.lines import Narrator, figures
@@ -99,7 +99,7 @@ def test_a_run_that_has_logged_only_step_0_can_be_made_longer():
     assert rate_jump(training, Progress(step=0, total_steps=9), 20) is None
 
 
-def test_an_older_releases_evaluation_shows_only_at_the_last_step():
+def test_the_first_releases_stored_evaluation_shows_only_at_the_last_step():
     old = STEP.but(eval_loss=1.5)
     assert ["eval 1.5000" in figures(old.but(step=step)) for step in (4, 9)] == [False, True]
 

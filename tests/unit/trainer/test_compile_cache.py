@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from mptj_api.protocol import Roster
+from mptj_api.protocol.down import Roster
 from mptj_trainer.training import peer_cache
 from mptj_trainer.training.peer_cache import share_compile_cache
 from mptj_trainer.vault import compile_cache, requests

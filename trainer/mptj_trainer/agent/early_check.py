@@ -10,9 +10,10 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
 
-from mptj_api.causes import NODE_FAULTS
-from mptj_api.protocol import Assignment, Ending
+from mptj_api.protocol.down import Assignment
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import OLD_DRIVER
+from mptj_api.recovery.causes import NODE_FAULTS
 from mptj_trainer.agent import fork_server
 from mptj_trainer.ranks.faults import HARDWARE_CURE, GpuFaultError, ending_for
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from mptj_api.protocol import Assignment, LiveSettings, Report, Roster, Saved
+from mptj_api.protocol.down import Assignment, Roster, Settings
+from mptj_api.protocol.figures import Saved
+from mptj_api.protocol.up import Report
 from mptj_api.reasons import Reason
 from mptj_trainer.agent import torchrun
-from mptj_trainer.agent.settings import with_settings
 from mptj_trainer.ranks.channel import LAUNCHER, Launch, RankEvent, settings_line
 from mptj_trainer.vault.buffers import SnapshotId, Vault
 from mptj_trainer.vault.holders import Holders, Whereabouts, newest_whole
@@ -25,8 +26,7 @@ _ASKED_A_SECOND = 50
 class Keeper:
     def __init__(self, assignment: Assignment, listener: Callable[[RankEvent], None]) -> None:
         self._assignment, self._listener = assignment, listener
-        self._spec = assignment.any_spec()
-        self.vault = Vault.create(self._spec.gpus_per_worker, owner=self)
+        self.vault = Vault.create(assignment.any_spec().gpus_per_worker, owner=self)
         self.stored: Saved | None = None
         """The checkpoint that was made of a snapshot, since the last round."""
         self._server = self.vault and VaultServer(self.vault)
@@ -34,10 +34,10 @@ class Keeper:
         self._saved_step = 0
         self._storing: asyncio.Task[None] | None = None
         self._hurry = asyncio.Event()
-        self._settings = LiveSettings.of(self._spec)
+        self._settings = assignment.settings
         self._to_storer: asyncio.StreamWriter | None = None
 
-    def take_settings(self, settings: LiveSettings) -> None:
+    def take_settings(self, settings: Settings) -> None:
         self._settings = settings
         if self._to_storer:
             self._to_storer.write(settings_line(settings))
@@ -68,9 +68,9 @@ class Keeper:
         """Stay until storage, or workers that stay, have the newest snapshot."""
         self.expect_to_leave()
         if roster := self._roster:
-            patience = roster.storage_patience_seconds
+            grace = self._assignment.settings.grace_period_seconds  # The pod was made with it.
             with suppress(TimeoutError):
-                async with asyncio.timeout(min(patience, self._spec.recovery.grace_period_seconds)):
+                async with asyncio.timeout(min(self._settings.storage_timeout_seconds, grace)):
                     pause = max(_LOOK_SECONDS, roster.size / _ASKED_A_SECOND)
                     await self._stay_while_needed(roster.own_address, pause)
 
@@ -121,7 +121,7 @@ class Keeper:
         with tempfile.TemporaryDirectory(prefix="mptj-") as folder:
             launch_file, socket_path = Path(folder, "launch.json"), Path(folder, "agent")
             plan = Launch(
-                assignment=with_settings(self._assignment, self._settings),
+                assignment=self._assignment.but(settings=self._settings),
                 roster=self._roster,
                 socket_path=str(socket_path),
                 vault=self.vault,

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from datetime import timedelta
 
-from mptj_api.protocol import Activity, Progress, Saved, Setup
+from mptj_api.protocol.figures import Progress, Saved, Setup
+from mptj_api.protocol.up import Activity
 from mptj_api.status import JobProgress
 from mptj_trainer.ranks.channel import RankEvent
 
@@ -31,7 +32,7 @@ def describe_setup(setup: Setup) -> str:
 
 def describe_evaluation(progress: Progress) -> str:
     """Empty unless this very step was evaluated."""
-    # An older release did not say when, but always evaluated the last step.
+    # The first release's done.json has no `evalStep`. It always evaluated the last step.
     unsaid = progress.total_steps if progress.eval_loss is not None else None
     if progress.step != (unsaid if progress.eval_step is None else progress.eval_step):
         return ""

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.stores import listings
 from mptj_trainer.stores.folders import Folder

@@ -6,7 +6,8 @@ import time
 from contextlib import closing
 
 from mptj_api import names
-from mptj_api.protocol import MAX_UNREACHABLE, Roster
+from mptj_api.protocol.down import Roster
+from mptj_api.protocol.up import MAX_UNREACHABLE
 
 SILENT_SECONDS = 20.0
 """A shorter break is left to TCP, which loses nothing."""

@@ -12,7 +12,8 @@ from pathlib import Path
 from aiohttp import web
 
 from mptj_api import names
-from mptj_api.protocol import Assignment, Report, Roster
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.up import Report
 from mptj_api.reasons import Reason
 from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.lines import Narrator
@@ -164,7 +165,7 @@ class PodAgent:
 
     async def _report(self, _request: web.Request) -> web.Response:
         self._served = self._worker.report
-        report = self._served.but(silent=self._worker.silent_peers or None, takes_settings=True)
+        report = self._served.but(silent=self._worker.silent_peers or None)
         return web.json_response(text=report.to_json())
 
     async def _news(self, _request: web.Request) -> web.Response:

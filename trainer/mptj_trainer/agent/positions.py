@@ -4,7 +4,7 @@ import json
 
 import aiohttp
 
-from mptj_api.protocol import Position
+from mptj_api.protocol.up import Position
 
 _PATIENCE = aiohttp.ClientTimeout(total=1)
 

@@ -3,7 +3,8 @@
 from collections import defaultdict, deque
 from datetime import UTC, datetime
 
-from mptj_api.protocol import Assignment, Ending, Roster
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_trainer.agent.lines import Narrator
 from mptj_trainer.ranks.channel import LAUNCHER, RankEvent, end_of

@@ -13,17 +13,10 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from mptj_api.causes import blame, hung_rank
-from mptj_api.protocol import (
-    Activity,
-    Assignment,
-    Ending,
-    LiveSettings,
-    Position,
-    Roster,
-    StorageWait,
-)
+from mptj_api.protocol.down import Assignment, Roster, Settings
+from mptj_api.protocol.up import Activity, Ending, Position, StorageWait
 from mptj_api.reasons import Reason
+from mptj_api.recovery.causes import blame, hung_rank
 from mptj_trainer.agent import positions, torchrun
 from mptj_trainer.agent.peers import Peers
 from mptj_trainer.agent.streams import STDERR, STDOUT, StreamTail
@@ -115,7 +108,7 @@ class Supervisor:
             self._stopping.append(how)
             self._tell_ranks(how)
 
-    def take_settings(self, settings: LiveSettings) -> None:
+    def take_settings(self, settings: Settings) -> None:
         self._spec, self._new_settings = settings.applied_to(self._spec), settings_line(settings)
         self._watchdog.follow(self._spec.recovery)
         self._tell_ranks(self._new_settings)
@@ -289,7 +282,7 @@ class Supervisor:
 
     def _storage_timed_out(self) -> Ending | None:
         wait = self.storage_wait
-        limit = self.roster.storage_patience_seconds
+        limit = self._spec.recovery.storage_timeout_seconds
         if wait is None or wait.seconds < limit:
             return None
         message = f"Storage was away for {limit} s (recovery.storageTimeoutSeconds). {wait.message}"

@@ -2,7 +2,9 @@
 
 import re
 
-from mptj_api.protocol import Activity, Assignment, Ending, Optimisation, Roster, Setup
+from mptj_api.protocol.down import Assignment, Optimisation, Roster
+from mptj_api.protocol.figures import Setup
+from mptj_api.protocol.up import Activity, Ending
 from mptj_api.reasons import Reason
 from mptj_trainer.ranks.channel import LAUNCHER, RankEvent
 from mptj_trainer.ranks.cuda_errors import kind_of

@@ -10,7 +10,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from mptj_api.protocol import Optimisation, Roster
+from mptj_api.protocol.down import Optimisation, Roster
 from mptj_trainer.agent import fork_server
 from mptj_trainer.agent.streams import STDERR, STDOUT, redirect
 from mptj_trainer.ranks import strays
@@ -87,7 +87,7 @@ def _torchrun(plan: Launch, launch_file: Path) -> None:
     ]
     if roster.rank:
         _wait_for_lead(roster)
-    if roster.preflight and plan.preflight_seconds is None and not spec.script:
+    if spec.recovery.preflight and plan.preflight_seconds is None and not spec.script:
         _ask_for_preflight(torch, roster, patience)
     os.environ.pop("TORCH_ELASTIC_WORKER_IDENTICAL", None)  # It would not wait for the others.
     torchrun.run(torchrun.parse_args(arguments))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mptj_api.protocol import Activity
+from mptj_api.protocol.up import Activity
 from mptj_api.spec import RecoverySpec
 from mptj_trainer.ranks.channel import HEARTBEAT_SECONDS, LAUNCHER, RankEvent
 

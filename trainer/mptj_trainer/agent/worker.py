@@ -7,16 +7,14 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 
-from mptj_api.protocol import (
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.figures import Progress
+from mptj_api.protocol.up import (
     MAX_EARLIER_WARNINGS,
     MAX_SUSPECT_STEPS,
     Activity,
-    Assignment,
     Ending,
-    LiveSettings,
-    Progress,
     Report,
-    Roster,
     log_name,
 )
 from mptj_api.reasons import Reason
@@ -25,7 +23,6 @@ from mptj_trainer.agent import early_check
 from mptj_trainer.agent.keeper import Keeper
 from mptj_trainer.agent.log_writer import LogWriter
 from mptj_trainer.agent.round_log import RoundLog
-from mptj_trainer.agent.settings import with_settings
 from mptj_trainer.agent.supervisor import Supervisor
 from mptj_trainer.ranks.channel import HAND_OVER, LAUNCHER, STOP, RankEvent, without_secrets
 from mptj_trainer.ranks.faults import ending_for
@@ -42,9 +39,8 @@ class Worker:
         self.keeper = Keeper(assignment, listener)
         self.logs = LogWriter(assignment)
         self._assignment, self._listener = assignment, listener
-        spec = assignment.any_spec()
-        self._ranks = spec.gpus_per_worker
-        self._settings = self._assigned = LiveSettings.of(spec)
+        self._ranks = assignment.any_spec().gpus_per_worker
+        self._settings = assignment.settings
         self._supervisor: Supervisor | None = None
         self._task: asyncio.Task[None] | None = None
         self._probing: asyncio.Task[None] | None = None
@@ -93,8 +89,8 @@ class Worker:
             self._supervisor.roster = roster
 
     def take_settings(self, roster: Roster) -> None:
-        """Also of a roster that is not followed: a snapshot may yet be stored, and prune."""
-        settings = roster.settings or self._assigned
+        """Apply a roster's settings, even between rounds: storing a snapshot also prunes."""
+        settings = roster.settings or self._assignment.settings
         if roster.round >= self.report.round and settings != self._settings:
             self._settings = settings
             self.keeper.take_settings(settings)
@@ -131,7 +127,7 @@ class Worker:
             self._end(Ending(round=roster.round, reason=reason, time=time.time(), echo=True))
             return
         self.report = self.report.but(activity=Activity.STARTING)
-        assignment = with_settings(self._assignment, self._settings)
+        assignment = self._assignment.but(settings=self._settings)
         log = RoundLog(assignment, roster)
         hear = partial(self._hear, log)
         self._supervisor = Supervisor(

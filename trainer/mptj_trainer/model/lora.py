@@ -83,13 +83,13 @@ def adapt(
     from peft import LoraConfig, inject_adapter_in_model
 
     assert spec.model.lora is not None
-    lora, plain = spec.model.lora.with_defaults(), copy.deepcopy(model)
+    lora, plain = spec.model.lora, copy.deepcopy(model)
     layers = adapted_layers(model, lora)
     config = LoraConfig(
         task_type="CAUSAL_LM",
-        r=lora.rank or 0,
-        lora_alpha=lora.alpha,  # type: ignore[arg-type]
-        lora_dropout=lora.dropout or 0,
+        r=lora.rank,
+        lora_alpha=lora.effective_alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
         target_modules=_target_modules(model, layers),
         fan_in_fan_out=all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
     )

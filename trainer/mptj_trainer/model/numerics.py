@@ -8,7 +8,7 @@ from typing import Self
 
 from pydantic import Field
 
-from mptj_api.protocol import Skips
+from mptj_api.protocol.figures import Skips
 from mptj_api.spec import LossScaleSpec, Mode
 from mptj_api.wire import Record
 

@@ -100,7 +100,7 @@ def _expert_shape(model: PreTrainedModel, shape: Shape) -> ExpertShape | None:
 def _lora_shape(model: PreTrainedModel, spec: ModelSpec) -> LoraShape | None:
     if spec.lora is None:
         return None
-    lora = spec.lora.with_defaults()
+    lora = spec.lora
     layers = adapted_layers(model, lora)
     # Without dropout, siblings of one width share their input, or have attention's kept output.
     inputs = {
@@ -108,7 +108,7 @@ def _lora_shape(model: PreTrainedModel, spec: ModelSpec) -> LoraShape | None:
         for name, (width, _) in layers.items()
     }
     return LoraShape(
-        parameters=(lora.rank or 0) * sum(map(sum, layers.values())),
+        parameters=lora.rank * sum(map(sum, layers.values())),
         inputs=sum(width for _, width in inputs),
         has_dropout=bool(lora.dropout),
         trains_embeddings=bool(spec.add_tokens),

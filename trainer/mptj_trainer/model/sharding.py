@@ -301,8 +301,7 @@ def shard_model(
     gathers_fp8 = scales_rows = False
     if mode == "fp8":
         fp8 = spec.precision.fp8_settings
-        recipe = fp8.recipe or "tensorwise"
-        scales_rows = recipe != "tensorwise"
+        scales_rows = fp8.recipe == "rowwise"
         pays = fp8_all_gather and shards > 1 and not spec.sharding.cpu_offload
         excluded = excluded_layers(model, fp8.exclude or ()).values()
         gathers_fp8 = precision.convert_to_fp8(
@@ -310,7 +309,7 @@ def shard_model(
             shards if pays and fp8.can_gather_in_fp8 else None,
             emulate=not on_gpu,
             spared={*_owners(model, exact), *lora.pair_layers(model), *excluded},
-            recipe=recipe,
+            recipe=fp8.recipe,
         )
     objective = Objective(model, LOGITS_PER_CHUNK[world.device.type])
     reduce_dtype = precision.reduce_dtype(spec.precision, mode)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
-from mptj_api.protocol import Assignment, Roster, Saved
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.figures import Saved
 from mptj_trainer.output import overlap, owner, run, starts
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.retention import ROLLBACK_FILE, Rollback
-from mptj_trainer.output.fence import FOLDER, Fence, Mark
+from mptj_trainer.output.fence import FOLDER, RUN_FILE, Fence, Mark
 from mptj_trainer.output.owner import OwnerLease
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.stored import read_record, write_record
@@ -48,7 +49,7 @@ def claim_output(
         if run.replaces_untrained_run(fence.guarded, record):
             history_files.delete(fence.guarded)
             retention.delete_all(fence.guarded / run.CHECKPOINTS)
-        write_record(record, fence.guarded, run.RUN_FILE)
+        write_record(record, fence.guarded, RUN_FILE)
         return json.dumps([record.to_dict(), mark.to_dict()])
 
     record, mark = json.loads(world.from_lead(refusals.writing(output)(claim)))
@@ -83,7 +84,7 @@ def _fence_in_turn(
 
     def attempt() -> tuple[run.Run, Mark]:
         output.check()
-        if output.exists(run.RUN_FILE):
+        if output.exists(RUN_FILE):
             outages.trust(f"{output.uri}/")
         while True:  # Pinning a new run's files takes a while, in which another job may come.
             last = owner.await_turn(output, assignment, world)
@@ -119,7 +120,7 @@ def _looking_for(
     def look() -> None:
         if known is None:
             return
-        if not output.exists(run.RUN_FILE):
+        if not output.exists(RUN_FILE):
             raise outages.StorageAwayError(
                 f"{output.uri} is missing, emptied or unmounted, and this job has trained there."
             )

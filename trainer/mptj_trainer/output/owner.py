@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 from mptj_trainer.output.fence import FOLDER, Fence
 from mptj_trainer.output.stored import Stored, read_record, write_record
 from mptj_trainer.ranks.world import World

@@ -7,10 +7,10 @@ from typing import Any
 
 from mptj_api import uris
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Progress, Saved, Setup
+from mptj_api.protocol.figures import Progress, Saved, Setup
 from mptj_api.spec import JobSpec
 from mptj_trainer.data import READING, PinnedData, check_pinned, pin_data
-from mptj_trainer.output.fence import RUN_FILE as RUN_FILE
+from mptj_trainer.output.fence import RUN_FILE
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.stored import Stored, read_record
 from mptj_trainer.stores import refusals
@@ -55,7 +55,7 @@ class Done(Stored):
 
 
 def fingerprint(spec: JobSpec) -> dict[str, Any]:
-    """Fields at their defaults are left out, so a release that adds one keeps the fingerprint."""
+    """Return the fields that define a run, less defaults, so that a new field changes no run."""
     wanted: dict[str, Any] = {
         "model": {"uri", "preset", "config", "tokenizer", "add_tokens", "lora", "from_checkpoint"},
         "data": type(spec.data).model_fields.keys() - {"cache_uri"},
@@ -66,10 +66,18 @@ def fingerprint(spec: JobSpec) -> dict[str, Any]:
     for name in fields.keys() & {"data.train", "data.eval"}:
         fields[name] = [uris.redact(source["uri"]) for source in fields[name]]
     if spec.model.lora:
-        fields["model.lora"] = spec.model.lora.with_defaults().to_dict()
+        fields["model.lora"] = spec.model.lora.normalized().to_dict()
     if any(weights := [source.weight for source in spec.data.train]):
         fields["data.train.weight"] = weights
     return fields
+
+
+def _comparable(run: Run) -> dict[str, Any]:
+    """Return a run's fingerprint as it is made today. 0.1.0 kept an explicit `optimizer: true`."""
+    if not (branch := run.fingerprint.get("model.fromCheckpoint")):
+        return run.fingerprint
+    chosen = {name: value for name, value in branch.items() if (name, value) != ("optimizer", True)}
+    return run.fingerprint | {"model.fromCheckpoint": chosen}
 
 
 def spec_of(run: Run, output: Folder) -> JobSpec:
@@ -126,9 +134,9 @@ def identify(output: Folder, spec: JobSpec, job: str) -> Run:
             f"{output.uri} holds a model, checkpoints or a history, but no {RUN_FILE} to say "
             "whose. Use an empty output folder."
         )
-    mine = fingerprint(spec)
+    mine, theirs = fingerprint(spec), _comparable(run) if run else {}
     # A branch that has begun must not go back to its source, which may have gone on, or be gone.
-    branched = run and run.inherited and run.fingerprint == mine and (output / CHECKPOINTS).names()
+    branched = run and run.inherited and theirs == mine and (output / CHECKPOINTS).names()
     if run is None or (run.job != job and not (branched or holds_results(output))):
         if spec.model.from_checkpoint:
             _check_mounted(branch := _branch(spec))
@@ -140,7 +148,6 @@ def identify(output: Folder, spec: JobSpec, job: str) -> Run:
             model_revision=pin_revision(spec.model.uri),
             tokenizer_revision=pin_revision(spec.model.tokenizer),
         )
-    theirs = run.fingerprint
     if changed := [name for name in sorted(mine | theirs) if mine.get(name) != theirs.get(name)]:
         differences = "; ".join(
             f"{name} was {theirs.get(name, 'the default')!s:.120}" for name in changed

@@ -8,7 +8,7 @@ from typing import Any
 
 from mptj_api import secrets
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Assignment, Roster
+from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.spec import JobSpec
 from mptj_api.wire import by_path
 from mptj_trainer.output.fence import Fence
@@ -35,8 +35,8 @@ class JobStart(Stored):
 
 
 def resolved(spec: JobSpec, workers: int) -> dict[str, Any]:
-    """The parts that shape a run, with their defaults. They include no environment."""
-    model = spec.model.but(lora=spec.model.lora and spec.model.lora.with_defaults())
+    """Return the parts of a spec that shape a run, with their defaults and no environment."""
+    model = spec.model.but(lora=spec.model.lora and spec.model.lora.normalized())
     fields = spec.but(model=model, workers=workers).model_dump(
         mode="json", include={"workers", "recovery", *JobSpec.immutable}, exclude_none=True
     )
@@ -54,18 +54,15 @@ def _without_secrets(value: Any) -> Any:
 def record(assignment: Assignment, roster: Roster, fence: Fence, inheriting: JobSpec) -> JobStart:
     """Write the job's record, unless an earlier round has."""
     spec = assignment.job_spec()
-    recovery = spec.recovery.but(  # These two travel in the roster.
-        storage_timeout_seconds=roster.storage_timeout_seconds, snapshots=roster.snapshots
-    )
     start = JobStart(
         job=assignment.uid,
         name=assignment.name,
         namespace=assignment.namespace,
         time=time.time(),
-        spec=resolved(spec.but(recovery=recovery), roster.size),
+        spec=resolved(spec, roster.size),
     )
     if spec.model.from_checkpoint:
-        start = start.but(branch_spec=resolved(inheriting.but(recovery=recovery), roster.size))
+        start = start.but(branch_spec=resolved(inheriting, roster.size))
     folder, ending = fence.guarded / FOLDER, f"-{assignment.uid}.json"
     if not any(name.endswith(ending) for name in folder.names()):
         write_record(start, folder, f"{fence.mark.number:08d}{ending}")

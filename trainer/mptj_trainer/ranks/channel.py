@@ -11,19 +11,10 @@ from contextlib import suppress
 from typing import Any
 
 from mptj_api import secrets
-from mptj_api.protocol import (
-    Activity,
-    Assignment,
-    Ending,
-    LiveSettings,
-    Progress,
-    Roster,
-    SafeText,
-    Saved,
-    Setup,
-    StorageWait,
-    SuspectStep,
-)
+from mptj_api.protocol.bounds import SafeText
+from mptj_api.protocol.down import Assignment, Roster, Settings
+from mptj_api.protocol.figures import Progress, Saved, Setup
+from mptj_api.protocol.up import Activity, Ending, StorageWait, SuspectStep
 from mptj_api.wire import Record
 from mptj_trainer.ranks import strays
 from mptj_trainer.vault.buffers import Vault
@@ -112,7 +103,7 @@ def end_of(text: str) -> str:
     return text if len(text) <= _SHOWN_CHARACTERS else "..." + text[3 - _SHOWN_CHARACTERS :]
 
 
-def settings_line(settings: LiveSettings) -> bytes:
+def settings_line(settings: Settings) -> bytes:
     return _SETTINGS + settings.to_json().encode() + b"\n"
 
 
@@ -121,7 +112,7 @@ class Channel:
 
     def __init__(self, path: str, rank: int) -> None:
         self.stop_requested = False
-        self.settings: LiveSettings | None = None
+        self.settings: Settings | None = None
         """The latest, if they have changed since the launch. Other workers may have others."""
         self._requests: set[bytes] = set()
         self._rank, self._thread = rank, threading.get_ident()
@@ -175,7 +166,7 @@ class Channel:
 
     def _take(self, line: bytes) -> None:
         if line.startswith(_SETTINGS) and line.endswith(b"\n"):
-            self.settings = LiveSettings.model_validate_json(line.removeprefix(_SETTINGS))
+            self.settings = Settings.model_validate_json(line.removeprefix(_SETTINGS))
         elif line == TELL_STACK:
             frame = sys._current_frames().get(self._thread)
             self.send(traceback=end_of("".join(traceback.format_stack(frame))))

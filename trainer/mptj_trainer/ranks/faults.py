@@ -9,9 +9,10 @@ import traceback
 from collections.abc import Iterator
 
 from mptj_api.errors import BadInputError
-from mptj_api.omissions import GRADIENT_SUSPECTS
-from mptj_api.protocol import Ending, Optimisation
+from mptj_api.protocol.down import Optimisation
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import OLD_DRIVER, Reason
+from mptj_api.recovery.omissions import GRADIENT_SUSPECTS
 from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.ranks.cuda_errors import Kind, kind_of
 

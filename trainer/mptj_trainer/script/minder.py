@@ -15,7 +15,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from mptj_api.protocol import Activity, Ending, Roster, Saved
+from mptj_api.protocol.down import Roster
+from mptj_api.protocol.figures import Saved
+from mptj_api.protocol.up import Activity, Ending
 from mptj_api.reasons import Reason
 from mptj_api.spec import ScriptSpec
 from mptj_trainer.ranks import cgroups

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from mptj_api.protocol import Progress
+from mptj_api.protocol.figures import Progress
 from mptj_api.wire import finite
 
 _EVERY_SECONDS = 1.0

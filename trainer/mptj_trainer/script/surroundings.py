@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mptj_api import uris
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 
 
 def local_path(uri: str) -> str:

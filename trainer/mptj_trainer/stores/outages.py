@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from mptj_api import secrets, uris
-from mptj_api.protocol import StorageWait
+from mptj_api.protocol.up import StorageWait
 from mptj_trainer.stores import failures
 
 _Result = TypeVar("_Result")

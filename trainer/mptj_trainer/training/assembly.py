@@ -6,9 +6,12 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Activity, Assignment, Optimisation, Roster, Setup
+from mptj_api.protocol.down import Assignment, Optimisation, Roster
+from mptj_api.protocol.figures import Setup
+from mptj_api.protocol.up import Activity
 from mptj_api.sizing import hardware
-from mptj_api.sizing.memory import Choice, Deployment, Shape
+from mptj_api.sizing.memory import Choice, Deployment
+from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec, Mode
 from mptj_trainer.data import Corpus
 from mptj_trainer.model import allocator, balance, precision
@@ -129,7 +132,7 @@ class Assembly:
             if not self.roster.remedies.unstaged_saves:
                 world.meet()  # The snapshots' memory is free.
                 checkpointer.stage()
-        adaptive = bool(spec.precision.fp8_settings.adaptive)
+        adaptive = spec.precision.fp8_settings.adaptive
         parts = Parts(
             spec=spec,
             setup=setup,
@@ -159,12 +162,12 @@ class Assembly:
     def _start_snapshots(
         self, checkpointer: Checkpointer, sharded: ShardedModel, room: HostRoom, resumed: Candidate
     ) -> Snapshots:
-        wanted = self.roster.snapshots and self._spec.recovery.takes_snapshots
         snapshots = Snapshots(self.world, self.vault, when_stopped=checkpointer.stage)
         snapshots.start(
-            self.roster.but(snapshots=wanted),
+            self.roster,
             checkpointer.slices,
             sharded.shards,
+            wanted=self._spec.recovery.snapshots,
             fence=self.fence.mark.number,
             resumed=resumed.in_memory.snapshot if resumed.in_memory else None,
             room=room,

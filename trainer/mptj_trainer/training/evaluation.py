@@ -8,7 +8,8 @@ from itertools import islice
 import torch
 import torch.distributed as dist
 
-from mptj_api.protocol import MAX_NAMED_LOSSES, Activity, Progress
+from mptj_api.protocol.figures import MAX_NAMED_LOSSES, Progress
+from mptj_api.protocol.up import Activity
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.buckets import PassPlan
 from mptj_trainer.training.feed import Feed, Share

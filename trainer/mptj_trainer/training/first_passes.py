@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from mptj_api.protocol import Activity
+from mptj_api.protocol.up import Activity
 from mptj_trainer.ranks.world import World
 
 

@@ -6,7 +6,12 @@ from heapq import nlargest
 
 import torch
 
-from mptj_api.layers import MAX_NAMED_LAYERS, MAX_WORST_LAYERS, LayerFigures, as_layer_name
+from mptj_api.protocol.figures import (
+    MAX_NAMED_LAYERS,
+    MAX_WORST_LAYERS,
+    LayerFigures,
+    as_layer_name,
+)
 from mptj_api.spec import compute_dtype
 from mptj_trainer.model.block_ranges import BlockRanges, Ranges
 from mptj_trainer.model.fp8_errors import Fp8Errors, LayerError

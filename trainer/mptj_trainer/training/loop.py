@@ -12,7 +12,8 @@ from itertools import chain, pairwise
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from mptj_api.protocol import Activity, Progress, Setup
+from mptj_api.protocol.figures import Progress, Setup
+from mptj_api.protocol.up import Activity
 from mptj_api.spec import JobSpec
 from mptj_api.wire import finite
 from mptj_trainer.data import Corpus
@@ -37,8 +38,7 @@ from mptj_trainer.training.schedule import learning_rate
 from mptj_trainer.training.snapshots import Describe, Snapshots
 from mptj_trainer.training.step import Stepper, StepResult
 from mptj_trainer.training.step_logging import Journal
-from mptj_trainer.training.step_queue import StepOrder, StepQueue
-from mptj_trainer.training.step_queue import StopAgreed as StopAgreed
+from mptj_trainer.training.step_queue import StepOrder, StepQueue, StopAgreed
 from mptj_trainer.training.suspects.casebook import Casebook
 from mptj_trainer.training.suspects.replay import Replayer
 

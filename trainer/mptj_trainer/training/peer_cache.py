@@ -8,7 +8,7 @@ left may be a stranger's by now, and whoever can read the output folder can make
 import time
 from functools import partial
 
-from mptj_api.protocol import Roster
+from mptj_api.protocol.down import Roster
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.preflight import background
 from mptj_trainer.vault.buffers import Vault

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch._C._distributed_c10d import _WorkerServer
 
-from mptj_api.protocol import Ending
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_api.terminal import printable
 from mptj_trainer.output.fence import TakenOverError

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from mptj_api.protocol import Progress
+from mptj_api.protocol.figures import Progress
 from mptj_api.spec import JobSpec, TrainingSpec
 from mptj_api.wire import by_path
 from mptj_trainer.output.run import Done
@@ -13,13 +13,14 @@ from mptj_trainer.training.schedule import learning_rate
 _JUMP = 1.25
 
 
-def settings(spec: JobSpec) -> dict[str, Any]:
-    """What shapes the training and may change between jobs, less the run's length."""
+def settings(spec: JobSpec, *, exclude_defaults: bool = False) -> dict[str, Any]:
+    """Return the settings that shape training and may change between jobs, less the length."""
     parts = spec.model_dump(
         mode="json",
         include={"training", "precision", "sharding"},
         exclude={"training": {"steps", "epochs"}},
         exclude_none=True,
+        exclude_defaults=exclude_defaults,
     )
     return by_path(parts)
 
@@ -30,7 +31,9 @@ def without_effect(spec: JobSpec, done: Done) -> str | None:
     if (then := done.settings) is None:
         changes = list(_evident_changes(spec, done))
     else:
-        names = (name for name in now | then if now.get(name) != then.get(name))
+        # A default that the run's release did not record is no change.
+        chosen = settings(spec, exclude_defaults=True)
+        names = (name for name in chosen | then if now.get(name) != then.get(name))
         changes = [f"{name} (it was {then.get(name, 'not set')})" for name in names]
     if not changes:
         return None

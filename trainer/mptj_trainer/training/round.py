@@ -6,7 +6,8 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Activity, Assignment, Roster
+from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.up import Activity
 from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from mptj_api.spec.surprises import surprises

@@ -2,7 +2,7 @@
 
 import time
 
-from mptj_api.protocol import LiveSettings
+from mptj_api.protocol.down import Settings
 from mptj_api.spec import OutputSpec
 from mptj_api.spec.job import DEFAULT_CHECKPOINT_SECONDS
 from mptj_trainer.output.checkpoints.checkpointer import Checkpointer
@@ -45,7 +45,7 @@ class SaveSchedule:
         self._saved_before_at, self._saved_at = self.committed_at, time.monotonic()
 
     @property
-    def _settings(self) -> LiveSettings | OutputSpec:
+    def _settings(self) -> Settings | OutputSpec:
         return self._world.channel.settings or self._output
 
     @property

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 
-from mptj_api.protocol import Roster
+from mptj_api.protocol.down import Roster
 from mptj_api.sizing import host
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest
 from mptj_trainer.output.checkpoints.checkpointer import ShardSource
@@ -59,12 +59,13 @@ class Snapshots:
         slices: Callable[[], Mapping[str, Slice]],
         model_shards: int,
         *,
+        wanted: bool,
         fence: int,
         resumed: SnapshotId | None,
         room: HostRoom,
     ) -> None:
         world, vault, self._free_bytes = self._world, self._vault, room.free_bytes
-        spread = Spread.of(world, model_shards, roster.wards)
+        spread = Spread.of(world, model_shards, roster.mirrored_peers)
         self._cut, self._shards = lambda: spread.cut(slices()), spread.shards
         like, trouble = self._cut(), ""
         need = host.snapshot_bytes(world.local_size * layout.file_bytes(like), len(spread.wards))
@@ -73,11 +74,9 @@ class Snapshots:
             trouble = room.shortfall(need, vault.held_bytes)
         if vault is None:
             trouble = "they need Linux, and ranks that may open the agent's /proc/PID/fd"
-        elif roster.size > 1 and not roster.snapshot_port:
-            trouble = "the operator is too old for them. Upgrade it"
         elif roster.remedies.unstaged_saves:
             trouble = "the host ran out of memory in an earlier round. Give the workers more"
-        unwanted, troubled = world.add_up([not roster.snapshots, bool(trouble)])
+        unwanted, troubled = world.add_up([not wanted, bool(trouble)])
         if troubled and not unwanted:
             self._tell(world.first_error(trouble))
         if vault and not (unwanted or troubled):

@@ -6,7 +6,8 @@ from functools import cached_property
 from transformers import PreTrainedModel
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Activity, Progress
+from mptj_api.protocol.figures import Progress
+from mptj_api.protocol.up import Activity
 from mptj_trainer.model import weights
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.numerics import Numerics
@@ -147,7 +148,7 @@ class Start:
         source = self.origin.spec.model.from_checkpoint
         assert source is not None
         assert self.branch_point is not None
-        with_moments = source.optimizer is not False
+        with_moments = source.optimizer
         unwanted = () if with_moments else optimizer.moments()
         slices = {
             name: each for name, each in checkpointer.slices().items() if name not in unwanted

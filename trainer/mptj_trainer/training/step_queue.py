@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mptj_api.protocol import Verdicts
+from mptj_api.protocol.figures import Verdicts
 from mptj_api.spec import JobSpec
 from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.model.weights import seed_from

@@ -4,7 +4,7 @@ import threading
 import time
 from contextlib import suppress
 
-from mptj_api.protocol import LiveSettings, StorageWait
+from mptj_api.protocol.up import StorageWait
 from mptj_api.spec import RecoverySpec
 from mptj_trainer.ranks.channel import HEARTBEAT_SECONDS, Channel
 from mptj_trainer.ranks.world import World
@@ -24,7 +24,7 @@ def tell_of_waits(world: World, recovery: RecoverySpec) -> None:
         threading.Thread(target=_tell_peers, args=(world,), daemon=True).start()
 
 
-def _wait_within(timeouts: RecoverySpec | LiveSettings) -> None:
+def _wait_within(timeouts: RecoverySpec) -> None:
     shortest = min(timeouts.stall_timeout_seconds, timeouts.startup_timeout_seconds)
     outages.wait_from_now_on(min(_SLOW_CALL_SECONDS, shortest / 2))
 

@@ -3,7 +3,7 @@
 import posixpath
 from pathlib import Path
 
-from mptj_api.protocol import Assignment, Roster
+from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.spec import JobSpec
 from mptj_trainer.output import starts
 from mptj_trainer.output.fence import FOLDER, Fence

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 from pydantic import Field, ValidationError
 
-from mptj_api.protocol import MAX_WARDS
+from mptj_api.protocol.down import MAX_MIRRORED_PEERS
 from mptj_api.wire import Record
 from mptj_trainer.vault.pages import touch
 
@@ -117,7 +117,7 @@ class Vault(Record):
         def pair() -> BufferPair:
             return Buffer(path=path()), Buffer(path=path())
 
-        shards = [[pair() for _ in range(1 + MAX_WARDS)] for _ in range(ranks)]
+        shards = [[pair() for _ in range(1 + MAX_MIRRORED_PEERS)] for _ in range(ranks)]
         return cls(token_path=path(), manifests=pair(), shards=shards)
 
     @property

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from typing import IO
 
-from mptj_api.protocol import Roster
+from mptj_api.protocol.down import Roster
 from mptj_api.wire import Record
 from mptj_trainer.vault import compile_cache, requests
 from mptj_trainer.vault.buffers import LABEL_BYTES, SnapshotId, Vault

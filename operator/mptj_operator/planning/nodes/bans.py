@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from mptj_api.ledger import Ban
 from mptj_api.reasons import OLD_DRIVER, Reason
+from mptj_api.recovery.ledger import Ban
 from mptj_operator.planning.draft import Draft, after
 
 NO_GPU_OFFERED = "UnexpectedAdmissionError"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mptj_api.protocol import Progress
+from mptj_api.protocol.figures import Progress
 from mptj_api.status import Member
 from mptj_operator.planning.draft import Draft
 
@@ -44,7 +44,7 @@ class WorkerPace:
 
 
 def paces(draft: Draft) -> list[WorkerPace]:
-    """Empty unless every member tells its time and its tokens, as older agents don't."""
+    """Return each member's pace, or nothing unless all report their time and their tokens."""
     assert draft.status.current
     told = []
     for member in draft.status.current.members:

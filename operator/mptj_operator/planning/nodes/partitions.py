@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 
-from mptj_api.causes import Outcome, is_shared
-from mptj_api.protocol import Ending
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
+from mptj_api.recovery.causes import Outcome, is_shared
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.members import MemberState
 from mptj_operator.planning.nodes import bans

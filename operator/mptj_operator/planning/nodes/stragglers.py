@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from mptj_api.reasons import Reason
-from mptj_api.recovery import replaces_stragglers
+from mptj_api.recovery.policy import replaces_stragglers
 from mptj_api.status import Member, Straggler
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import bans

@@ -1,6 +1,6 @@
 """Pods that don't start in time on their nodes, though others like them have started."""
 
-from mptj_api import causes
+from mptj_api.recovery import causes
 from mptj_operator.planning import pending_reasons, pools
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.nodes import bans

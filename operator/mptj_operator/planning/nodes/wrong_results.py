@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from mptj_api.causes import Outcome
-from mptj_api.protocol import Ending, Report, SuspectStep
+from mptj_api.protocol.up import Ending, Report, SuspectStep
 from mptj_api.reasons import Reason
-from mptj_api.recovery import IF_ALL_COMPUTE_WRONGLY
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY
 from mptj_api.status import Cause, Member
 from mptj_operator.planning import pools, progress
 from mptj_operator.planning.draft import Draft

@@ -70,12 +70,6 @@ class Scheduler:
         """Further settings in which the pods of one group must not differ."""
         return []
 
-    def first_fixed_settings(
-        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
-    ) -> list[list[object]]:
-        """The forms that those could have in the first release, if they were others."""
-        return []
-
     def group_survives_without(self, pod: Pod | None) -> bool:
         """Whether the group lives on when this pod is retired from it."""
         return True
@@ -94,10 +88,6 @@ class Scheduler:
 
     def group_of(self, metadata: Json) -> str | None:
         """The group that a pod's marks put it in."""
-        return None
-
-    def role_of(self, metadata: Json) -> str | None:
-        """The digest by which it tells which pod a new one replaces."""
         return None
 
     def awaits_replacement(self, metadata: Json) -> bool:

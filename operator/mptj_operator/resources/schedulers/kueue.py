@@ -12,7 +12,6 @@ from mptj_operator.state.pod import Explanation, Pod
 GROUP_NAME_LABEL = "kueue.x-k8s.io/pod-group-name"
 RETRIABLE_ANNOTATION = "kueue.x-k8s.io/retriable-in-group"
 _ROLE_ANNOTATION = "kueue.x-k8s.io/role-hash"
-_AKS_SPOT = "kubernetes.azure.com/scalesetpriority"
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _MANAGED = "kueue.x-k8s.io/managed"
 """Both its label and its finalizer."""
@@ -36,7 +35,7 @@ class Kueue(Scheduler):
     def lone_pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
         labels = {_QUEUE_LABEL: queue_of(spec, config)}
         # Its own hash covers the affinity, so no replacement could stay off a bad node.
-        annotations = {_ROLE_ANNOTATION: placement.role or placement.shape}
+        annotations = {_ROLE_ANNOTATION: placement.shape}
         return {"metadata": {"labels": labels, "annotations": annotations}}
 
     def join(self, pod: Pod, size: int) -> PatchPod:
@@ -53,18 +52,8 @@ class Kueue(Scheduler):
         own = pool.model_dump(mode="json", exclude_defaults=True)
         return [spec.workers, queue_of(spec, config), own]
 
-    def first_fixed_settings(
-        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
-    ) -> list[list[object]]:
-        """Its chart's pools did not tolerate AKS's spot nodes."""
-        nodes = status.recovery.avoided_nodes, status.recovery.faulty_nodes
-        fewer = [each for each in pool.tolerations if each.get("key") != _AKS_SPOT]
-        pools = pool, pool.model_copy(update={"tolerations": fewer})
-        forms = (self.fixed_settings(spec, status, config, each) for each in pools)
-        return [[workers, queue, *nodes, own] for workers, queue, own in forms]
-
     def group_survives_without(self, pod: Pod | None) -> bool:
-        """Kueue takes back the quota of a pod that succeeded, as those of older images do."""
+        """Kueue takes back the quota of a pod that succeeded, so no pod can replace that one."""
         return pod is None or pod.phase != "Succeeded"
 
     def holds_a_place(self, pod: Pod) -> bool:
@@ -82,10 +71,6 @@ class Kueue(Scheduler):
     def group_of(self, metadata: Json) -> str | None:
         group: str | None = metadata.get("labels", {}).get(GROUP_NAME_LABEL)
         return group
-
-    def role_of(self, metadata: Json) -> str | None:
-        role: str | None = metadata.get("annotations", {}).get(_ROLE_ANNOTATION)
-        return role
 
     def awaits_replacement(self, metadata: Json) -> bool:
         return bool(metadata.get("annotations", {}).get(RETRIABLE_ANNOTATION) != "false")

@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from mptj_api.ledger import Ban
 from mptj_api.names import REPAIRED_ANNOTATION
 from mptj_api.reasons import OLD_DRIVER, Reason
+from mptj_api.recovery.ledger import Ban
 from mptj_api.status import Phase
 from mptj_operator.state.node_faults import MOST_OF_A_NAMESPACE, NodeFaults
 from mptj_operator.state.observation import BadNode, Node
@@ -32,18 +32,17 @@ def test_a_retry_has_its_failures_and_its_deadline_anew():
     assert (world.train().phase, world.reason("Failed")) == (Phase.FAILED, "DeadlineExceeded")
 
 
-@pytest.mark.parametrize("old_image", [False, True])
-def test_only_an_older_images_pods_are_replaced_for_a_new_timeout(old_image):
-    world = World(make_job(workers=2), old_image=old_image).add_nodes(2)
+def test_a_new_timeout_reaches_the_workers_and_replaces_no_pod():
+    world = World(make_job(workers=2)).add_nodes(2)
     world.train()
     before = world.members()
     world.edit(recovery=world.job.spec.recovery.but(stall_timeout_seconds=7))
     world.train()
-    assert world.reason("UpToDate") == ("WaitsForNextRound" if old_image else None)
+    assert world.reason("UpToDate") is None
     assert before[0].pod.roster.settings.stall_timeout_seconds == 7
     world.crash(before[0])
     world.train()
-    assert (world.members() == before, world.reason("UpToDate")) == (not old_image, None)
+    assert (world.members() == before, world.reason("UpToDate")) == (True, None)
 
 
 @pytest.mark.parametrize(

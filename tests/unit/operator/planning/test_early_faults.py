@@ -3,7 +3,8 @@
 import pytest
 
 from mptj_api import names
-from mptj_api.protocol import Assignment, Ending, Report
+from mptj_api.protocol.down import Assignment
+from mptj_api.protocol.up import Ending, Report
 from mptj_api.reasons import Reason
 from mptj_api.status import Phase
 from mptj_operator.planning.successors import REST_SECONDS

@@ -29,6 +29,14 @@ def under_kueue(nodes=3, **settings):
     return world
 
 
+def with_pods_that_succeed():
+    """As when an agent completes the run, and its last report is lost."""
+    world = under_kueue()
+    for worker in world.members():
+        worker.agent.fails_if_terminated = False
+    return world
+
+
 def test_under_kueue_the_size_is_fixed():
     assert under_kueue(nodes=1).status.round == 0
 
@@ -44,8 +52,8 @@ def test_under_kueue_a_failed_pod_is_replaced_within_its_group():
 
 
 @pytest.mark.parametrize("why", ["EvictionByEvictionAPI", "PreemptionByScheduler"])
-def test_under_kueue_an_older_images_pod_that_succeeds_as_it_leaves_ends_the_group(why):
-    world = under_kueue(old_image=True)
+def test_under_kueue_a_pod_that_succeeds_as_it_leaves_ends_the_group(why):
+    world = with_pods_that_succeed()
     group = world.status.placement.group
     world.delete(world.members()[0], why)
     status = world.train()
@@ -119,8 +127,8 @@ def test_under_kueue_a_pod_that_will_not_end_is_removed_after_its_grace():
     assert len(world.present()) == 2
 
 
-def test_under_kueue_an_older_images_deactivated_job_fails_and_makes_no_new_workload():
-    world = under_kueue(old_image=True)
+def test_under_kueue_a_deactivated_job_whose_pods_succeed_fails_and_makes_no_new_workload():
+    world = with_pods_that_succeed()
     for worker in world.members():
         world.delete(worker, "PreemptionByScheduler")
         worker.set(deactivation=Explanation("Deactivated", "The workload is deactivated"))
@@ -223,7 +231,7 @@ def test_under_kueue_a_request_that_is_wanted_again_is_no_longer_deleted():
 
 
 def test_under_kueue_a_group_lost_during_a_scale_up_is_followed_by_one_of_the_new_size():
-    world = under_kueue(old_image=True)
+    world = with_pods_that_succeed()
     world.edit(workers=3)
     world.train()
     world.delete(world.members()[0], "EvictionByEvictionAPI")
@@ -260,14 +268,15 @@ def test_under_kueue_a_group_that_has_trained_waits_an_hour_for_a_node():
     assert world.seconds_until(lambda: DeleteGroup("kueue", group) in world.actions) == 3600
 
 
-def test_under_kueue_pods_made_before_and_after_an_edit_agree_until_the_image_is_known():
+def test_under_kueue_pods_made_before_and_after_an_edit_have_one_role():
     job = make_job(workers=2, scheduling={"queue": "research"})
     world = World(job, make_config(gangScheduler="kueue"))
     world.settle()
     world.edit(recovery=job.spec.recovery.but(stall_timeout_seconds=7))
     world.delete(world.present()[0])
     world.settle()
-    first, second = (worker.body["metadata"]["annotations"] for worker in world.present())
+    annotations = (worker.body["metadata"]["annotations"] for worker in world.present())
+    first, second = (each["kueue.x-k8s.io/role-hash"] for each in annotations)
     assert (first, world.status.next_serial) == (second, 3)
 
 

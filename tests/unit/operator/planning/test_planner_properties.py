@@ -4,9 +4,9 @@ import random
 from collections import Counter
 from datetime import timedelta
 
-from mptj_api.causes import NODE_FAULTS
 from mptj_api.reasons import Reason
-from mptj_api.recovery import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS, MAX_STRAGGLERS
+from mptj_api.recovery.causes import NODE_FAULTS
+from mptj_api.recovery.policy import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS, MAX_STRAGGLERS
 from mptj_api.status import Phase
 from mptj_operator.planning import planner
 from mptj_operator.state.actions import CreatePod

@@ -2,16 +2,13 @@
 
 import pytest
 
-from mptj_api.protocol import Ending, Position, Remedies, Setup
+from mptj_api.protocol.down import Remedies
+from mptj_api.protocol.figures import Setup
+from mptj_api.protocol.up import Ending, Position
 from mptj_api.reasons import Reason
-from mptj_api.recovery import (
-    MAX_BACKOFF_SECONDS,
-    MAX_GPU_FAULTS,
-    MAX_PARTITIONS,
-    Ledger,
-    Outcome,
-    decide,
-)
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.ledger import Ledger
+from mptj_api.recovery.policy import MAX_BACKOFF_SECONDS, MAX_GPU_FAULTS, MAX_PARTITIONS, decide
 from tests.unit.operator.world import make_job, training
 
 SPEC = make_job(training={"microBatchSize": 4}, precision={"mode": "fp16", "fallback": "bf16"}).spec

@@ -2,10 +2,13 @@
 
 import pytest
 
-from mptj_api.causes import Outcome
-from mptj_api.protocol import Ending, Position, Remedies, Setup
+from mptj_api.protocol.down import Remedies
+from mptj_api.protocol.figures import Setup
+from mptj_api.protocol.up import Ending, Position
 from mptj_api.reasons import Reason
-from mptj_api.recovery import Ledger, decide, reconsider
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.ledger import Ledger
+from mptj_api.recovery.policy import decide, reconsider
 from tests.unit.operator.world import World, make_config, make_job, training
 
 IN_USE = ["cudnnAttention", "compile", "warmFork"]

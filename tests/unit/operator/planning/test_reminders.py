@@ -3,7 +3,7 @@
 import pytest
 
 from mptj_api import names
-from mptj_api.protocol import Activity
+from mptj_api.protocol.up import Activity
 from mptj_api.reasons import Reason
 from mptj_operator.resources.merge import merge
 from mptj_operator.resources.parsing import parse_pod

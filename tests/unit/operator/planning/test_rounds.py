@@ -5,7 +5,8 @@ from datetime import timedelta
 
 import pytest
 
-from mptj_api.protocol import Activity, Ending, Progress, Report, Saved
+from mptj_api.protocol.figures import Progress, Saved
+from mptj_api.protocol.up import Activity, Ending, Report
 from mptj_api.reasons import Reason
 from mptj_api.status import STATUS_VERSION, Phase
 from mptj_operator.planning import members, planner

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from mptj_api.protocol import Activity, Assignment, Saved
+from mptj_api.protocol.down import Assignment
+from mptj_api.protocol.figures import Saved
+from mptj_api.protocol.up import Activity
 from mptj_api.reasons import Reason
 from mptj_operator.state.pod import Exit
 from tests.unit.operator.world import World, make_job
@@ -94,7 +96,6 @@ def test_a_silent_one_grows_onto_room_after_ten_minutes():
     [
         ("python: Error (ModuleNotFoundError: No module named 'mptj_trainer')", "no mptj."),
         ('exec: "python": executable file not found in $PATH: unknown', "no `python`"),
-        ("script\n  Extra inputs are not permitted [type=extra_forbidden]", "an mptj that is too"),
     ],
 )
 def test_an_image_that_lacks_mptj_fails_the_job_with_the_line_to_add(last_words, lack):

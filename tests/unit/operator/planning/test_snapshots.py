@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mptj_api.protocol import MAX_WARDS, Saved
+from mptj_api.protocol.down import MAX_MIRRORED_PEERS
+from mptj_api.protocol.figures import Saved
 from mptj_api.reasons import Reason
 from mptj_api.status import Member
-from mptj_operator.planning.snapshots import wards
+from mptj_operator.planning.snapshots import mirrored_peers
 from mptj_operator.state.pod import Explanation
 from tests.unit.operator.world import training
 
@@ -22,14 +23,14 @@ def tell(workers, **news):
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.sampled_from("abcd"), min_size=2, max_size=12))
 def test_each_worker_has_one_mirror_and_on_another_node_where_that_has_room(nodes):
-    found = wards([Member(name="", uid="", node=node) for node in nodes])
+    found = mirrored_peers([Member(name="", uid="", node=node) for node in nodes])
     pairs = [(keeper, ward) for keeper, own in enumerate(found) for ward in own]
     assert sorted(ward for _, ward in pairs) == list(range(len(nodes)))
     assert all(keeper != ward for keeper, ward in pairs)
     crowd = max(map(nodes.count, nodes))
-    assert max(map(len, found)) <= (1 if 2 * crowd <= len(nodes) else MAX_WARDS)
+    assert max(map(len, found)) <= (1 if 2 * crowd <= len(nodes) else MAX_MIRRORED_PEERS)
     at_home = sum(nodes[keeper] == nodes[ward] for keeper, ward in pairs)
-    assert at_home == max(crowd - MAX_WARDS * (len(nodes) - crowd), 0)
+    assert at_home == max(crowd - MAX_MIRRORED_PEERS * (len(nodes) - crowd), 0)
 
 
 def test_a_snapshot_is_progress_and_the_steps_redone_are_those_that_the_next_round_takes_again():

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from mptj_api.reasons import Reason
-from mptj_api.recovery import MAX_STRAGGLERS
+from mptj_api.recovery.policy import MAX_STRAGGLERS
 from mptj_operator.planning.nodes.stragglers import LOOKS
 from mptj_operator.planning.progress import without_progress
 from mptj_operator.planning.successors import REST_SECONDS
@@ -167,12 +167,6 @@ def test_a_long_start_up_is_only_risked_once_as_much_has_been_lost():
     assert go_on(world, 3).round == 2
 
 
-def test_older_agents_which_do_not_tell_their_tokens_are_left_alone():
-    world = World(make_job(workers=2), old_image=True).add_nodes(3)
-    world.run.slowdowns["n0"] = 2
-    assert go_on(world, 3 * LOOKS).current.straggler is None
-
-
 def test_looks_can_wait_to_be_written_and_a_straggler_that_stays_changes_nothing():
     world = slowed(recovery={"stragglers": "report"})
     before = world.status
@@ -185,7 +179,7 @@ def test_looks_can_wait_to_be_written_and_a_straggler_that_stays_changes_nothing
     assert "on n0 computes for 2.0 times as long" in message
     assert (world.reason("EvenPace"), len(world.workers)) == ("ReportOnly", 2)
 
-    world.edit(recovery=world.job.spec.recovery.but(stragglers=None))
+    world.edit(recovery=world.job.spec.recovery.but(stragglers="replace"))
     assert world.train().rounds[0].reason == "Straggler"
 
 
@@ -408,7 +402,7 @@ def test_a_scale_down_during_a_replacement_warns_of_nothing():
 def test_no_successor_is_made_for_a_round_that_a_scale_down_ends():
     world = slowed(nodes=4, workers=3, recovery={"stragglers": "report"})
     go_on(world)
-    world.edit(workers=2, recovery=world.job.spec.recovery.but(stragglers=None))
+    world.edit(workers=2, recovery=world.job.spec.recovery.but(stragglers="replace"))
     assert (world.train().rounds[0].reason, len(world.workers)) == ("Scaled", 3)
 
 
@@ -440,7 +434,9 @@ def starting(nodes=3, rivals=(), **spec):
 )
 def test_the_preflight_is_told_when_a_slow_worker_would_not_be_replaced(options):
     rosters = [worker.pod.roster for worker in starting(**options).members()]
-    assert {(roster.preflight, roster.replaces_stragglers) for roster in rosters} == {(True, False)}
+    assert {(roster.settings.preflight, roster.replaces_stragglers) for roster in rosters} == {
+        (True, False)
+    }
 
 
 def test_a_worker_that_the_preflight_finds_slow_is_replaced_at_once():
@@ -472,7 +468,10 @@ def test_a_change_to_the_preflight_applies_from_the_next_round():
     (worker,) = world.members()
     world.edit(recovery=world.job.spec.recovery.but(preflight=False))
     world.settle()
-    assert (worker.pod.roster.preflight, world.reason("UpToDate")) == (True, "WaitsForNextRound")
+    assert (worker.pod.roster.settings.preflight, world.reason("UpToDate")) == (
+        True,
+        "WaitsForNextRound",
+    )
     world.crash(worker)
     assert world.train().round == 2
-    assert (worker.pod.roster.preflight, world.reason("UpToDate")) == (False, None)
+    assert (worker.pod.roster.settings.preflight, world.reason("UpToDate")) == (False, None)

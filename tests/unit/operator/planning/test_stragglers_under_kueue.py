@@ -1,12 +1,11 @@
 """A group has one size, so a successor queues beside it, or else the straggler goes first."""
 
-from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
-from mptj_api.ledger import Ban
 from mptj_api.reasons import Reason
+from mptj_api.recovery.ledger import Ban
 from mptj_api.status import Phase
 from mptj_operator.planning.outsiders import JOIN_SECONDS
 from mptj_operator.resources.schedulers.kueue import GROUP_NAME_LABEL
@@ -171,15 +170,6 @@ def test_a_new_operator_hears_the_workers_before_it_decides_to_go_first():
     world.contacts.clear()
     assert not world.reconcile().actions
     assert world.settle().current.stop
-
-
-def test_a_successor_joins_though_an_older_operator_has_written_the_status():
-    world, slow, successor = handed_over()
-    status = world.train()
-    world.job = replace(world.job, status=status.but(placement=status.placement.but(outsider=None)))
-    world.kill(slow)
-    world.now += timedelta(hours=1)
-    assert (world.train().round, successor.pod.deleting, bool(joins(world))) == (2, False, True)
 
 
 def test_a_successor_that_cannot_join_stays_while_storage_is_away():

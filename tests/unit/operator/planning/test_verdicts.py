@@ -1,6 +1,6 @@
 """What the recovery policy decides is carried out, and recorded."""
 
-from mptj_api.protocol import Remedies
+from mptj_api.protocol.down import Remedies
 from mptj_api.reasons import Reason
 from mptj_operator.planning.verdict import ROUNDS_KEPT
 from mptj_operator.state.pod import Explanation

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from mptj_api.causes import Outcome
-from mptj_api.ledger import Ledger
-from mptj_api.protocol import Ending, SuspectStep
+from mptj_api.protocol.up import Ending, SuspectStep
 from mptj_api.reasons import Reason
-from mptj_api.recovery import IF_ALL_COMPUTE_WRONGLY, MAX_GPU_FAULTS, decide
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.ledger import Ledger
+from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY, MAX_GPU_FAULTS, decide
 from mptj_operator.planning.nodes.wrong_results import MOST_BANNED, TOLD_A_ROUND
 from mptj_operator.planning.progress import without_progress
 from mptj_operator.state.node_faults import NodeFaults

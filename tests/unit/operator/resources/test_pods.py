@@ -4,7 +4,7 @@ import pytest
 
 from mptj_api import names
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 from mptj_operator.resources.merge import merge
 from mptj_operator.resources.parsing import parse_pod
 from mptj_operator.runtime import settings

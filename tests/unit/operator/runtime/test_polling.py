@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from mptj_api import names
-from mptj_api.protocol import Ending, Report
+from mptj_api.protocol.up import Ending, Report
 from mptj_api.reasons import Reason
 from mptj_operator.runtime import polling
 from mptj_operator.runtime.polling import Poller, Target

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 from mptj_trainer.agent import fork_server
-from tests.unit.operator.world import SPEC
+from tests.unit.operator.world import make_job
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,8 @@ from tests.unit.operator.world import SPEC
     ],
 )
 def test_a_job_gets_its_stores_clients_and_on_gpus_the_compiler(device, output, modules):
-    spec = SPEC | {"output": {"uri": output}}
-    assignment = Assignment(name="job", namespace="team", uid="1", device=device, spec=spec)
+    spec = make_job(output={"uri": output}).spec
+    assignment = Assignment.of(spec, name="job", namespace="team", uid="1", device=device)
     assert fork_server.modules_for(assignment.to_json()) == modules
     assert all(map(importlib.util.find_spec, modules))  # The server passes over a wrong name.
 

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from mptj_api import names
-from mptj_api.protocol import MAX_UNREACHABLE, Roster
+from mptj_api.protocol.down import Roster
+from mptj_api.protocol.up import MAX_UNREACHABLE
 from mptj_trainer.agent import peers
 from tests.cluster.machine.daemon import free_ports
 

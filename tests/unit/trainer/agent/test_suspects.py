@@ -2,7 +2,9 @@
 
 import pytest
 
-from mptj_api.protocol import Assignment, Ending, Optimisation, Remedies, Roster, Setup
+from mptj_api.protocol.down import Assignment, Optimisation, Remedies, Roster
+from mptj_api.protocol.figures import Setup
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_trainer.agent.suspects import Suspects
 from mptj_trainer.ranks.channel import RankEvent
@@ -29,8 +31,7 @@ def raised(text, in_file="/lib/torch/nn/functional.py"):
 
 
 def named(ending, in_use=ALL, warming_up=True, without=(), doing="training"):
-    spec = Assignment.spec_for_workers(make_job().spec)
-    assignment = Assignment(name="a", namespace="b", uid="c", device="cuda", spec=spec)
+    assignment = Assignment.of(make_job().spec, name="a", namespace="b", uid="c", device="cuda")
     remedies = Remedies(without=list(without))
     roster = Roster(round=1, size=1, rank=0, lead_address="", lead_port=1, remedies=remedies)
     setup = Setup(

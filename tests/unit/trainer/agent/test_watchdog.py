@@ -1,6 +1,6 @@
 import pytest
 
-from mptj_api.protocol import Activity
+from mptj_api.protocol.up import Activity
 from mptj_api.spec import RecoverySpec
 from mptj_trainer.agent.watchdog import ScriptWatchdog, Watchdog
 from mptj_trainer.ranks.channel import RankEvent

@@ -2,23 +2,18 @@ import errno
 
 import pytest
 
-from mptj_api import layers, uris
-from mptj_api.protocol import (
+from mptj_api import uris
+from mptj_api.protocol import figures
+from mptj_api.protocol.down import Optimisation, Roster
+from mptj_api.protocol.figures import MAX_NAMED_LOSSES, Progress, Saved, Setup, Skips, Verdicts
+from mptj_api.protocol.up import (
     MAX_EARLIER_WARNINGS,
-    MAX_NAMED_LOSSES,
     MAX_REPORT_BYTES,
     MAX_SUSPECT_STEPS,
     Ending,
-    Optimisation,
     Position,
-    Progress,
     Report,
-    Roster,
-    Saved,
-    Setup,
-    Skips,
     SuspectStep,
-    Verdicts,
 )
 from mptj_operator.runtime.polling import MAX_BODY_BYTES
 from mptj_trainer.ranks.faults import classify
@@ -62,9 +57,11 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
     numbers |= dict.fromkeys(("step", "total_steps", "tokens", "gpu_memory_peak_bytes"), big)
     numbers |= {"eval_step": big, "best_step": big, "compute_tokens": big, "of_script": None}
     numbers["verdicts"] = Verdicts(**dict.fromkeys(Verdicts.model_fields, big))
-    names = [f"{index:0{layers.MAX_NAME_LENGTH}}" for index in range(layers.MAX_NAMED_LAYERS)]
-    worst = dict.fromkeys(names[: layers.MAX_WORST_LAYERS], real)
-    numbers["layers"] = layers.LayerFigures(
+    names = [
+        f"{index:0{figures.MAX_LAYER_NAME_LENGTH}}" for index in range(figures.MAX_NAMED_LAYERS)
+    ]
+    worst = dict.fromkeys(names[: figures.MAX_WORST_LAYERS], real)
+    numbers["layers"] = figures.LayerFigures(
         activations=worst, gradients=worst, underflow=worst, fp8_errors=worst, bf16_layers=names
     )
     numbers["eval_losses"] = {f"{index:032}": real for index in range(MAX_NAMED_LOSSES)}

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from pydantic import Field
 
-from mptj_api.protocol import Progress, Saved, Verdicts
+from mptj_api.protocol.figures import Progress, Saved, Verdicts
 from mptj_api.spec import Mode
 from mptj_api.wire import Record
 from mptj_trainer.model.numerics import Numerics

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Saved
+from mptj_api.protocol.figures import Saved
 from mptj_trainer.model.optimizer import Optimizer
 from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.output.checkpoints import checkpoint, retention

@@ -6,10 +6,9 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from mptj_api.protocol import Progress
+from mptj_api.protocol.figures import Progress
 from mptj_trainer.output.sinks import history_files
-from mptj_trainer.output.sinks.history_files import FILE as FILE
-from mptj_trainer.output.sinks.history_files import BucketTail, CutLines, DiskTail
+from mptj_trainer.output.sinks.history_files import FILE, BucketTail, CutLines, DiskTail
 from mptj_trainer.stores.folders import Folder
 
 VERSION = 1

@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 
-from mptj_api.protocol import Roster
+from mptj_api.protocol.down import Roster
 from mptj_api.wire import Record
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
@@ -41,8 +41,7 @@ def recall(
     world: World, fence: Fence, roster: Roster, vault: Vault | None, stored: list[Candidate]
 ) -> Recalled:
     """All ranks call this."""
-    cut_off = roster.size > 1 and not roster.snapshot_port
-    if world.add_up([vault is None])[0] or vault is None or cut_off:
+    if world.add_up([vault is None])[0] or vault is None:
         return NOTHING_RECALLED
     holders = Holders(vault, roster)
 

@@ -10,7 +10,8 @@ from contextlib import suppress
 from functools import partial
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol import Assignment, Saved
+from mptj_api.protocol.down import Assignment
+from mptj_api.protocol.figures import Saved
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
 from mptj_trainer.output.fence import Fence

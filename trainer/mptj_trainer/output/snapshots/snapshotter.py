@@ -9,7 +9,7 @@ from itertools import chain
 
 import torch
 
-from mptj_api.protocol import Saved
+from mptj_api.protocol.figures import Saved
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest
 from mptj_trainer.output.checkpoints.host_shard import ShardTensors

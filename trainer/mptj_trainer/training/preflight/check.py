@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from mptj_api.protocol import MAX_UNREACHABLE, Optimisation
+from mptj_api.protocol.down import Optimisation
+from mptj_api.protocol.up import MAX_UNREACHABLE
 from mptj_trainer.model import allocator
 from mptj_trainer.ranks.channel import NEWCOMERS_KEY, Launch
 from mptj_trainer.ranks.faults import (

@@ -2,7 +2,7 @@
 
 import torch
 
-from mptj_api.protocol import Assignment
+from mptj_api.protocol.down import Assignment
 from mptj_api.spec import Mode, PrecisionSpec, compute_dtype
 from mptj_trainer.model import precision
 from mptj_trainer.ranks import world

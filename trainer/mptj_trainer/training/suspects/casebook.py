@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from transformers import PreTrainedTokenizerBase
 
 from mptj_api import uris
-from mptj_api.protocol import SuspectStep
+from mptj_api.protocol.up import SuspectStep
 from mptj_api.wire import Record, finite
 from mptj_trainer.data import IGNORED, Rows
 from mptj_trainer.output.stored import Stored, write_record

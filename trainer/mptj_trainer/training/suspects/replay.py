@@ -8,7 +8,7 @@ from operator import gt
 
 from torch import Tensor
 
-from mptj_api.protocol import SuspectStep
+from mptj_api.protocol.up import SuspectStep
 from mptj_trainer.data import IGNORED
 from mptj_trainer.model.evidence import Excess, ModuleRanges
 from mptj_trainer.model.sharding import ShardedModel

@@ -1,11 +1,12 @@
-"""Which optimisations a job goes without, and the search for one that fails without saying so."""
+"""Which optimisations a job goes without, and the search for a failing one that no error names."""
 
 from collections.abc import Collection
 from typing import Self
 
 from pydantic import Field
 
-from mptj_api.protocol import Ending, Optimisation
+from mptj_api.protocol.down import Optimisation
+from mptj_api.protocol.up import Ending
 from mptj_api.wire import Record
 
 _WHY_CHARACTERS = 160
@@ -19,24 +20,24 @@ class Omission(Record):
     """An optimisation that the job goes without."""
 
     name: str
-    """Which."""
+    """The optimisation's name."""
     why: str
-    """The failure that it was left out for."""
+    """The failure for which the optimisation was left out."""
     node: str = ""
-    """Where that was. It is tried again in a round that does not use this node."""
+    """The node of that failure. A round without this node tries the optimisation again."""
     on_trial: bool = False
-    """It is a guess, which no progress has borne out yet."""
+    """The omission is a guess that no progress has confirmed yet."""
     for_divergence: bool = False
-    """It is a guess at why the run diverged, and holds until the run diverges again."""
+    """The omission is a guess at why the run diverged, and holds until the run diverges again."""
 
 
 class Omissions(Record):
     """The optimisations that are left out, and how far the search for another has come."""
 
     left_out: list[Omission] = Field(default_factory=list)
-    """Each with its reason."""
+    """Each optimisation that is left out, with the reason."""
     suspects: list[str] = Field(default_factory=list)
-    """Those that were in use at a failure that named none."""
+    """The optimisations that were in use at a failure whose error named none."""
     trials: int = 0
     """Rounds that have tried without some of the suspects."""
 
@@ -53,14 +54,14 @@ class Omissions(Record):
         return [omission.name for omission in self.left_out if omission.for_divergence]
 
     def after_error(self, ending: Ending, node: str) -> Self | None:
-        """Without the optimisation that the error names, if there is such a one to leave out."""
+        """Leave out the optimisation that the error names. None if there is none to leave out."""
         name = ending.failed_optimisation
         if name not in _KNOWN or name in self.names:
             return None
         return self.but(left_out=[*self.left_out, _omission(str(name), ending, node)])
 
     def suspecting(self, ending: Ending) -> Self:
-        """A round that got further has more suspects, and the search starts over with them all."""
+        """Add an ending's suspects. If any is new, the search starts over with them all."""
         named = [name for name in ending.suspects if name in _KNOWN]
         suspects = list(dict.fromkeys([*named, *self.suspects]))
         return (
@@ -68,7 +69,7 @@ class Omissions(Record):
         )
 
     def next_trial(self, ending: Ending, node: str) -> Self | None:
-        """Without each suspect in turn, so that the others are kept; at last without them all."""
+        """Leave out the next suspect alone, and at last all of them. None after the last trial."""
         kept = self.without_guesses()
         suspects = [name for name in self.suspects if name not in kept.names]
         trials = [[name] for name in suspects] + [suspects] * (len(suspects) > 1)
@@ -81,9 +82,9 @@ class Omissions(Record):
         return self.but(left_out=[each for each in self.left_out if not each.on_trial])
 
     def next_divergence_trial(self, ending: Ending) -> Self | None:
-        """The next guess at the kernel behind a divergence, in place of the last guess.
+        """Replace the last guess at the kernel behind a divergence with the next, if any is left.
 
-        Progress bears out no such guess: a run that goes back makes progress until it diverges.
+        Progress confirms no such guess: a run that goes back makes progress until it diverges.
         """
         last, kept = self.divergence_guesses, self.without_divergence_guesses()
         tried = _GRADIENT_TRIALS.index(last) + 1 if last in _GRADIENT_TRIALS else 0
@@ -101,7 +102,7 @@ class Omissions(Record):
         return type(self)(left_out=[each.but(on_trial=False) for each in self.left_out])
 
     def on_nodes(self, nodes: Collection[str]) -> Self:
-        """What failed on a node that the job has left may well work on these."""
+        """Restore the optimisations that failed on a node which is not among `nodes`."""
         kept = [e for e in self.left_out if e.on_trial or not e.node or e.node in nodes]
         return self.but(left_out=kept)
 

@@ -5,21 +5,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from mptj_api import causes
-from mptj_api.causes import Outcome
-from mptj_api.ledger import Ledger as Ledger
-from mptj_api.omissions import Omissions
-from mptj_api.protocol import Ending, Remedies, Setup, tidy_message
+from mptj_api.protocol.bounds import tidy_message
+from mptj_api.protocol.down import Remedies
+from mptj_api.protocol.figures import Setup
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
+from mptj_api.recovery import causes
+from mptj_api.recovery.causes import Outcome
+from mptj_api.recovery.ledger import Ledger
+from mptj_api.recovery.omissions import Omissions
 from mptj_api.spec import AnyJobSpec, JobSpec
 
 MAX_BACKOFF_SECONDS = 300
 MAX_GPU_FAULTS = 8
-"""GPU faults on so many nodes, with no progress, and the nodes are no longer the likely cause."""
+"""After GPU faults on this many nodes with no progress, the nodes are not the likely cause."""
 MAX_PARTITIONS = 20
 """Rounds in a row, with no progress, whose workers can't reach each other: an hour's worth."""
 MAX_STRAGGLERS = 3
-"""So many replaced in a row, and the slowness is not likely to be the nodes'."""
+"""After this many replacements in a row, the nodes are not the likely cause of the slowness."""
 IF_ALL_COMPUTE_WRONGLY = (
     "If many nodes do, suspect the image, the driver or a model whose steps don't repeat. "
     "recovery.preflight: false and training.spikes: ignore turn the checks off."
@@ -35,17 +38,17 @@ class Decision:
     verdict: Literal["succeed", "fail", "retry"]
     cause: Outcome
     response: str
-    """What is being done about it or, on failure, what the user can do."""
+    """What is being done about the cause or, if the job fails, what the user can do."""
     ledger: Ledger
     delay_seconds: float = 0
     leave_nodes: frozenset[str] = frozenset()
     """Workers on these nodes are to be replaced."""
     leave_workers: frozenset[str] = frozenset()
-    """And these, though others on their nodes stay."""
+    """These workers are to be replaced too, though others on their nodes stay."""
 
 
 def replaces_stragglers(spec: AnyJobSpec, ledger: Ledger) -> bool:
-    return spec.recovery.stragglers != "report" and ledger.stragglers_replaced < MAX_STRAGGLERS
+    return spec.recovery.stragglers == "replace" and ledger.stragglers_replaced < MAX_STRAGGLERS
 
 
 def reconsider(ledger: Ledger, pool: str, nodes: Sequence[str]) -> Ledger:
@@ -70,13 +73,13 @@ def decide(
 ) -> Decision:
     """Judge one round, once, from the endings of the members that reported in time (at least one).
 
-    `checkpoint_step` is that of the last committed checkpoint or snapshot, or 0; `setup` is the
-    round's, if it got so far.
+    `checkpoint_step` is the step of the last committed checkpoint or snapshot, or 0. `setup` is
+    None if the round ended before it reported one.
     """
     cause = causes.find_cause(outcomes)
     ledger = _note_progress(ledger, checkpoint_step)
     if spec.script and not checkpoint_step and cause.ending.reason in causes.PLANNED:
-        ledger = ledger.but(rounds_without_progress=0)  # It may well have saved, and not said so.
+        ledger = ledger.but(rounds_without_progress=0)  # A script may save and not report it.
     judge = partial(_respond, spec, ledger, outcomes, setup, workers, on_gpus)
     if cause.ending.reason not in causes.PLANNED:
         return judge(cause)
@@ -195,7 +198,7 @@ def _leave_broken_nodes(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outco
 
 
 def _leave_full_disk(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
-    """Replace the pod, elsewhere if there is room. It counts, since no node may have enough."""
+    """Replace the pod, elsewhere if possible. That counts as a failure: every disk may be small."""
     avoided = _remember(ledger.avoided_nodes, frozenset({cause.node}))
     counted = _count_failure(spec, ledger.but(avoided_nodes=avoided), cause)
     if counted.verdict == "fail":
@@ -205,7 +208,7 @@ def _leave_full_disk(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decisi
 
 
 def _ban_at_second_time(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
-    """Note the node of a bad peer access, which software can cause. A second is a GPU fault."""
+    """Note the node of a bad peer access, which software can cause. A repeat is a GPU fault."""
     noted = ledger.bad_peer_access_nodes
     if cause.node not in noted:
         ledger = ledger.but(bad_peer_access_nodes=_remember(noted, frozenset({cause.node})))
@@ -229,7 +232,7 @@ def _advice_for_no_sound_node(cause: Outcome) -> str:
 def _go_on(
     spec: AnyJobSpec, ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]
 ) -> Decision:
-    """After a planned stop, whichever it was, without the workers that were found slow."""
+    """Go on after a planned stop, and replace the workers that were found slow."""
     slow = [o for o in outcomes if o.node and o.ending.reason is Reason.STRAGGLER]
     if not (slow and replaces_stragglers(spec, ledger)):
         return _retry(ledger, cause, "Training goes on in the next round.")
@@ -244,7 +247,7 @@ def _go_on(
 
 
 def _leave_cut_off_workers(ledger: Ledger, cause: Outcome, outcomes: Sequence[Outcome]) -> Decision:
-    """Either end of a broken link may be at fault. If it is the one that stays, it goes next."""
+    """Go on without the cut-off workers. Both ends of a broken link are noted for next time."""
     cut = [o for o in outcomes if o.ending.reason is Reason.UNREACHABLE and not o.ending.echo]
     ends = frozenset(o.node for o in outcomes if o.ending.unreachable and cut)
     ledger = ledger.but(
@@ -354,15 +357,16 @@ def _fall_back(spec: AnyJobSpec, ledger: Ledger, cause: Outcome, setup: Setup | 
 
 
 def _calls_for_search(spec: AnyJobSpec, ledger: Ledger, ending: Ending) -> bool:
-    """At once if the code that failed ran for the first time, and else as a last resort."""
+    """Whether to look for a failing optimisation: if new code failed, or as a last resort."""
     last_chance = ledger.failures >= spec.recovery.max_failures
     return ending.warming_up or (last_chance and bool(ending.suspects))
 
 
 def _search_for_culprit(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
-    """A failure that names no cause may be chance, the node or an optimisation.
+    """Take the next step to explain a failure whose error names no cause.
 
-    They are ruled out in that order. The rounds that this takes are few, and are not counted.
+    Chance, the node and each optimisation are ruled out in that order. These few rounds don't
+    count toward `maxFailures`.
     """
     first = not ledger.omissions.suspects
     ledger = ledger.but(omissions=ledger.omissions.suspecting(cause.ending))
@@ -371,7 +375,7 @@ def _search_for_culprit(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Dec
     if first:
         response = "Trying once more as it was, before any optimisation is left out."
         return _suspect_node(ledger, cause, response)
-    # Nodes that are all alike would each be twice the first to fail, so only one is left for it.
+    # Only one node is left in a search: if an optimisation is at fault, every node would fail.
     if not (ledger.omissions.trials or ledger.avoided_nodes) and cause.node in ledger.suspect_nodes:
         decision = _suspect_node(ledger, cause, "Trying once more as it was.")
         if decision.leave_nodes:

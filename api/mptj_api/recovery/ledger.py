@@ -4,8 +4,8 @@ from datetime import datetime
 
 from pydantic import Field
 
-from mptj_api.omissions import Omissions
-from mptj_api.protocol import Remedies
+from mptj_api.protocol.down import Remedies
+from mptj_api.recovery.omissions import Omissions
 from mptj_api.wire import Record
 
 
@@ -13,13 +13,13 @@ class Ban(Record):
     """A node that the job stays off for now."""
 
     node: str
-    """Its name."""
+    """The node's name."""
     reason: str
-    """Why."""
+    """Why the node is banned."""
     since: datetime | None = None
     """When the fault was seen."""
     until: datetime
-    """When it may be tried again."""
+    """When the node may be tried again."""
 
 
 class Ledger(Record):
@@ -28,17 +28,17 @@ class Ledger(Record):
     failures: int = 0
     """Faults that count toward `maxFailures`, since the last progress."""
     gpu_faults: int = 0
-    """GPU faults since the last progress, less those of a node that was tried again."""
+    """GPU faults since the last progress, counting each node once."""
     gpu_fault_nodes: list[str] = Field(default_factory=list)
-    """The node of each, with those that were tried again."""
+    """The node of each GPU fault since the last progress, with repeats."""
     partitions: int = 0
     """Rounds since the last progress whose workers could not reach each other."""
     rounds_without_progress: int = 0
-    """Rounds in a row that saved nothing new; the back-off grows with it."""
+    """Rounds in a row that saved nothing new; the back-off grows with this count."""
     best_checkpoint_step: int = 0
     """A checkpoint or snapshot beyond this step is progress."""
     patient_until_step: int = 0
-    """Up to here a pause may last the whole stall timeout, since a round was ended for less."""
+    """Up to this step a pause may last the whole stall timeout, after a round was ended sooner."""
     remedies: Remedies = Field(default_factory=Remedies)
     omissions: Omissions = Field(default_factory=Omissions)
     pool: str | None = None
@@ -56,21 +56,21 @@ class Ledger(Record):
     faulty_nodes: list[str] = Field(default_factory=list)
     """Nodes to stay off: a GPU there is missing, is broken or computes wrongly."""
     bans: list[Ban] = Field(default_factory=list)
-    """For how long to stay off those, and off nodes that were cut off twice."""
+    """How long to stay off the faulty nodes, and off nodes that were cut off twice."""
     wrong_results: dict[str, datetime] = Field(default_factory=dict)
-    """By node: when it computed a step wrongly. It is left the second time."""
+    """When each node computed a step wrongly. The job leaves a node the second time."""
     slow_nodes: list[str] = Field(default_factory=list)
-    """Those of replaced stragglers. The job stays off them if there are others."""
+    """The nodes of replaced stragglers. The job stays off them if there are others."""
     marked_until: dict[str, datetime] = Field(default_factory=dict)
-    """By node: when it is dropped from the lists of suspect, avoided and slow nodes."""
+    """When each node is dropped from the lists of suspect, avoided and slow nodes."""
     stuck_starts: int = 0
     """Times since the last round that pods were moved off nodes where they did not start."""
     stragglers_replaced: int = 0
-    """Since all workers last kept pace, an hour or more after the last replacement."""
+    """Stragglers replaced in a row. It is reset if all workers keep pace an hour after the last."""
     successors_withdrawn: int = 0
-    """Successors in a row that came to nothing. Each doubles the wait for the next."""
+    """Successors in a row that were withdrawn. Each doubles the wait for the next."""
     no_successor_until: datetime | None = None
-    """No pod is started in a straggler's place until then, since the last came to nothing."""
+    """No pod is started in a straggler's place until then, after a successor was withdrawn."""
 
     @property
     def banned_nodes(self) -> list[str]:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
-from mptj_api.protocol import Ending, Position
+from mptj_api.protocol.up import Ending, Position
 from mptj_api.reasons import Reason
 
 _FATAL = (Reason.BAD_INPUT, Reason.STORAGE_FULL, Reason.STORAGE_UNAVAILABLE)
 TAKEN_AWAY = (Reason.EVICTED_FOR_USAGE, Reason.PREEMPTED, Reason.EVICTED, Reason.POD_DELETED)
 PLANNED = (*TAKEN_AWAY, Reason.SUSPENDED, Reason.SCALED, Reason.STRAGGLER, Reason.STOPPED)
 NODE_FAULTS = (Reason.GPU_FAULT, Reason.WRONG_RESULT)
-"""Those for which a node is banned."""
+"""The reasons for which a node is banned."""
 COUNTED = (
     Reason.CRASHED,
     Reason.STALLED,
@@ -18,8 +18,9 @@ COUNTED = (
     Reason.EVICTED_FOR_USAGE,
     Reason.UNKNOWN,
 )
-# The first of these rows that any member matches is the cause.
-_ROWS: tuple[tuple[Reason, ...], ...] = (
+"""The reasons that count toward `recovery.maxFailures`."""
+# The cause is the ending whose reason comes first here.
+_PRECEDENCE: tuple[tuple[Reason, ...], ...] = (
     (Reason.COMPLETED,),
     _FATAL,
     *((reason,) for reason in PLANNED),
@@ -46,17 +47,17 @@ def is_shared(nodes: Set[str], of_all: Set[str]) -> bool:
 
 
 def first_cause(outcomes: Sequence[Outcome]) -> Outcome:
-    """The outcome that explains the others: by row, then real before echo, then the earliest."""
+    """Return the outcome that explains the others: by reason, real before echo, then earliest."""
 
     def precedence(outcome: Outcome) -> tuple[int, bool, float]:
-        row = next(i for i, reasons in enumerate(_ROWS) if outcome.ending.reason in reasons)
+        row = next(i for i, reasons in enumerate(_PRECEDENCE) if outcome.ending.reason in reasons)
         return row, outcome.ending.echo, outcome.ending.time
 
     return min(outcomes, key=precedence)
 
 
 def hung_rank(positions: Sequence[Position]) -> Position | None:
-    """The one rank that is behind all others, which therefore wait for it."""
+    """Return the rank that all others wait for, if exactly one is furthest behind."""
     ranks = sorted({p.rank: p for p in positions}.values(), key=lambda p: p.counts)
     return ranks[0] if len(ranks) > 1 and ranks[0].counts < ranks[1].counts else None
 
@@ -67,7 +68,7 @@ def blame(stall: Ending, hung: Position) -> Ending:
 
 
 def find_cause(outcomes: Sequence[Outcome]) -> Outcome:
-    """In a stall each worker seems to wait for another. Only all of them together tell for whom."""
+    """Return the first cause or, in a stall, the outcome of the worker whose rank hung."""
     cause = first_cause(outcomes)
     stall = next((o.ending for o in outcomes if o.ending.reason is Reason.STALLED), None)
     positions = [o.ending.position for o in outcomes if o.ending.position]
@@ -81,9 +82,10 @@ def find_cause(outcomes: Sequence[Outcome]) -> Outcome:
 def fault_beside_a_stop(
     outcomes: Sequence[Outcome], leavers: set[str], workers: int
 ) -> Outcome | None:
-    """A fault in a round that was asked to end. A node may well follow its evicted pod.
+    """Return the fault, if any, in a round that was asked to end.
 
-    It is an echo only if no worker stopped or was taken away, which would explain it.
+    The loss of an evicted pod's node is no fault. An echo counts only if no worker stopped or
+    was taken away, which would explain the echo.
     """
     unplanned = [
         o

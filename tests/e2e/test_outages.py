@@ -1,4 +1,4 @@
-"""An FP16 job in a restricted namespace, while the platform changes under it and is watched."""
+"""An FP16 job in a restricted namespace, watched while the operator and the API server fail."""
 
 import os
 import signal
@@ -41,7 +41,7 @@ def cut_off_the_api_server(cluster, job):
         cluster.start_api_server()
 
 
-def test_upgrades_and_outages_cause_no_round_and_every_panel_has_data(cluster):
+def test_outages_cause_no_round_and_every_panel_has_data(cluster):
     cluster.kubectl("create", "namespace", NAMESPACE)
     cluster.kubectl(
         "label", "namespace", NAMESPACE, "pod-security.kubernetes.io/enforce=restricted"
@@ -56,9 +56,6 @@ def test_upgrades_and_outages_cause_no_round_and_every_panel_has_data(cluster):
     )
     job.wait("a logged step", lambda status: status.progress)
 
-    cluster.values = {"operator": {"podAnnotations": {"upgraded": "yes"}}}
-    cluster.reload()
-    goes_on(job)
     kill_the_leader(cluster)
     goes_on(job)
     cut_off_the_api_server(cluster, job)
