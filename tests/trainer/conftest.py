@@ -25,7 +25,9 @@ def token_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def log_every(request):
     """The jobs' `logEverySteps`. A test that is marked `both_loggings` also gets the default."""
-    return getattr(request, "param", 1)
+    # Not None as the parameter: pytest would serve its value to later tests that have no parameter.
+    given = getattr(request, "param", 1)
+    return None if given == "default" else given
 
 
 @pytest.fixture(scope="session")

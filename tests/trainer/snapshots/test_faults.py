@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from mptj_api.protocol import Saved
+from mptj_api.protocol.figures import Saved
 from tests.trainer import plants
 from tests.trainer.harness import (
     attempt,
@@ -46,9 +46,9 @@ def test_each_snapshot_is_progress_and_the_run_is_the_same_bit_for_bit(new_spec,
 
 @both_loggings
 def test_a_lost_worker_is_read_from_its_mirror_and_the_history_on_a_bucket_has_no_gap(
-    new_crew, calm, s3
+    new_crew, calm, s3, log_every
 ):
-    crew = new_crew(s3, at_every_step(), output={"uri": "s3://runs/lost-lead"})
+    crew = new_crew(s3, at_every_step(), output={"uri": f"s3://runs/lost-lead-{log_every}"})
     lead, other, new, newer = crew.hire(4)
     crew.play([lead, other], plants.fault_at(6, "SIGKILL"))
     assert column(crew.spec, "step") == [], "the lines must be in memory alone"

@@ -66,8 +66,10 @@ def test_if_all_workers_leave_the_round_itself_saves(new_crew):
 
 
 @both_loggings
-def test_idle_workers_store_their_snapshot_from_its_whole_copies(new_crew, calm, monkeypatch, s3):
-    output = {"uri": "s3://runs/idle", "checkpointEverySteps": 4, "keepCheckpoints": 1}
+def test_idle_workers_store_their_snapshot_from_its_whole_copies(
+    new_crew, calm, monkeypatch, s3, log_every
+):
+    output = {"uri": f"s3://runs/idle-{log_every}", "checkpointEverySteps": 4, "keepCheckpoints": 1}
     crew = new_crew(s3, at_every_step(), output=output)
     workers = crew.hire(3)
     monkeypatch.setattr(keeper, "IDLE_SECONDS", 1)
