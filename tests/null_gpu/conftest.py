@@ -4,9 +4,9 @@ import pytest
 
 from mptj_trainer.agent import fork_server
 from tests.null_gpu.environment import ACTIVE
-from tests.trainer.conftest import minio, new_spec, s3, token_cache
+from tests.trainer.conftest import log_every, minio, new_spec, s3, token_cache
 
-__all__ = ["minio", "new_spec", "s3", "token_cache"]
+__all__ = ["log_every", "minio", "new_spec", "s3", "token_cache"]
 
 if ACTIVE not in os.environ:
     raise pytest.UsageError("Run this tier as: python -m tests.null_gpu -m pytest tests/null_gpu")
