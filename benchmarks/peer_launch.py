@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.workload import Workload
 from mptj_cli.run.local_job import LOOPBACK
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 
 
 class PeerError(Exception):

@@ -17,7 +17,7 @@ from mptj_api.protocol.figures import Skips
 from mptj_api.protocol.up import Report
 from mptj_api.spec import JobSpec
 from mptj_cli.run.local_job import LocalJob
-from mptj_trainer.agent import torchrun
+from mptj_trainer.agent.processes import torchrun
 from mptj_trainer.ranks.channel import RankEvent
 from tests.trainer import plants
 

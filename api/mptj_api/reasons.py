@@ -33,7 +33,3 @@ class Reason(StrEnum):
     @classmethod
     def _missing_(cls, value: object) -> "Reason | None":
         return cls.UNKNOWN if isinstance(value, str) else None
-
-
-OLD_DRIVER = "The node's NVIDIA driver is too old for the image's CUDA."
-"""The start of a `GpuFault`'s message when the driver is the cause."""

@@ -14,7 +14,7 @@ import sys
 import time
 
 from mptj_api.protocol.down import Assignment, Roster, lead_port
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 from mptj_trainer.agent.worker import Worker
 
 DNS_SECONDS = 120

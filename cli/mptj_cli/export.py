@@ -18,11 +18,11 @@ from mptj_cli import jobs
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.output.checkpoint_export.choice import WantedStep
 from mptj_trainer.output.checkpoint_export.writing import LoneExporter, export_checkpoint
-from mptj_trainer.output.fence import RUN_FILE
-from mptj_trainer.output.run import ADAPTER, Run, spec_of
+from mptj_trainer.output.run import Run, spec_of
 from mptj_trainer.output.stored import read_record
 from mptj_trainer.stores import failures, not_models
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import ADAPTER, RUN_FILE
 
 
 def export(

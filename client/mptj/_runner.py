@@ -1,6 +1,6 @@
 """Runs a script as Python would: `python -m mptj._runner FD FD path|module TARGET ARGUMENTS...`.
 
-The first descriptor is the line to the rank's minder. The second is only held open, which tells the
+The first descriptor is the line to the rank's runner. The second is only held open, which tells the
 agent that this process, and its share of a GPU, is still there.
 """
 

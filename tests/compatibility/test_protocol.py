@@ -128,4 +128,4 @@ def test_an_unknown_reason_is_counted_and_blames_no_node():
     outcomes = [Outcome(ending, "worker", "node")]
     decision = decide(make_job().spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
     ledger = decision.ledger
-    assert (decision.verdict, ledger.failures, ledger.suspect_nodes) == ("retry", 1, [])
+    assert (decision.verdict, ledger.failures, ledger.failed_first_nodes) == ("retry", 1, [])

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 from tests.null_gpu.environment import ACTIVE
 from tests.trainer.conftest import log_every, minio, new_spec, s3, token_cache
 

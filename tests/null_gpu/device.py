@@ -30,7 +30,7 @@ def null_gpu(*, preflight=False, **settings):
     from torch._decomp import meta_table
 
     if not preflight:  # It would reject the card. Ranks that start cold follow the launcher too.
-        around("mptj_trainer.agent.torchrun:_ask_for_preflight", lambda *_: None)
+        around("mptj_trainer.agent.processes.torchrun:_ask_for_preflight", lambda *_: None)
     os.environ.update({f"NULL_GPU_{name.upper()}": str(value) for name, value in settings.items()})
     inductor.triton.autotune_pointwise = False  # One try a kernel.
     # cuDNN can't plan without a real driver. Its operators' meta functions allocate what they do.

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mptj_api.spec import JobSpec
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 from tests.trainer import plants
 from tests.trainer.harness import spec_fields
 from tests.trainer.stores import s3_proxy

@@ -18,7 +18,7 @@ from mptj_api.protocol.up import Report
 from mptj_api.recovery.policy import Decision
 from mptj_api.spec import JobSpec
 from mptj_cli.run.local_job import LOOPBACK, LocalJob
-from mptj_trainer.agent import torchrun
+from mptj_trainer.agent.processes import torchrun
 from mptj_trainer.agent.worker import Worker
 from mptj_trainer.stores.folders import Folder
 from tests.cluster.machine.daemon import free_ports

@@ -15,7 +15,7 @@ from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
 
-from mptj_trainer.agent import torchrun
+from mptj_trainer.agent.processes import torchrun
 
 STEP = "mptj_trainer.training.loop:Loop._step"
 ATTEMPT = "mptj_trainer.training.step_queue:StepQueue._rewind"
@@ -197,7 +197,7 @@ def disk_full_in(part_of_path):
 
         return full() if part_of_path in str(target) else original(target)
 
-    around("mptj_trainer.stores.disks:create", wrapper)
+    around("mptj_trainer.stores.backends.disks:create", wrapper)
 
 
 @plant

@@ -51,7 +51,7 @@ def begin(fields, job):
     spec = JobSpec.model_validate(fields)
     output = Folder.at(spec.output.uri)
     record = run.identify(output, spec, job)
-    stored.write_record(record, output, run.RUN_FILE)
+    stored.write_record(record, output, RUN_FILE)
     template = spec.data.chat_template
     tokenizer = data.load_tokenizer(None, trust_remote_code=False, chat_template=template)
     inputs = spec.data, record.data, tokenizer, run.cache_folder(spec)

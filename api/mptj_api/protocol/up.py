@@ -104,13 +104,19 @@ class Ending(Record):
     """The memory that ran out is the host's."""
     own_disk: bool | None = None
     """The disk that is full is the worker's own, for temporary files."""
+    old_driver: bool | None = None
+    """The GPU fault is a driver that is too old for this image, and may do for others."""
+    signal: Annotated[str, Field(max_length=16)] | None = None
+    """The name of the signal that killed a rank, or `unknown` if torchrun itself was killed."""
     bad_peer_access: bool | None = None
     """The crash is CUDA error 226, which a broken GPU causes, and software can cause too."""
     failed_optimisation: OptimisationName | None = None
     """The optimisation that the error comes from."""
     warming_up: bool = False
     """The round's first step, or its first evaluation, had not finished."""
-    suspects: list[OptimisationName] = Field(default_factory=list, max_length=16)
+    possible_culprits: list[OptimisationName] = Field(
+        default_factory=list, max_length=16, alias="suspects"
+    )
     """The optimisations that may have failed, if the error names none or the run diverged."""
     position: Position | None = None
     """If work had stopped: the position of this worker's rank that is furthest behind."""

@@ -45,7 +45,7 @@ class Ledger(Record):
     """The pool that the remedies were found in."""
     out_of_memory_workers: int | None = None
     """The size of the last round that ran out of memory."""
-    suspect_nodes: list[str] = Field(default_factory=list)
+    failed_first_nodes: list[str] = Field(default_factory=list, alias="suspectNodes")
     """Nodes that were once the first to fail."""
     bad_peer_access_nodes: list[str] = Field(default_factory=list)
     """Nodes that had CUDA error 226 once. The second time is a GPU fault."""

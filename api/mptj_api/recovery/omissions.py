@@ -11,9 +11,9 @@ from mptj_api.wire import Record
 
 _WHY_CHARACTERS = 160
 _KNOWN = frozenset(Optimisation)
-GRADIENT_SUSPECTS = (Optimisation.CUDNN_ATTENTION.value, Optimisation.COMPILE.value)
+GRADIENT_CULPRITS = (Optimisation.CUDNN_ATTENTION.value, Optimisation.COMPILE.value)
 """The optimisations whose kernels may silently give gradients that are not finite."""
-_GRADIENT_TRIALS = [*([name] for name in GRADIENT_SUSPECTS), [*GRADIENT_SUSPECTS]]
+_GRADIENT_TRIALS = [*([name] for name in GRADIENT_CULPRITS), [*GRADIENT_CULPRITS]]
 
 
 class Omission(Record):
@@ -36,7 +36,7 @@ class Omissions(Record):
 
     left_out: list[Omission] = Field(default_factory=list)
     """Each optimisation that is left out, with the reason."""
-    suspects: list[str] = Field(default_factory=list)
+    possible_culprits: list[str] = Field(default_factory=list, alias="suspects")
     """The optimisations that were in use at a failure whose error named none."""
     trials: int = 0
     """Rounds that have tried without some of the suspects."""
@@ -60,19 +60,21 @@ class Omissions(Record):
             return None
         return self.but(left_out=[*self.left_out, _omission(str(name), ending, node)])
 
-    def suspecting(self, ending: Ending) -> Self:
-        """Add an ending's suspects. If any is new, the search starts over with them all."""
-        named = [name for name in ending.suspects if name in _KNOWN]
-        suspects = list(dict.fromkeys([*named, *self.suspects]))
+    def with_culprits_of(self, ending: Ending) -> Self:
+        """Add an ending's possible culprits. A new one starts the search over."""
+        named = [name for name in ending.possible_culprits if name in _KNOWN]
+        culprits = list(dict.fromkeys([*named, *self.possible_culprits]))
         return (
-            self if len(suspects) == len(self.suspects) else self.but(suspects=suspects, trials=0)
+            self
+            if len(culprits) == len(self.possible_culprits)
+            else self.but(possible_culprits=culprits, trials=0)
         )
 
     def next_trial(self, ending: Ending, node: str) -> Self | None:
-        """Leave out the next suspect alone, and at last all of them. None after the last trial."""
+        """Leave out the next possible culprit, and at last all. None after the last trial."""
         kept = self.without_guesses()
-        suspects = [name for name in self.suspects if name not in kept.names]
-        trials = [[name] for name in suspects] + [suspects] * (len(suspects) > 1)
+        culprits = [name for name in self.possible_culprits if name not in kept.names]
+        trials = [[name] for name in culprits] + [culprits] * (len(culprits) > 1)
         if self.trials >= len(trials):
             return None
         guesses = [_omission(name, ending, node).but(on_trial=True) for name in trials[self.trials]]
@@ -88,9 +90,9 @@ class Omissions(Record):
         """
         last, kept = self.divergence_guesses, self.without_divergence_guesses()
         tried = _GRADIENT_TRIALS.index(last) + 1 if last in _GRADIENT_TRIALS else 0
-        suspects = {*last, *ending.suspects} - {*kept.names}
+        culprits = {*last, *ending.possible_culprits} - {*kept.names}
         for names in _GRADIENT_TRIALS[tried:]:
-            if suspects.issuperset(names):
+            if culprits.issuperset(names):
                 guesses = [_omission(name, ending, "").but(for_divergence=True) for name in names]
                 return self.but(left_out=[*kept.left_out, *guesses])
         return None

@@ -124,13 +124,15 @@ def _respond(
             ledger = ledger.but(out_of_memory_workers=workers)
             return _find_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
         case Reason.DIVERGED:
-            return _suspect_kernels(ledger, cause) or _fall_back(spec, ledger, cause, setup)
+            return _try_without_kernels(ledger, cause) or _fall_back(spec, ledger, cause, setup)
         case Reason.CRASHED if cause.ending.bad_peer_access and cause.node:
             return _ban_at_second_time(ledger, cause, outcomes)
         case Reason.STALLED if (step := cause.ending.stalled_early_at_step) is not None:
             # The pause may have been a rare and honest one, which must not fail the job.
             ledger = ledger.but(patient_until_step=step + _STEPS_APART)
-            return _suspect_node(ledger, cause, "Resuming, with the whole timeout for that step.")
+            return _note_failed_node(
+                ledger, cause, "Resuming, with the whole timeout for that step."
+            )
         case Reason.CRASHED | Reason.STALLED if _calls_for_search(spec, ledger, cause.ending):
             return _search_for_culprit(spec, ledger, cause)
         case reason if reason in causes.COUNTED:
@@ -327,7 +329,7 @@ def _use_less_host_memory(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> D
     return replace(counted, response=advice) if counted.verdict == "fail" else counted
 
 
-def _suspect_kernels(ledger: Ledger, cause: Outcome) -> Decision | None:
+def _try_without_kernels(ledger: Ledger, cause: Outcome) -> Decision | None:
     """After divergence: go back without an optimisation that may be the cause, if any is left."""
     if not (trial := ledger.omissions.next_divergence_trial(cause.ending)):
         return None
@@ -359,7 +361,7 @@ def _fall_back(spec: AnyJobSpec, ledger: Ledger, cause: Outcome, setup: Setup | 
 def _calls_for_search(spec: AnyJobSpec, ledger: Ledger, ending: Ending) -> bool:
     """Whether to look for a failing optimisation: if new code failed, or as a last resort."""
     last_chance = ledger.failures >= spec.recovery.max_failures
-    return ending.warming_up or (last_chance and bool(ending.suspects))
+    return ending.warming_up or (last_chance and bool(ending.possible_culprits))
 
 
 def _search_for_culprit(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
@@ -368,16 +370,19 @@ def _search_for_culprit(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Dec
     Chance, the node and each optimisation are ruled out in that order. These few rounds don't
     count toward `maxFailures`.
     """
-    first = not ledger.omissions.suspects
-    ledger = ledger.but(omissions=ledger.omissions.suspecting(cause.ending))
-    if not ledger.omissions.suspects:
+    first = not ledger.omissions.possible_culprits
+    ledger = ledger.but(omissions=ledger.omissions.with_culprits_of(cause.ending))
+    if not ledger.omissions.possible_culprits:
         return _count_failure(spec, ledger, cause)
     if first:
         response = "Trying once more as it was, before any optimisation is left out."
-        return _suspect_node(ledger, cause, response)
+        return _note_failed_node(ledger, cause, response)
     # Only one node is left in a search: if an optimisation is at fault, every node would fail.
-    if not (ledger.omissions.trials or ledger.avoided_nodes) and cause.node in ledger.suspect_nodes:
-        decision = _suspect_node(ledger, cause, "Trying once more as it was.")
+    if (
+        not (ledger.omissions.trials or ledger.avoided_nodes)
+        and cause.node in ledger.failed_first_nodes
+    ):
+        decision = _note_failed_node(ledger, cause, "Trying once more as it was.")
         if decision.leave_nodes:
             return decision
     return _try_next_guess(spec, ledger, cause)
@@ -400,16 +405,16 @@ def _count_failure(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision
         )
         return Decision("fail", cause, advice, ledger)
     response = f"Resuming (retry {ledger.failures} of {allowed})."
-    return _suspect_node(ledger, cause, response)
+    return _note_failed_node(ledger, cause, response)
 
 
-def _suspect_node(ledger: Ledger, cause: Outcome, response: str) -> Decision:
+def _note_failed_node(ledger: Ledger, cause: Outcome, response: str) -> Decision:
     blameless = cause.ending.echo or cause.ending.reason in (Reason.ABORTED, Reason.UNKNOWN)
     if not cause.node or blameless or cause.node in ledger.avoided_nodes:
         return _retry(ledger, cause, response)
     node = frozenset({cause.node})
-    if cause.node not in ledger.suspect_nodes:
-        ledger = ledger.but(suspect_nodes=_remember(ledger.suspect_nodes, node))
+    if cause.node not in ledger.failed_first_nodes:
+        ledger = ledger.but(failed_first_nodes=_remember(ledger.failed_first_nodes, node))
         return _retry(ledger, cause, response)
     ledger = ledger.but(avoided_nodes=_remember(ledger.avoided_nodes, node))
     return _retry(ledger, cause, f"{response} Leaving {cause.node}, twice the first to fail.", node)

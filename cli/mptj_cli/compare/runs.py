@@ -14,12 +14,12 @@ from mptj_api.protocol.figures import Progress
 from mptj_api.spec import JobSpec
 from mptj_cli.jobs import local_uri
 from mptj_trainer.output import starts
-from mptj_trainer.output.fence import RUN_FILE
 from mptj_trainer.output.sinks.reading import HistoryReader, LoggedStep
 from mptj_trainer.output.sinks.settings import Setting, flattened
 from mptj_trainer.output.stored import Stored, read_record
 from mptj_trainer.stores import failures, refusals
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import RUN_FILE
 
 _FINGERPRINTED = ("model.", "data.", "training.seed", "training.globalBatchSize")
 _IN_DONE = re.compile(r"(training|precision|sharding)\.(?!steps$|epochs$)")

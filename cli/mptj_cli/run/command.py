@@ -20,8 +20,8 @@ from mptj_api.terminal import printable
 from mptj_cli.run.display import Lines, audience_for
 from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
 from mptj_cli.run.stopping import StopSignals, outlive_readers
-from mptj_trainer.agent import fork_server, open_files
-from mptj_trainer.agent.lines import figures
+from mptj_trainer.agent.logs.lines import figures
+from mptj_trainer.agent.processes import fork_server, open_files
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 

@@ -11,7 +11,7 @@ from rich.text import Text
 from mptj_api.status import JobProgress
 from mptj_api.terminal import printable
 from mptj_cli.run.local_job import Audience
-from mptj_trainer.agent.lines import Narrator, describe_evaluation, figures
+from mptj_trainer.agent.logs.lines import Narrator, describe_evaluation, figures
 from mptj_trainer.ranks.channel import RankEvent
 
 

@@ -16,7 +16,7 @@ from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.policy import Decision
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus, Phase
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 from mptj_trainer.agent.worker import Worker
 from mptj_trainer.ranks.channel import RankEvent
 

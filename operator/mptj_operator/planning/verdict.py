@@ -125,3 +125,5 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
     if decision.verdict == "retry":
         wrong = {each.node for each in outcomes if each.ending.reason is Reason.WRONG_RESULT}
         bans.impose(draft, wrong & {*decision.ledger.faulty_nodes}, Reason.WRONG_RESULT.value)
+        old = {each.node for each in outcomes if each.ending.old_driver}
+        bans.impose(draft, old & {*decision.ledger.faulty_nodes}, bans.OLD_DRIVER)

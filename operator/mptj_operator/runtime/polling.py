@@ -19,7 +19,7 @@ from mptj_operator.state.job import Key
 from mptj_operator.state.observation import Contact
 
 TIMEOUT_SECONDS = 5
-_SUSPECT_TIMEOUT_SECONDS = 2
+_SILENT_TIMEOUT_SECONDS = 2
 MAX_BODY_BYTES = 8 * MAX_REPORT_BYTES
 _FIRST_INTERVAL = 0.05
 _ENDING_INTERVAL = 0.5
@@ -41,7 +41,7 @@ class Target(NamedTuple):
     lead: bool
     ready: bool
     ending: bool
-    suspect: bool = False
+    silent_to_peers: bool = False
     """A peer can't reach it."""
 
 
@@ -101,8 +101,8 @@ class _Watch:
     """That of the poll under way."""
 
     def hasten(self) -> None:
-        if self.limit and self.target.suspect and self.limit.when() is None:
-            self.limit.reschedule(asyncio.get_running_loop().time() + _SUSPECT_TIMEOUT_SECONDS)
+        if self.limit and self.target.silent_to_peers and self.limit.when() is None:
+            self.limit.reschedule(asyncio.get_running_loop().time() + _SILENT_TIMEOUT_SECONDS)
 
     def cancel(self) -> None:
         for task in filter(None, (self.task, self.listening)):

@@ -55,7 +55,7 @@ def new_cache(place, folder):
             os.environ.update(cache_in(folder))
         return original(plan, *args)
 
-    plants.around("mptj_trainer.agent.torchrun:_torchrun", launch)
+    plants.around("mptj_trainer.agent.processes.torchrun:_torchrun", launch)
 
 
 @plants.plant

@@ -19,14 +19,14 @@ def among_like_peers(folder):
         original(loop, *args)
         loop._snapshots.wait()  # So that all its work is counted with this step.
         is_committed = loop._snapshots._snapshotter.attempt.result().committed
-        plants.record(folder, [is_committed, loop._snapshots._vault.held_bytes])
+        plants.record(folder, [is_committed, loop._snapshots._buffers.held_bytes])
 
     plants.around(plants.STEP, step)
     plants.around(
         f"{snapshots}.snapshotter:Snapshotter._gather",
         lambda _, snapshotter, number: [number] * snapshotter._spread.shards,
     )
-    plants.around("mptj_trainer.vault.holders:Holders.read_into", lambda *_: None)
+    plants.around("mptj_trainer.snapshot_buffers.holders:Holders.read_into", lambda *_: None)
     for function in ("host_memory_bytes", "free_memory_bytes"):
         plants.around(f"{cgroups}:{function}", lambda _: 2**41)
 

@@ -129,7 +129,7 @@ def test_a_raised_startup_timeout_holds_for_a_worker_that_waits_for_its_peer(new
         await asyncio.gather(*(crew.edit(worker, settings) for worker in workers))
 
     crew.in_background(edit())
-    late = plants.slow("mptj_trainer.agent.torchrun:_wait_for_lead", 4, on_rank=-1)
+    late = plants.slow("mptj_trainer.agent.processes.torchrun:_wait_for_lead", 4, on_rank=-1)
     assert crew.play(workers, late).ending.reason == "Completed"
 
 

@@ -14,8 +14,8 @@ from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.protocol.figures import Saved
 from mptj_api.protocol.up import Ending, Position, log_name
 from mptj_operator.planning import verdict
-from mptj_trainer.agent import log_writer, round_log
-from mptj_trainer.agent.log_writer import LogWriter
+from mptj_trainer.agent.logs import log_writer, round_log
+from mptj_trainer.agent.logs.log_writer import LogWriter
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.ranks.channel import RankEvent
 from mptj_trainer.ranks.faults import CollectiveFailedError

@@ -15,8 +15,10 @@ import pytest
 from mptj_api import names
 from mptj_api.protocol.down import Assignment, Roster, Settings
 from mptj_api.protocol.up import Report
-from mptj_trainer.agent import fork_server, pod, supervisor
+from mptj_trainer.agent import pod
 from mptj_trainer.agent.pod import PodAgent, Surroundings
+from mptj_trainer.agent.processes import fork_server
+from mptj_trainer.agent.round import supervisor
 from tests.cluster.machine.daemon import free_ports
 from tests.trainer.harness import checkpoint_steps, column, planting
 
@@ -197,7 +199,7 @@ def test_a_pod_whose_run_completes_succeeds_though_terminated(new_spec, running,
 
     async def terminated(worker):
         handled = asyncio.Event()
-        monkeypatch.setattr(worker.keeper, "expect_to_leave", handled.set)
+        monkeypatch.setattr(worker.holder, "expect_to_leave", handled.set)
         signal.raise_signal(signal.SIGTERM)
         await handled.wait()
         await leave(worker)

@@ -87,7 +87,7 @@ def test_the_worker_that_hangs_is_found_by_its_collectives(new_spec):
     reports = play_round(spec, tree, plants.fault_at(3, "hang", on_rank=1), workers=3)
     outcomes = [Outcome(report.ending, node=str(i)) for i, report in enumerate(reports)]
     decision = policy.decide(spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
-    assert (decision.cause.ending.reason, decision.ledger.suspect_nodes) == ("Stalled", ["1"])
+    assert (decision.cause.ending.reason, decision.ledger.failed_first_nodes) == ("Stalled", ["1"])
 
 
 @pytest.mark.parametrize(("where", "rounds"), [("step", 2), ("evaluation", 2), ("segfault", 3)])

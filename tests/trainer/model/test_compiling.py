@@ -24,7 +24,7 @@ def test_every_shape_is_compiled_up_to_the_limit_and_one_more_is_an_error(monkey
         assert len(graphs) == 10
         with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit) as caught:
             double(torch.ones(10))
-    assert ending_for(caught.value, 1).suspects == ["compile"]
+    assert ending_for(caught.value, 1).possible_culprits == ["compile"]
 
 
 def test_a_loop_over_experts_runs_uncompiled_past_the_limit(monkeypatch):

@@ -11,9 +11,11 @@ from s3fs.errors import translate_boto_error
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.data.files.opening import open_stored
-from mptj_trainer.output.fence import RUN_FILE, Fence
-from mptj_trainer.stores import disks, failures, outages
+from mptj_trainer.output.fence import Fence
+from mptj_trainer.stores import failures, outages
+from mptj_trainer.stores.backends import disks
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import RUN_FILE
 
 
 @pytest.fixture

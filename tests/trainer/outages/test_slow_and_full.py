@@ -47,7 +47,7 @@ def room_for(folder, checkpoints, *, fences_too):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return original(target)
 
-    plants.around("mptj_trainer.stores.disks:create", create)
+    plants.around("mptj_trainer.stores.backends.disks:create", create)
 
 
 @pytest.mark.parametrize("to_the_last_byte", [False, True])

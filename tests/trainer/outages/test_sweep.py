@@ -90,7 +90,7 @@ def failing(root, output, label, chosen, lose_reply, log):
             wait_for("the lead's folder", partial(os.access, target.parent, os.F_OK), interval=0.01)
         return original(target)
 
-    plants.around("mptj_trainer.stores.disks:create", create)
+    plants.around("mptj_trainer.stores.backends.disks:create", create)
     plants.around("mptj_trainer.stores.outages:patiently", patiently)
     plants.around("mptj_trainer.output.checkpoints.checkpointer:Checkpointer.save", save)
     if root.startswith("s3://"):

@@ -11,9 +11,9 @@ from mptj_trainer.model.numerics import Numerics
 from mptj_trainer.model.source.build import ModelBuild
 from mptj_trainer.output import export, run
 from mptj_trainer.output.checkpoints import checkpoint
-from mptj_trainer.output.fence import RUN_FILE
 from mptj_trainer.output.stored import write_record
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import CHECKPOINTS, RUN_FILE
 from tests.trainer import resident
 from tests.trainer.harness import from_folder, spec_fields
 from tests.trainer.output import exporting
@@ -34,7 +34,7 @@ def stopped_run(folder, model):
     trained = {lora.plain_name(n): p.shape for n, p in empty.named_parameters() if p.requires_grad}
     ones = torch.ones(max(shape.numel() for shape in trained.values()))
     shard = {f"weights/{name}": ones[: each.numel()].view(each) for name, each in trained.items()}
-    saved = output / run.CHECKPOINTS / checkpoint.checkpoint_name(1, 1)
+    saved = output / CHECKPOINTS / checkpoint.checkpoint_name(1, 1)
     build = ModelBuild(plain_files=True)
     state = checkpoint.RunState(
         step=1, numerics=Numerics(mode="fp32"), job="job", world_size=1, build=build

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mptj_api.spec import ScriptSpec
-from mptj_trainer.agent.supervisor import Supervisor
+from mptj_trainer.agent.round.supervisor import Supervisor
 from tests.trainer import plants
 from tests.trainer.harness import attempt, train
 from tests.trainer.script.running import play, script_spec, until
@@ -220,7 +220,7 @@ def test_a_round_is_not_over_while_the_scripts_process_is_there(tmp_path, monkey
         (OUT / "up").touch()
         wait_for("go")
     """
-    monkeypatch.setattr("mptj_trainer.agent.supervisor.REAP_SECONDS", 0.5)
+    monkeypatch.setattr("mptj_trainer.agent.round.supervisor.REAP_SECONDS", 0.5)
     monkeypatch.setattr("mptj_trainer.ranks.strays.kill", lambda _: set())
 
     async def direct(workers):

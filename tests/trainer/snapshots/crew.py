@@ -9,7 +9,7 @@ from pathlib import Path
 from mptj_api.protocol.down import Assignment, Roster
 from mptj_trainer.agent.worker import Worker
 from mptj_trainer.ranks.channel import HAND_OVER
-from mptj_trainer.vault.buffers import LABEL_BYTES
+from mptj_trainer.snapshot_buffers.buffers import LABEL_BYTES
 from tests.cluster.machine.daemon import free_ports
 from tests.trainer import plants
 from tests.trainer.harness import planting
@@ -127,8 +127,8 @@ class Crew:
 
     def lose(self, *workers):
         for worker in workers:
-            self.wait_for(worker.keeper.close())
-            worker.keeper.vault.release()
+            self.wait_for(worker.holder.close())
+            worker.holder.buffers.release()
 
     def warnings(self):
         return [event.warning for event in self.heard if event.warning]
@@ -144,9 +144,9 @@ class Crew:
 
 def flip_a_bit(worker, name):
     """In that file of the worker's newest snapshot."""
-    vault = worker.keeper.vault
-    label = max((each for each in vault.labels() if each.name == name), key=lambda e: e.snapshot)
-    with Path(vault.find(label.snapshot, name).path).open("r+b") as file:
+    buffers = worker.holder.buffers
+    label = max((each for each in buffers.labels() if each.name == name), key=lambda e: e.snapshot)
+    with Path(buffers.find(label.snapshot, name).path).open("r+b") as file:
         file.seek(place := LABEL_BYTES + label.size * 3 // 4)
         (byte,) = file.read(1)
         file.seek(place)

@@ -69,7 +69,7 @@ def test_where_each_worker_has_the_whole_model_any_one_is_enough(new_crew, calm,
     crew = new_crew(at_every_step(), ranks=2, **changes)
     lead, other = crew.hire(2)
     crew.play([lead, other], plants.fault_at(4, "SIGKILL"))
-    assert len(other.keeper.vault.labels()) == 2 * 3, "two of each rank's part and the manifest"
+    assert len(other.holder.buffers.labels()) == 2 * 3, "two of each rank's part and the manifest"
     crew.lose(lead)
     assert resumed(crew.play([other], plants.fault_at(4, "SIGKILL"))) == (3, True)
     crew.lose(other)
@@ -108,8 +108,8 @@ def test_a_flipped_bit_is_caught_and_costs_nothing_unless_the_mirror_has_one_too
     assert resumed(crew.play(workers, plants.fault_at(7, "SIGKILL"))) == (5, True)
 
     for worker in workers:
-        vault = worker.keeper.vault
-        vault.release(but=max(label.snapshot for label in vault.labels()))
+        buffers = worker.holder.buffers
+        buffers.release(but=max(label.snapshot for label in buffers.labels()))
         flip_a_bit(worker, SHARD)
     assert resumed(crew.play(workers)) == (0, False)
     assert "Going on from the start" in crew.warnings()[-1]
@@ -153,7 +153,7 @@ def test_kills_within_a_snapshot_never_give_a_mixed_state(new_crew, new_spec):
     chance, endless = random.Random(0), {"steps": 10**6, "schedule": "constant"}
     crew = new_crew(*at_any_cost(), training=endless)
     copy = "mptj_trainer.output.snapshots.layout:ShardFile.copy"
-    mirror = "mptj_trainer.vault.holders:Holders.read_into"
+    mirror = "mptj_trainer.snapshot_buffers.holders:Holders.read_into"
     commit = "mptj_trainer.output.snapshots.snapshotter:Snapshotter._commit_manifest"
     kills = [
         *((0, killed_halfway(copy, 1, 0)), (1, killed_halfway(mirror, 1, 1))),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mptj_trainer.agent import keeper
+from mptj_trainer.agent import snapshot_holder
 from mptj_trainer.ranks.channel import LEAVE
 from tests.trainer import plants
 from tests.trainer.harness import attempt, both_loggings, checkpoint_steps, column, curve, train
@@ -26,7 +26,7 @@ def test_scaling_down_loses_no_step_though_no_save_ever_ends(new_crew, calm):
     assert (stopped.ending.reason, stopped.snapshot.step) == ("Stopped", stopped.step)
 
     leaving = [crew.in_background(worker.leave()) for worker in leavers]
-    crew.wait_for(*(worker.keeper._hurry.wait() for worker in leavers))
+    crew.wait_for(*(worker.holder._hurry.wait() for worker in leavers))
     report = crew.play([stayer], holders=leavers, stop_at=stopped.step + 2)
     assert resumed(report) == (stopped.step, True)
     crew.wait_for(*leaving)
@@ -52,7 +52,7 @@ def test_an_evicted_worker_goes_at_once_and_the_last_one_writes_a_checkpoint(new
     assert checkpoint_steps(crew.spec) == []
 
     crew.wait_for(other.leave())
-    assert checkpoint_steps(crew.spec) == [step] == [other.keeper.stored.step]
+    assert checkpoint_steps(crew.spec) == [step] == [other.holder.stored.step]
     assert train(crew.spec, ranks=2).heard("setup")[0].resumed_from_step == step
     assert curve(crew.spec) == curve(calm)
 
@@ -72,12 +72,12 @@ def test_idle_workers_store_their_snapshot_from_its_whole_copies(
     output = {"uri": f"s3://runs/idle-{log_every}", "checkpointEverySteps": 4, "keepCheckpoints": 1}
     crew = new_crew(s3, at_every_step(), output=output)
     workers = crew.hire(3)
-    monkeypatch.setattr(keeper, "IDLE_SECONDS", 1)
+    monkeypatch.setattr(snapshot_holder, "IDLE_SECONDS", 1)
     crew.play(workers, plants.fault_at(6, "SIGKILL"))
     flip_a_bit(workers[1], SHARD)
 
     async def stored():
-        while not all(worker.keeper.stored for worker in workers):
+        while not all(worker.holder.stored for worker in workers):
             await asyncio.sleep(0.05)
 
     crew.wait_for(stored())

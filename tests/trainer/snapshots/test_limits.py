@@ -25,14 +25,14 @@ def little_memory(function, on_rank, after_calls=0):
 
 @plants.plant
 def held_at(target, folder):
-    vaults = []
+    all_buffers = []
 
     def round_(original, *args):
-        vaults.append(args[-1])
+        all_buffers.append(args[-1])
         original(*args)
 
     def measure(original, *args):
-        plants.record(folder, vaults[0].held_bytes)
+        plants.record(folder, all_buffers[0].held_bytes)
         return original(*args)
 
     plants.around("mptj_trainer.training.round:Round.__init__", round_)
@@ -44,7 +44,7 @@ def test_the_parts_of_a_broken_snapshot_are_freed_before_more_memory_is_taken(ne
     first, *others = crew.hire(3)
     crew.play([first, *others], plants.fault_at(3, "SIGKILL"))
     crew.lose(*others)
-    assert first.keeper.vault.held_bytes
+    assert first.holder.buffers.held_bytes
     crew.play([first], held_at("mptj_trainer.training.assembly:Assembly.build", tmp_path))
     assert plants.recorded(tmp_path) == [0]
 
@@ -61,7 +61,7 @@ def test_a_round_with_no_room_saves_what_it_loaded_and_frees_the_memory(new_crew
     assert plants.recorded(tmp_path) == [0, 0]
     assert (resumed(report), report.snapshot) == ((3, True), None)
     assert "Raise the memory limit or add workers" in report.snapshot_trouble
-    assert [worker.keeper.vault.held_bytes for worker in workers] == [0, 0]
+    assert [worker.holder.buffers.held_bytes for worker in workers] == [0, 0]
     assert (checkpoint_steps(crew.spec), curve(crew.spec)) == ([3, 16], curve(calm))
 
 
@@ -72,7 +72,7 @@ def test_they_give_their_memory_back_before_it_runs_out(new_crew, calm, tmp_path
     report = crew.play(workers, short, held_at(STAGE, tmp_path))
     assert plants.recorded(tmp_path) == [0, 0], "checkpoints are staged in their place"
     assert "about to run out of memory" in report.snapshot_trouble
-    assert [worker.keeper.vault.held_bytes for worker in workers] == [0, 0]
+    assert [worker.holder.buffers.held_bytes for worker in workers] == [0, 0]
     assert curve(crew.spec) == curve(calm)
 
 

@@ -93,7 +93,7 @@ def test_snapshots_that_give_way_leave_the_write_its_buffer(new_crew, staged):
     workers = crew.hire(2)
     planted = tight_from_step(10), plants.hold_saves_until_step(14)
     assert "about to run out" in crew.play(workers, *at_any_cost(), *planted).snapshot_trouble
-    assert [worker.keeper.vault.held_bytes for worker in workers] == [0, 0]
+    assert [worker.holder.buffers.held_bytes for worker in workers] == [0, 0]
     assert_same_checkpoints(crew.spec, staged)
 
 

@@ -30,7 +30,7 @@ def test_a_round_that_ends_before_a_withheld_step_keeps_all_steps_before(new_cre
     good, bad = crew.hire(2)
     crew.play([good, bad], flip([5], 1, "backward", attempts=None))
     assert bad.report.ending.reason == "WrongResult"
-    snapshots = [label.snapshot for label in good.keeper.vault.labels() if label.shards]
+    snapshots = [label.snapshot for label in good.holder.buffers.labels() if label.shards]
     assert len(snapshots) == len(set(snapshots))
     assert resumed(crew.play([good], holders=[bad])) == (4, True)
 

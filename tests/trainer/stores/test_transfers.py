@@ -16,7 +16,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from mptj_api.spec.presets import preset_config
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
-from mptj_trainer.stores import merged_reads, s3_upload
+from mptj_trainer.stores import merged_reads
+from mptj_trainer.stores.backends import s3_upload
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.tensor_files import Slice, encode_header, shard_rows
 from tests.trainer import plants
@@ -270,9 +271,9 @@ def test_a_kill_between_parts_costs_only_that_save(new_spec, s3):
     whole = new_spec(**changes)
     spec = new_spec(**changes, output={"uri": "s3://runs/parts", "checkpointEverySteps": 2})
     train(whole, ranks=2)
-    small = plants.set_attribute("mptj_trainer.stores.s3_upload:PART_BYTES", SMALLEST_PART)
+    small = plants.set_attribute("mptj_trainer.stores.backends.s3_upload:PART_BYTES", SMALLEST_PART)
     # A shard is three parts, so this is the second checkpoint's second.
-    send = "mptj_trainer.stores.s3_upload:S3Upload._send"
+    send = "mptj_trainer.stores.backends.s3_upload:S3Upload._send"
     play_round(spec, s3, small, plants.fault_in(send, "SIGKILL", on_rank=1, after_calls=4), ranks=2)
     killed = Folder.at(spec.output.uri) / "checkpoints/step-00000004-fence-1"
     assert len(unfinished_uploads(killed, "shard-00001.safetensors")) == 1

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mptj_api.protocol.down import Remedies
-from mptj_trainer.agent.lines import Narrator
+from mptj_trainer.agent.logs.lines import Narrator
 from tests.trainer import plants
 from tests.trainer.harness import (
     attempt,

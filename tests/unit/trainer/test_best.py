@@ -8,7 +8,7 @@ from rich.console import Console
 from mptj_api.protocol.figures import MAX_NAMED_LOSSES, Progress, Saved
 from mptj_api.spec import TrainingSpec
 from mptj_cli.run.display import audience_for
-from mptj_trainer.agent.lines import Narrator, figures
+from mptj_trainer.agent.logs.lines import Narrator, figures
 from mptj_trainer.model.numerics import Numerics
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, RunState

@@ -18,13 +18,13 @@ import pytest
 import torch
 
 from mptj_api.protocol.down import Roster
+from mptj_trainer.snapshot_buffers import compile_cache, requests
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
+from mptj_trainer.snapshot_buffers.compile_cache import CompileCache
+from mptj_trainer.snapshot_buffers.holders import Holders
+from mptj_trainer.snapshot_buffers.server import SnapshotServer
 from mptj_trainer.training import peer_cache
 from mptj_trainer.training.peer_cache import share_compile_cache
-from mptj_trainer.vault import compile_cache, requests
-from mptj_trainer.vault.buffers import Vault
-from mptj_trainer.vault.compile_cache import CompileCache
-from mptj_trainer.vault.holders import Holders
-from mptj_trainer.vault.server import VaultServer
 from tests.cluster.machine.daemon import free_ports
 
 TOKEN = b"t" * 32
@@ -78,7 +78,7 @@ class Job:
         folder = folder or self.old
         self._monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(folder / "inductor"))
         self._monkeypatch.setenv("TRITON_CACHE_DIR", str(folder / "triton"))
-        server = VaultServer(self.vault(TOKEN))
+        server = SnapshotServer(self.buffers(TOKEN))
         self._runner.run(server.start(address, self.port))
         self._stack.callback(lambda: self._runner.run(server.stop()))
 
@@ -94,10 +94,10 @@ class Job:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         self._stack.callback(server.shutdown)
 
-    def vault(self, token):
-        vault = Vault.create(1, owner=self)
-        vault.set_token(token)
-        return vault
+    def buffers(self, token):
+        buffers = SnapshotBuffers.create(1, owner=self)
+        buffers.set_token(token)
+        return buffers
 
     def roster(self, *peers, **more):
         lead = {"lead_address": peers[0], "lead_port": 1, "snapshot_port": self.port}
@@ -126,7 +126,7 @@ class Job:
             cpu = torch.device("cpu")
             world = SimpleNamespace(local_rank=0, device=cpu, channel=channel, add_up=add_up)
             cache = CompileCache({name: folders[address] / name for name in ("inductor", "triton")})
-            share_compile_cache(world, roster.but(rank=place), self.vault(token), cache, 1800)
+            share_compile_cache(world, roster.but(rank=place), self.buffers(token), cache, 1800)
 
         def ranks():
             with ThreadPoolExecutor(roster.size) as pool:
@@ -294,7 +294,7 @@ def test_a_peer_that_hangs_does_not_hold_the_round(job, monkeypatch):
 
 def test_a_download_ends_at_its_deadline(job):
     job.stand_in(PEER, lambda path, _: signed(path, archive_of({})))
-    holders = Holders(job.vault(TOKEN), job.roster(NEW, PEER))
+    holders = Holders(job.buffers(TOKEN), job.roster(NEW, PEER))
     with pytest.raises(TimeoutError), holders.compile_cache_of(PEER, deadline=time.monotonic()):
         pass
 

@@ -5,8 +5,8 @@ import resource
 
 import pytest
 
-from mptj_trainer.vault import pages
-from mptj_trainer.vault.buffers import Vault
+from mptj_trainer.snapshot_buffers import pages
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
 
 SIZE = 40 * 2**20 + 100
 
@@ -19,7 +19,7 @@ def _kernel(request, monkeypatch):
 
 @pytest.fixture
 def buffer(request):
-    return Vault.create(1, owner=request).manifests[0]
+    return SnapshotBuffers.create(1, owner=request).manifests[0]
 
 
 def faults_in_writing(mapping):

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mptj_api import names
-from mptj_trainer.agent import fork_server, open_files
+from mptj_trainer.agent.processes import fork_server, open_files
 
 
 def _keep_caches_writable() -> None:

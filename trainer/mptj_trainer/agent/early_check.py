@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from mptj_api.protocol.down import Assignment
 from mptj_api.protocol.up import Ending
-from mptj_api.reasons import OLD_DRIVER
 from mptj_api.recovery.causes import NODE_FAULTS
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 from mptj_trainer.ranks.faults import HARDWARE_CURE, GpuFaultError, ending_for
 
 _POLL_SECONDS = 0.02
@@ -84,6 +83,6 @@ def multiply(assignment: Assignment, index: int, answer: Connection) -> None:
     except Exception as error:
         ending = ending_for(error, _NO_ROUND)
         # The image, or the fork, may be behind the rest.
-        if ending.reason in NODE_FAULTS and not (ending.suspects or OLD_DRIVER in ending.message):
+        if ending.reason in NODE_FAULTS and not (ending.possible_culprits or ending.old_driver):
             answer.send(EarlyFinding(fault=ending))
     os._exit(0)

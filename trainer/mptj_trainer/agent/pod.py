@@ -15,8 +15,8 @@ from mptj_api import names
 from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.protocol.up import Report
 from mptj_api.reasons import Reason
-from mptj_trainer.agent import fork_server
-from mptj_trainer.agent.lines import Narrator
+from mptj_trainer.agent.logs.lines import Narrator
+from mptj_trainer.agent.processes import fork_server
 from mptj_trainer.agent.worker import Worker
 from mptj_trainer.ranks.channel import LEAVE, RankEvent
 
@@ -130,7 +130,7 @@ class PodAgent:
             await asyncio.sleep(_POLL_SECONDS)
 
     def _write_last_report(self) -> None:
-        last = self._worker.report.but(stored_snapshot=self._worker.keeper.stored)
+        last = self._worker.report.but(stored_snapshot=self._worker.holder.stored)
         self._surroundings.termination_message.write_text(last.as_termination_message())
 
     async def _linger(self) -> None:
@@ -157,7 +157,7 @@ class PodAgent:
     def _terminate(self) -> None:
         log.info("Asked to terminate: saving first")
         self._terminating = True
-        self._worker.keeper.expect_to_leave()
+        self._worker.holder.expect_to_leave()
 
     def _tell(self, event: RankEvent) -> None:
         for line in self._narrator.everything(event):

@@ -20,10 +20,10 @@ from mptj_api.protocol.up import (
 from mptj_api.reasons import Reason
 from mptj_api.terminal import printable
 from mptj_trainer.agent import early_check
-from mptj_trainer.agent.keeper import Keeper
-from mptj_trainer.agent.log_writer import LogWriter
-from mptj_trainer.agent.round_log import RoundLog
-from mptj_trainer.agent.supervisor import Supervisor
+from mptj_trainer.agent.logs.log_writer import LogWriter
+from mptj_trainer.agent.logs.round_log import RoundLog
+from mptj_trainer.agent.round.supervisor import Supervisor
+from mptj_trainer.agent.snapshot_holder import SnapshotHolder
 from mptj_trainer.ranks.channel import HAND_OVER, LAUNCHER, STOP, RankEvent, without_secrets
 from mptj_trainer.ranks.faults import ending_for
 
@@ -36,7 +36,7 @@ class Worker:
     def __init__(self, assignment: Assignment, listener: Listener) -> None:
         """The listener hears the worker's first rank, after the report has taken in its news."""
         self.report = Report()
-        self.keeper = Keeper(assignment, listener)
+        self.holder = SnapshotHolder(assignment, listener)
         self.logs = LogWriter(assignment)
         self._assignment, self._listener = assignment, listener
         self._ranks = assignment.any_spec().gpus_per_worker
@@ -79,7 +79,7 @@ class Worker:
             self.abort()
             await self.wait()
             if not self.broken:
-                await self.keeper.before_round(roster)
+                await self.holder.before_round(roster)
                 self._begin(roster)
         elif roster.round == self.report.round and roster.abort:
             self.abort()
@@ -93,7 +93,7 @@ class Worker:
         settings = roster.settings or self._assignment.settings
         if roster.round >= self.report.round and settings != self._settings:
             self._settings = settings
-            self.keeper.take_settings(settings)
+            self.holder.take_settings(settings)
             if self._supervisor:
                 self._supervisor.take_settings(settings)
 
@@ -113,9 +113,9 @@ class Worker:
     async def leave(self) -> None:
         """After the last round: see the newest snapshot and the logs safe, and stop serving."""
         try:
-            await asyncio.gather(self.keeper.leave(), self.logs.finish())
+            await asyncio.gather(self.holder.leave(), self.logs.finish())
         finally:
-            await self.keeper.close()
+            await self.holder.close()
 
     def _begin(self, roster: Roster) -> None:
         if self._probing:
@@ -134,7 +134,7 @@ class Worker:
             assignment,
             roster,
             hear,
-            self.keeper.vault,
+            self.holder.buffers,
             self._preflight_seconds,
             self._early_seconds,
         )
@@ -161,7 +161,7 @@ class Worker:
 
     def _end(self, ending: Ending) -> None:
         self.report = self.report.but(ending=ending, activity=Activity.IDLE, storage=None)
-        self.keeper.after_round(self.report)
+        self.holder.after_round(self.report)
 
     def _hear(self, log: RoundLog, event: RankEvent) -> None:
         log.hear(event)

@@ -12,10 +12,10 @@ from mptj_trainer.output.checkpoints.checkpoint import (
     DamagedCheckpointError,
     RunState,
 )
-from mptj_trainer.output.run import CHECKPOINTS
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores import refusals
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import CHECKPOINTS
 from mptj_trainer.stores.tensor_files import Slice
 
 _MOST_LISTINGS = 5

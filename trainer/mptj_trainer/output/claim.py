@@ -11,18 +11,27 @@ from mptj_api.protocol.figures import Saved
 from mptj_trainer.output import overlap, owner, run, starts
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.retention import ROLLBACK_FILE, Rollback
-from mptj_trainer.output.fence import FOLDER, RUN_FILE, Fence, Mark
+from mptj_trainer.output.fence import Fence, Mark
 from mptj_trainer.output.owner import OwnerLease
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.stored import read_record, write_record
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores import failures, outages, refusals
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import (
+    ADAPTER,
+    CACHE,
+    CHECKPOINTS,
+    DONE_FILE,
+    FENCES,
+    MODEL,
+    RUN_FILE,
+)
 
 _STALE_LISTING_SECONDS = 60
 """How long NFS may remember an old listing."""
 _STREAMED = (
-    *(f"{name}/" for name in (run.CHECKPOINTS, run.MODEL, run.ADAPTER, run.CACHE, FOLDER)),
+    *(f"{name}/" for name in (CHECKPOINTS, MODEL, ADAPTER, CACHE, FENCES)),
     history_files.FILE,
 )
 
@@ -48,7 +57,7 @@ def claim_output(
         lease = OwnerLease(fence, assignment, lambda: world.channel.stop_requested)
         if run.replaces_untrained_run(fence.guarded, record):
             history_files.delete(fence.guarded)
-            retention.delete_all(fence.guarded / run.CHECKPOINTS)
+            retention.delete_all(fence.guarded / CHECKPOINTS)
         write_record(record, fence.guarded, RUN_FILE)
         return json.dumps([record.to_dict(), mark.to_dict()])
 
@@ -77,7 +86,7 @@ def _fence_in_turn(
         record = pin(last_owner)
         if not run.holds_results(output):
             return record.but(keep_best=spec.output.keep_best)
-        if not output.exists(run.DONE_FILE):
+        if not output.exists(DONE_FILE):
             starts.refuse_changed_copy(output, assignment)
         keep_best = record.keep_best if spec.output.keep_best is None else spec.output.keep_best
         return record.but(keep_best=starts.kept_best(output) if keep_best is None else keep_best)
@@ -92,7 +101,7 @@ def _fence_in_turn(
             now = owner.read_owner(output)
             if now == last or (now and now.job == assignment.uid):
                 break
-        used = checkpoint.highest_fence(output / run.CHECKPOINTS)
+        used = checkpoint.highest_fence(output / CHECKPOINTS)
         put_up = partial(Fence.put_up, output, assignment.uid, roster.round, above=used)
         try:
             return record, put_up().mark
@@ -102,7 +111,7 @@ def _fence_in_turn(
         # The one deletion with no fence, for which there is no room. It is this job's turn.
         # No shard has been read yet, so the newest checkpoint may be damaged.
         keep = max(spec.output.keep_checkpoints, 2)
-        retention.prune(output / run.CHECKPOINTS, keep, ())
+        retention.prune(output / CHECKPOINTS, keep, ())
         return record, put_up().mark
 
     return outages.patiently(attempt)
@@ -124,7 +133,7 @@ def _looking_for(
             raise outages.StorageAwayError(
                 f"{output.uri} is missing, emptied or unmounted, and this job has trained there."
             )
-        found = list(checkpoint.committed(output / run.CHECKPOINTS))
+        found = list(checkpoint.committed(output / CHECKPOINTS))
         if not known.step or any(s.step >= known.step or s.time >= known.time for s in found):
             return
         rollback = read_record(Rollback, output, ROLLBACK_FILE)

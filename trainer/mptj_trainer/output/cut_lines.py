@@ -7,18 +7,19 @@ If the checkpoint is whole at the next start, the history needs those lines agai
 import re
 from functools import partial
 
-from mptj_trainer.output.fence import FOLDER, Fence
+from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.sinks.history_files import CutLines
+from mptj_trainer.stores.run_folder import FENCES
 
 _NAME = re.compile(r"cut-(\d{8})\.jsonl")
 
 
 def since(resumed: int, fence: Fence) -> CutLines:
     """The lines cut after the round with the fence number `resumed`. Earlier ones are deleted."""
-    folder, paths = fence.guarded / FOLDER, []
+    folder, paths = fence.guarded / FENCES, []
     for match in filter(None, map(_NAME.fullmatch, folder.names())):
         if int(match[1]) > resumed:
-            paths.append(f"{FOLDER}/{match[0]}")
+            paths.append(f"{FENCES}/{match[0]}")
         else:
             folder.remove(match[0])
     return CutLines(paths, partial(folder.write, f"cut-{fence.mark.number:08d}.jsonl"))

@@ -26,10 +26,10 @@ from mptj_trainer.output.drop_in import adapter_files, descriptions, tokenizer_f
 from mptj_trainer.output.drop_in.adapter_files import AdapterFiles
 from mptj_trainer.output.drop_in.inheritance import Inheritance, inherit
 from mptj_trainer.output.fence import Fence
-from mptj_trainer.output.run import ADAPTER, MODEL
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import ADAPTER, MODEL
 from mptj_trainer.stores.tensor_files import write_tensors
 
 MAX_FILE_BYTES = 2 * 2**30

@@ -8,12 +8,12 @@ from functools import partial
 from pydantic import Field
 
 from mptj_trainer.output.drop_in.model_card import CARD_FILE
-from mptj_trainer.output.fence import FOLDER, Fence
-from mptj_trainer.output.run import MODEL, SET_ASIDE
+from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.stored import Stored, read_record, write_record
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import FENCES, MODEL, SET_ASIDE
 
-RECORD_FILE = f"{FOLDER}/exported.json"
+RECORD_FILE = f"{FENCES}/exported.json"
 _CARD = f"{MODEL}/{CARD_FILE}"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SAMPLES = 4

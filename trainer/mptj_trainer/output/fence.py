@@ -9,9 +9,8 @@ from mptj_api.errors import BadInputError
 from mptj_trainer.output.stored import Stored, read_record, write_record
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import FENCES, RUN_FILE, latest_fence_file
 
-FOLDER = "fences"
-RUN_FILE = "run.json"
 _LOOK_AGAIN_SECONDS = 0.25
 
 
@@ -28,9 +27,9 @@ class Mark(Stored):
 
 
 def _latest(output: Folder) -> Mark | None:
-    folder = output / FOLDER
-    while names := [name for name in folder.names() if name.removesuffix(".json").isdigit()]:
-        if mark := read_record(Mark, folder, names[-1]):
+    folder = output / FENCES
+    while name := latest_fence_file(folder.names()):
+        if mark := read_record(Mark, folder, name):
             return mark  # Otherwise a later round has just replaced it.
     return None
 
@@ -59,10 +58,10 @@ class Fence:
             raise _taken_over(output)
         number = max(last.number if last else 0, above) + 1
         mark = Mark(number=number, job=job, round=round_number, token=uuid.uuid4().hex)
-        with (output / FOLDER).create(mark.file_name) as file:
+        with (output / FENCES).create(mark.file_name) as file:
             file.write(mark.as_stored())
         if last:
-            (output / FOLDER).remove(last.file_name)
+            (output / FENCES).remove(last.file_name)
         return cls(output, mark)
 
     @classmethod
@@ -91,7 +90,7 @@ class Fence:
             raise outages.StorageAwayError(f"{self.output.uri} is missing, emptied or unmounted.")
         latest = latest or _latest(self.output)  # The folder may have come back just now.
         if latest is None or (latest.job == mine.job and latest.number < mine.number):
-            write_record(mine, self.output / FOLDER, mine.file_name)  # A restore has lost it.
+            write_record(mine, self.output / FENCES, mine.file_name)  # A restore has lost it.
         elif latest != mine:
             raise _taken_over(self.output)
 

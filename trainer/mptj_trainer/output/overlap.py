@@ -6,9 +6,9 @@ from mptj_api import uris
 from mptj_api.errors import BadInputError
 from mptj_api.spec import JobSpec
 from mptj_api.spec.presets import BYTE_TOKENIZER
-from mptj_trainer.output.run import ADAPTER, CHECKPOINTS, MODEL
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import ADAPTER, CHECKPOINTS, MODEL
 
 _REPLACED = (MODEL, ADAPTER, CHECKPOINTS, history_files.FILE)
 

@@ -13,10 +13,11 @@ from typing import Literal
 
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.down import Assignment
-from mptj_trainer.output.fence import FOLDER, Fence
+from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.stored import Stored, read_record, write_record
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import FENCES
 
 FILE = "owner.json"
 RENEW_SECONDS = 5.0
@@ -55,7 +56,7 @@ def _name(assignment: Assignment) -> str:
 
 
 def read_owner(output: Folder) -> Owner | None:
-    return read_record(Owner, output / FOLDER, FILE)
+    return read_record(Owner, output / FENCES, FILE)
 
 
 def await_turn(output: Folder, newcomer: Assignment, world: World) -> Owner | None:
@@ -75,8 +76,8 @@ def await_turn(output: Folder, newcomer: Assignment, world: World) -> Owner | No
         asked_at = time.monotonic()
         if asked_at - max(changed_at + RENEW_SECONDS, tried_at) > RENEW_SECONDS:
             tried_at = asked_at  # On a volume that is read-only for now, silence proves nothing.
-            (output / FOLDER).write(_TRIAL_FILE, b"")
-            (output / FOLDER).remove(_TRIAL_FILE)
+            (output / FENCES).write(_TRIAL_FILE, b"")
+            (output / FENCES).remove(_TRIAL_FILE)
         before, owner = owner, read_owner(output)
         now = time.monotonic()
         if owner != before:
@@ -103,7 +104,7 @@ class OwnerLease:
     """The lead's claim, renewed for as long as its process lives and its fence stands."""
 
     def __init__(self, fence: Fence, assignment: Assignment, leaving: Callable[[], bool]) -> None:
-        self._folder, self._leaving = fence.guarded / FOLDER, leaving
+        self._folder, self._leaving = fence.guarded / FENCES, leaving
         self._record = Owner(
             job=assignment.uid,
             name=_name(assignment),

@@ -10,19 +10,20 @@ from mptj_api.errors import BadInputError
 from mptj_api.protocol.figures import Progress, Saved, Setup
 from mptj_api.spec import JobSpec
 from mptj_trainer.data import READING, PinnedData, check_pinned, pin_data
-from mptj_trainer.output.fence import RUN_FILE
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.stored import Stored, read_record
 from mptj_trainer.stores import refusals
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.model_sources import pin_revision
+from mptj_trainer.stores.run_folder import (
+    ADAPTER,
+    CACHE,
+    CHECKPOINTS,
+    DONE_FILE,
+    MODEL,
+    RUN_FILE,
+)
 
-DONE_FILE = "done.json"
-CHECKPOINTS = "checkpoints"
-MODEL = "model"
-ADAPTER = "adapter"
-CACHE = "cache"
-SET_ASIDE = "set-aside"
 _VERSION = 2
 _AFTER_STEP_0 = re.compile(r"step-0*[1-9]")
 

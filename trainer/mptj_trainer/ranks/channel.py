@@ -17,8 +17,8 @@ from mptj_api.protocol.figures import Progress, Saved, Setup
 from mptj_api.protocol.up import Activity, Ending, StorageWait, SuspectStep
 from mptj_api.wire import Record
 from mptj_trainer.ranks import strays
-from mptj_trainer.vault.buffers import Vault
-from mptj_trainer.vault.holders import Whereabouts
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
+from mptj_trainer.snapshot_buffers.holders import Whereabouts
 
 LAUNCHER = -1
 """The `rank` of events from torchrun itself."""
@@ -44,7 +44,7 @@ class Launch(Record):
     assignment: Assignment
     roster: Roster
     socket_path: str
-    vault: Vault | None = None
+    buffers: SnapshotBuffers | None = None
     to_store: Whereabouts | None = None
     """A snapshot to write to storage, in place of a round."""
     preflight_seconds: float | None = None

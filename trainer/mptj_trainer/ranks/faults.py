@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.down import Optimisation
 from mptj_api.protocol.up import Ending
-from mptj_api.reasons import OLD_DRIVER, Reason
-from mptj_api.recovery.omissions import GRADIENT_SUSPECTS
+from mptj_api.reasons import Reason
+from mptj_api.recovery.omissions import GRADIENT_CULPRITS
 from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.ranks.cuda_errors import Kind, kind_of
 
@@ -36,7 +36,8 @@ _REASONS = {
 }
 _PREFACES = {
     Kind.OLD_DRIVER: (
-        f"{OLD_DRIVER} Upgrade the driver, or use an image with an older CUDA build of torch. "
+        "The node's NVIDIA driver is too old for the image's CUDA. Upgrade the driver, or use an "
+        "image with an older CUDA build of torch. "
     ),
     Kind.NO_KERNEL: "The image has no code for this GPU. Use one with a torch that supports it. ",
     Kind.HOST_MEMORY: "The host ran out of memory. ",
@@ -180,11 +181,11 @@ def _optimisations_behind(error: BaseException, kind: Kind | None) -> list[Optim
 
 
 def ending_for(error: BaseException, round_number: int) -> Ending:
-    """What to tell the agent, which then keeps only the suspects that were in use."""
+    """What to tell the agent, which then keeps only the culprits that were in use."""
     reason, message, echo = classify(error)
     kind = _kind(error)
     unexpected = reason in (Reason.CRASHED, Reason.GPU_FAULT) and not echo
-    suspects: list[str] = [*_optimisations_behind(error, kind)] if unexpected else []
+    culprits: list[str] = [*_optimisations_behind(error, kind)] if unexpected else []
     return Ending(
         round=round_number,
         reason=reason,
@@ -193,7 +194,10 @@ def ending_for(error: BaseException, round_number: int) -> Ending:
         echo=echo,
         host_memory=kind is Kind.HOST_MEMORY,
         own_disk=(reason is Reason.STORAGE_FULL and not _stored_file(error)) or None,
+        old_driver=(reason is Reason.GPU_FAULT and kind is Kind.OLD_DRIVER) or None,
         bad_peer_access=kind is Kind.PEER_ACCESS or None,
-        suspects=[*GRADIENT_SUSPECTS] if isinstance(error, GradientsDivergedError) else suspects,
+        possible_culprits=[*GRADIENT_CULPRITS]
+        if isinstance(error, GradientsDivergedError)
+        else culprits,
         unreachable=error.places if isinstance(error, CutOffError) else [],
     )

@@ -13,13 +13,13 @@ from mptj_trainer.ranks.channel import Channel, Launch, end_of
 from mptj_trainer.ranks.faults import ending_for
 from mptj_trainer.script import surroundings
 from mptj_trainer.script.agreement import Agreement
-from mptj_trainer.script.minder import Minder
+from mptj_trainer.script.runner import ScriptRunner
 
 
-def _minder(launch: Launch, rank: int, channel: Channel) -> Minder:
+def _runner(launch: Launch, rank: int, channel: Channel) -> ScriptRunner:
     store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     agreement = Agreement(PrefixStore("mptj-script", store), rank, int(os.environ["WORLD_SIZE"]))
-    return Minder(launch.roster, rank, channel, agreement)
+    return ScriptRunner(launch.roster, rank, channel, agreement)
 
 
 def main(launch_file: Path) -> None:
@@ -34,8 +34,8 @@ def main(launch_file: Path) -> None:
         environment = surroundings.prepare(launch.assignment, launch.roster.round)
         channel.send(claimed=True)
         # Kept after an error too: a closed line would tell the script to stop and save.
-        minder = _minder(launch, rank, channel)
-        if minder.run(script, environment):
+        runner = _runner(launch, rank, channel)
+        if runner.run(script, environment):
             os._exit(0)
     except Exception as error:
         ending = ending_for(error, launch.roster.round)

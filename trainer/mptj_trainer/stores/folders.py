@@ -13,7 +13,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from mptj_api import uris
-from mptj_trainer.stores import disks, failures, listings, outages, s3_upload
+from mptj_trainer.stores import failures, outages
+from mptj_trainer.stores.backends import disks, listings, s3_upload
 from mptj_trainer.stores.streams import WatchedWriter
 
 _Result = TypeVar("_Result")

@@ -5,18 +5,27 @@ import shlex
 from collections.abc import Collection
 
 from mptj_api.errors import BadInputError
+from mptj_trainer.stores.run_folder import (
+    CHECKPOINT_NAME,
+    CHECKPOINTS,
+    DONE_FILE,
+    FENCES,
+    MODEL,
+    RUN_FILE,
+    shard_file,
+)
 
-_CHECKPOINT = re.compile(r"step-0*(\d+)-fence-\d+(-snapshot)?")
 _CONFIG_FILE = "config.json"
 
 
 def run_around(uri: str, names: Collection[str]) -> tuple[str, str] | None:
-    """The run and the step, for a folder with these names that is a checkpoint or holds some."""
-    if "shard-00000.safetensors" in names:
-        found = _CHECKPOINT.fullmatch(uri.rstrip("/").rpartition("/")[2])
-        return _above(uri, rf"checkpoints/{_CHECKPOINT.pattern}"), found[1] if found else "N"
-    if any(map(_CHECKPOINT.fullmatch, names)):
-        return _above(uri, "checkpoints"), "last"
+    """Return the run's URI and the step, if the folder is a checkpoint or holds checkpoints."""
+    if shard_file(0) in names:
+        found = CHECKPOINT_NAME.fullmatch(uri.rstrip("/").rpartition("/")[2])
+        step = str(int(found["step"])) if found else "N"
+        return _above(uri, f"{CHECKPOINTS}/{CHECKPOINT_NAME.pattern}"), step
+    if any(map(CHECKPOINT_NAME.fullmatch, names)):
+        return _above(uri, CHECKPOINTS), "last"
     return None
 
 
@@ -27,9 +36,9 @@ def refuse_output(uri: str, names: Collection[str]) -> None:
         run, step = found
         what = "a run's checkpoints" if step == "last" else "a checkpoint"
         raise BadInputError(f"{uri} holds {what}, not a model. {_ways(run, step)}")
-    if "run.json" in names and {"fences", "checkpoints", "done.json"} & {*names}:
+    if RUN_FILE in names and {FENCES, CHECKPOINTS, DONE_FILE} & {*names}:
         run = uri.rstrip("/")
-        own = f"Name its model, {run}/model. Or else: " if "done.json" in names else ""
+        own = f"Name its model, {run}/{MODEL}. Or else: " if DONE_FILE in names else ""
         raise BadInputError(f"{uri} is a run's output folder, not a model. {own}{_ways(run)}")
 
 
@@ -43,7 +52,7 @@ def refuse_adapter(uri: str, names: Collection[str]) -> None:
 
 
 def _above(uri: str, tail: str) -> str:
-    """A placeholder, if the folder is no longer where its run put it."""
+    """Return the run's URI, which is `uri` without `tail`, or a placeholder if it was moved."""
     found = re.fullmatch(rf"(?:(?P<run>.*)/)?{tail}/*", uri)
     return (found["run"] or ".") if found else "RUN"
 

@@ -26,6 +26,7 @@ from mptj_trainer.output.checkpoints.checkpointer import Candidate, Checkpointer
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.snapshots.recall import NOTHING_RECALLED, Recalled
 from mptj_trainer.ranks.world import World
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
 from mptj_trainer.training.host_room import HostRoom
 from mptj_trainer.training.layer_watch import LayerWatch
 from mptj_trainer.training.loop import Parts
@@ -34,7 +35,6 @@ from mptj_trainer.training.snapshots import Snapshots
 from mptj_trainer.training.start import Start
 from mptj_trainer.training.step import Stepper
 from mptj_trainer.training.step_logging import Journal
-from mptj_trainer.vault.buffers import Vault
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Assembly:
     total_steps: int
     candidates: list[Candidate]
     recalled: Recalled = NOTHING_RECALLED
-    vault: Vault | None = None
+    buffers: SnapshotBuffers | None = None
 
     @property
     def _spec(self) -> JobSpec:
@@ -162,7 +162,7 @@ class Assembly:
     def _start_snapshots(
         self, checkpointer: Checkpointer, sharded: ShardedModel, room: HostRoom, resumed: Candidate
     ) -> Snapshots:
-        snapshots = Snapshots(self.world, self.vault, when_stopped=checkpointer.stage)
+        snapshots = Snapshots(self.world, self.buffers, when_stopped=checkpointer.stage)
         snapshots.start(
             self.roster,
             checkpointer.slices,

@@ -10,10 +10,10 @@ from functools import partial
 
 from mptj_api.protocol.down import Roster
 from mptj_trainer.ranks.world import World
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
+from mptj_trainer.snapshot_buffers.compile_cache import CompileCache
+from mptj_trainer.snapshot_buffers.holders import Holders
 from mptj_trainer.training.preflight import background
-from mptj_trainer.vault.buffers import Vault
-from mptj_trainer.vault.compile_cache import CompileCache
-from mptj_trainer.vault.holders import Holders
 
 PATIENCE_SECONDS = 30.0
 """For all waves together. After that a pod compiles for itself."""
@@ -26,21 +26,21 @@ _NEITHER, _OFFERS, _WANTS = range(3)
 def share_compile_cache(
     world: World,
     roster: Roster,
-    vault: Vault | None,
+    buffers: SnapshotBuffers | None,
     cache: CompileCache | None,
     startup_timeout_seconds: float,
 ) -> None:
     """Fill the cache of each worker that has compiled nothing. All ranks call this.
 
-    The job's token must be in the vault by now. A worker's first rank fetches, and its other ranks
+    The job's token must be in `buffers` by now. A worker's first rank fetches, and its other ranks
     share that cache.
     """
     if roster.size == 1 or not roster.snapshot_port:
         return
     own = None
-    if world.local_rank == 0 and vault and cache:
+    if world.local_rank == 0 and buffers and cache:
         patience = min(PATIENCE_SECONDS, startup_timeout_seconds / 2)
-        own = _OwnCache(world, Holders(vault, roster), cache, patience)
+        own = _OwnCache(world, Holders(buffers, roster), cache, patience)
     while True:
         world.channel.tick()
         states = [_NEITHER] * roster.size

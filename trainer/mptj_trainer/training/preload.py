@@ -7,7 +7,7 @@ import os
 import sys
 from contextlib import suppress
 
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 from mptj_trainer.ranks import cgroups
 
 # A thread pool does not survive a fork, so none may start here. Ranks set their own number.
@@ -29,7 +29,7 @@ try:
         "mptj_trainer.training.round",
         "mptj_trainer.training.preflight.check",
         "mptj_trainer.training.storage_waits",
-        "mptj_trainer.agent.torchrun",
+        "mptj_trainer.agent.processes.torchrun",
         "torch.distributed.run",
         "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",
         "encodings.idna",

@@ -69,9 +69,9 @@ def main(launch_file: Path) -> None:
         with nccl.watching(world.device, partial(_fail, channel, number)):
             if preflight:
                 preflight.check_collectives()
-            vault = launch.vault if launch.vault and launch.vault.can_be_opened else None
+            buffers = launch.buffers if launch.buffers and launch.buffers.can_be_opened else None
             reason = Round(
-                launch.assignment, launch.roster, world, launch_file.parent, vault
+                launch.assignment, launch.roster, world, launch_file.parent, buffers
             ).play()
     except Exception as error:
         _fail(channel, number, error)

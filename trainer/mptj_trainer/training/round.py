@@ -22,15 +22,16 @@ from mptj_trainer.output.sinks.trackers.followers import require_clients
 from mptj_trainer.output.snapshots.recall import recall
 from mptj_trainer.output.stored import write_record
 from mptj_trainer.ranks.world import World
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
+from mptj_trainer.snapshot_buffers.compile_cache import CompileCache
 from mptj_trainer.stores import outages
+from mptj_trainer.stores.run_folder import DONE_FILE
 from mptj_trainer.training import reruns
 from mptj_trainer.training.assembly import Assembly
 from mptj_trainer.training.loop import Loop, Parts
 from mptj_trainer.training.network import Network
 from mptj_trainer.training.peer_cache import share_compile_cache
 from mptj_trainer.training.tracking import Tracking
-from mptj_trainer.vault.buffers import Vault
-from mptj_trainer.vault.compile_cache import CompileCache
 
 _DATA_EVENTS = 6
 """A round posts ten warnings as Events, and a damaged checkpoint's must still be among them."""
@@ -43,9 +44,9 @@ class Round:
         roster: Roster,
         world: World,
         scratch: Path,
-        vault: Vault | None = None,
+        buffers: SnapshotBuffers | None = None,
     ) -> None:
-        self._vault, self._handed_over = vault, False
+        self._buffers, self._handed_over = buffers, False
         self._assignment, self._roster, self._world = assignment, roster, world
         self._spec: JobSpec = assignment.job_spec()
         require_clients(self._spec.output.report_to or ())
@@ -77,7 +78,7 @@ class Round:
         corpus = self._prepare_data(tokenizer)
         total_steps = data.steps_of_run(training, len(corpus.train))
         candidates = find_candidates(world, self._fence)
-        recalled = recall(world, self._fence, self._roster, self._vault, candidates)
+        recalled = recall(world, self._fence, self._roster, self._buffers, candidates)
         if self._was_finished(total_steps, resumable=bool(candidates or recalled.candidates)):
             return Reason.COMPLETED
         for surprise in surprises(self._spec, total_steps):
@@ -93,7 +94,7 @@ class Round:
             total_steps=total_steps,
             candidates=candidates,
             recalled=recalled,
-            vault=self._vault,
+            buffers=self._buffers,
         ).build(tokenizer)
         parts = network.check(parts)
         if parts.compiled:
@@ -125,7 +126,7 @@ class Round:
     def _share_compile_cache(self) -> None:
         cache = CompileCache.from_environment()
         timeout = self._spec.recovery.startup_timeout_seconds
-        share_compile_cache(self._world, self._roster, self._vault, cache, timeout)
+        share_compile_cache(self._world, self._roster, self._buffers, cache, timeout)
 
     def _tell(self, warnings: list[str]) -> None:
         for warning in warnings[:_DATA_EVENTS]:
@@ -182,5 +183,5 @@ class Round:
                 checkpoint=checkpoint,
                 settings=reruns.settings(self._spec),
             )
-            write_record(done, self._output, run.DONE_FILE)
+            write_record(done, self._output, DONE_FILE)
         world.meet()

@@ -12,10 +12,10 @@ from mptj_trainer.output.snapshots import layout
 from mptj_trainer.output.snapshots.pace import Pace
 from mptj_trainer.output.snapshots.snapshotter import Snapshotter, Spread, Taken
 from mptj_trainer.ranks.world import World
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.holders import Holders
 from mptj_trainer.stores.tensor_files import Slice
 from mptj_trainer.training.host_room import HostRoom
-from mptj_trainer.vault.buffers import SnapshotId, Vault
-from mptj_trainer.vault.holders import Holders
 
 Describe = Callable[[], CheckpointManifest | None]
 """Called on another thread, once the device has finished the step. None gives the snapshot up."""
@@ -31,11 +31,11 @@ class Snapshots:
     def __init__(
         self,
         world: World,
-        vault: Vault | None = None,
+        buffers: SnapshotBuffers | None = None,
         when_stopped: Callable[[], None] = lambda: None,
     ) -> None:
         """`when_stopped` is called if snapshots give way within the round."""
-        self._world, self._vault, self._when_stopped = world, vault, when_stopped
+        self._world, self._buffers, self._when_stopped = world, buffers, when_stopped
         self._shards = 0
         self._describe: Describe = _never_committed
         """The last attempt's."""
@@ -64,26 +64,26 @@ class Snapshots:
         resumed: SnapshotId | None,
         room: HostRoom,
     ) -> None:
-        world, vault, self._free_bytes = self._world, self._vault, room.free_bytes
+        world, buffers, self._free_bytes = self._world, self._buffers, room.free_bytes
         spread = Spread.of(world, model_shards, roster.mirrored_peers)
         self._cut, self._shards = lambda: spread.cut(slices()), spread.shards
         like, trouble = self._cut(), ""
         need = host.snapshot_bytes(world.local_size * layout.file_bytes(like), len(spread.wards))
-        if vault and world.local_rank == 0:
-            vault.release(but=resumed)
-            trouble = room.shortfall(need, vault.held_bytes)
-        if vault is None:
+        if buffers and world.local_rank == 0:
+            buffers.release(but=resumed)
+            trouble = room.shortfall(need, buffers.held_bytes)
+        if buffers is None:
             trouble = "they need Linux, and ranks that may open the agent's /proc/PID/fd"
         elif roster.remedies.unstaged_saves:
             trouble = "the host ran out of memory in an earlier round. Give the workers more"
         unwanted, troubled = world.add_up([not wanted, bool(trouble)])
         if troubled and not unwanted:
             self._tell(world.first_error(trouble))
-        if vault and not (unwanted or troubled):
-            holders = Holders(vault, roster)
+        if buffers and not (unwanted or troubled):
+            holders = Holders(buffers, roster)
 
             def has_room(more: int) -> bool:
-                return room.fits(more, max(need, holders.vault.held_bytes))
+                return room.fits(more, max(need, holders.buffers.held_bytes))
 
             self._snapshotter = Snapshotter(world, holders, spread, like, fence, resumed, has_room)
 
@@ -170,8 +170,8 @@ class Snapshots:
 
     def release(self) -> None:
         """Give back what earlier snapshots hold. No rank may be reading or writing any."""
-        if self._vault and self._world.local_rank == 0:
-            self._vault.release()
+        if self._buffers and self._world.local_rank == 0:
+            self._buffers.release()
 
     def _ask(self, snapshotter: Snapshotter) -> Callable[[], list[int]]:
         busy = not (snapshotter.attempt.done() and self._count_cost(snapshotter))

@@ -18,8 +18,8 @@ from mptj_trainer.output.branch import BranchPoint
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.checkpoints.checkpointer import Candidate, Checkpointer
 from mptj_trainer.output.fence import Fence
-from mptj_trainer.output.run import DONE_FILE
 from mptj_trainer.ranks.world import World
+from mptj_trainer.stores.run_folder import DONE_FILE
 from mptj_trainer.training.reruns import rate_jump
 
 

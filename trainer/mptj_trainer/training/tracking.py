@@ -6,11 +6,12 @@ from pathlib import Path
 from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.spec import JobSpec
 from mptj_trainer.output import starts
-from mptj_trainer.output.fence import FOLDER, Fence
+from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.run import Done
 from mptj_trainer.output.sinks.trackers.base import TrackedRun
 from mptj_trainer.output.sinks.trackers.followers import Followers
 from mptj_trainer.ranks.world import World
+from mptj_trainer.stores.run_folder import FENCES
 
 
 class Tracking:
@@ -35,7 +36,7 @@ class Tracking:
             name="/".join(names),
             output=fence.output.uri,
             fence=fence.mark.number,
-            fence_file=f"{FOLDER}/{fence.mark.file_name}",
+            fence_file=f"{FENCES}/{fence.mark.file_name}",
             scratch=str(scratch),
             spec=start.settings if start else {},
         )

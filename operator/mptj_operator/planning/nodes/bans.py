@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from mptj_api.reasons import OLD_DRIVER, Reason
+from mptj_api.reasons import Reason
 from mptj_api.recovery.ledger import Ban
 from mptj_operator.planning.draft import Draft, after
 
@@ -13,12 +13,12 @@ STUCK_POD = "PodStuck"
 _BARRED = "GpuFaultsInOtherJobs"
 _MOST_FROM_OTHERS = 32
 """Each lengthens every pod's affinity."""
-_OLD_DRIVER = "DriverTooOld"
+OLD_DRIVER = "DriverTooOld"
 """The node is sound for other images, so other jobs are not told."""
 _SECONDS = {
     Reason.GPU_FAULT.value: 3600,
     Reason.WRONG_RESULT.value: 3600,
-    _OLD_DRIVER: 3600,
+    OLD_DRIVER: 3600,
     Reason.UNREACHABLE.value: 600,
     STUCK_POD: 3600,
     NO_GPU_OFFERED: 60,
@@ -45,9 +45,7 @@ def _end_of_term(draft: Draft, node: str, reason: str) -> datetime:
 
 def keep_time(draft: Draft) -> None:
     """Give each node with a GPU fault its term, and lift the bans whose term is over."""
-    is_the_image = any(OLD_DRIVER in ended.message for ended in draft.status.rounds[-1:])
-    reason = _OLD_DRIVER if is_the_image else Reason.GPU_FAULT.value
-    impose(draft, draft.status.recovery.faulty_nodes, reason)
+    impose(draft, draft.status.recovery.faulty_nodes, Reason.GPU_FAULT.value)
     ledger = draft.status.recovery
     for ban in ledger.bans:
         draft.wake_at(ban.until)

@@ -6,7 +6,7 @@ from mptj_operator.planning.draft import Draft, after
 
 SECONDS = 12 * 3600
 _LISTS = (
-    *("suspect_nodes", "bad_peer_access_nodes", "broken_link_nodes"),
+    *("failed_first_nodes", "bad_peer_access_nodes", "broken_link_nodes"),
     *("avoided_nodes", "slow_nodes"),
 )
 

@@ -44,7 +44,7 @@ def test_a_mark_against_a_node_ends_some_hours_after_its_last_fault():
         world.settle(), world.train(20), world.wait(marks.SECONDS * 0.75)
     assert world.status.recovery.avoided_nodes == [node]
     ledger = world.wait(marks.SECONDS / 2).recovery
-    assert (ledger.avoided_nodes, ledger.suspect_nodes, ledger.marked_until) == ([], [], {})
+    assert (ledger.avoided_nodes, ledger.failed_first_nodes, ledger.marked_until) == ([], [], {})
 
 
 def replacements_hang(world, most_nodes, evicted=1):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from mptj_api.names import REPAIRED_ANNOTATION
-from mptj_api.reasons import OLD_DRIVER, Reason
+from mptj_api.reasons import Reason
 from mptj_api.recovery.ledger import Ban
 from mptj_api.status import Phase
 from mptj_operator.state.node_faults import MOST_OF_A_NAMESPACE, NodeFaults
@@ -158,10 +158,12 @@ def test_only_gpu_faults_from_enough_namespaces_bar_a_node_and_each_counts_once(
     assert later.counts == {"a": {"GpuFault": 2}, "b": {"GpuFault": 2}, "c": {"Unreachable": 2}}
 
 
-@pytest.mark.parametrize(("message", "shared"), [("An ECC error.", ["n0"]), (OLD_DRIVER, [])])
-def test_a_driver_that_is_too_old_for_one_image_is_no_fault_for_others(message, shared):
+@pytest.mark.parametrize(("old_driver", "shared"), [(None, ["n0"]), (True, [])])
+def test_a_driver_that_is_too_old_for_one_image_is_no_fault_for_others(old_driver, shared):
     world = training(2)
-    world.crash(world.members()[0], Reason.GPU_FAULT, message)
+    world.crash(worker := world.members()[0], Reason.GPU_FAULT)
+    report = worker.agent.report
+    worker.agent.report = report.but(ending=report.ending.but(old_driver=old_driver))
     (own,) = world.train().recovery.bans
     known = NodeFaults().updated([("one", "x", own)], world.nodes, world.now)
     assert (own.node, list(known.bad_nodes(world.nodes, 2))) == ("n0", shared)

@@ -74,7 +74,7 @@ def test_storage_that_stays_away_fails_the_job_and_blames_no_node():
     world.wait(100)
     status = world.train()
     assert (status.phase, status.rounds[0].reason) == (Phase.FAILED, "StorageUnavailable")
-    assert (status.recovery.failures, status.recovery.suspect_nodes) == (0, [])
+    assert (status.recovery.failures, status.recovery.failed_first_nodes) == (0, [])
 
 
 def test_a_round_is_told_of_the_checkpoint_that_status_knows():

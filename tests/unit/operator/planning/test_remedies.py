@@ -28,7 +28,7 @@ def blind_failures(fails, spec=None, nodes=("",), ledger=None, warming_up=True):
     decisions, ledger, nodes = [], ledger or Ledger(), list(nodes)
     while fails(in_use := [n for n in IN_USE if n not in ledger.remedies.without], nodes[0]):
         decisions.append(
-            judge(ending(warming_up=warming_up, suspects=in_use), ledger, nodes[0], spec)
+            judge(ending(warming_up=warming_up, possible_culprits=in_use), ledger, nodes[0], spec)
         )
         if decisions[-1].verdict == "fail":
             break
@@ -46,7 +46,7 @@ def test_an_optimisation_that_an_error_names_is_left_out_once_and_not_counted():
 
 
 def test_names_that_a_pod_makes_up_buy_no_free_rounds():
-    made_up = ending(failed_optimisation="luck", warming_up=True, suspects=["luck"])
+    made_up = ending(failed_optimisation="luck", warming_up=True, possible_culprits=["luck"])
     assert judge(made_up).ledger.failures == 1
 
 
@@ -59,7 +59,7 @@ def test_a_failure_that_names_nothing_costs_only_the_culprit(culprits):
 
 
 def test_a_culprit_is_found_though_the_first_failure_came_before_it_was_in_use():
-    early = judge(ending(Reason.STALLED, warming_up=True, suspects=["warmFork"])).ledger
+    early = judge(ending(Reason.STALLED, warming_up=True, possible_culprits=["warmFork"])).ledger
     *_, last = blind_failures(lambda in_use, _: "compile" in in_use, ledger=early)
     assert (last.verdict, last.ledger.remedies.without) == ("retry", ["compile"])
 
@@ -81,7 +81,7 @@ def test_a_guess_that_runs_out_of_memory_does_not_end_the_search():
 
 
 def test_one_such_failure_costs_nothing():
-    ledger = judge(ending(warming_up=True, suspects=IN_USE)).ledger
+    ledger = judge(ending(warming_up=True, possible_culprits=IN_USE)).ledger
     assert (ledger.remedies, ledger.failures) == (Remedies(), 0)
 
 
@@ -206,17 +206,17 @@ def test_a_stall_is_blamed_on_the_one_worker_that_is_behind(counts, blamed):
         outcomes.append(Outcome(ending(reason, echo=True, position=position), node=str(rank)))
     decision = decide(make_job().spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
     assert decision.cause.ending.reason is Reason.STALLED
-    assert decision.ledger.suspect_nodes == ([blamed] if blamed else [])
+    assert decision.ledger.failed_first_nodes == ([blamed] if blamed else [])
 
 
 def divergences(diverges, in_use=IN_USE, **precision):
     """The decisions of rounds that save something new and then diverge, while `diverges` says."""
     spec, ledger, decisions = make_job(precision=precision).spec, Ledger(), []
     while not decisions or decisions[-1].verdict == "retry":
-        suspects = [name for name in in_use if name not in ledger.remedies.without]
-        if not diverges(suspects, ledger.remedies.precision):
+        culprits = [name for name in in_use if name not in ledger.remedies.without]
+        if not diverges(culprits, ledger.remedies.precision):
             break
-        diverged = ending(Reason.DIVERGED, suspects=suspects)
+        diverged = ending(Reason.DIVERGED, possible_culprits=culprits)
         decisions.append(judge(diverged, ledger, "a", spec, saved=len(decisions) + 1))
         ledger = reconsider(decisions[-1].ledger, "h100", ["b"])
     return decisions
@@ -254,14 +254,14 @@ def test_a_divergence_that_nothing_cures_fails_and_says_what_was_tried():
 def test_a_trial_that_loses_its_loss_or_cannot_fit_goes_to_the_fallback(reason):
     small = {"training": {"microBatchSize": 1}, "sharding": {"activationCheckpointing": "full"}}
     spec = make_job(precision={"fallback": "fp32"}, **small).spec
-    trial = judge(ending(Reason.DIVERGED, suspects=IN_USE), spec=spec)
+    trial = judge(ending(Reason.DIVERGED, possible_culprits=IN_USE), spec=spec)
     decision = judge(ending(reason), trial.ledger, spec=spec)
     assert (decision.verdict, decision.ledger.remedies) == ("retry", Remedies(precision="fp32"))
 
 
 def test_the_remedies_for_a_trial_that_cannot_fit_end_with_the_trial():
     spec = make_job(precision={"fallback": "fp32"}, training={"microBatchSize": 2}).spec
-    decision = judge(ending(Reason.DIVERGED, suspects=IN_USE), spec=spec)
+    decision = judge(ending(Reason.DIVERGED, possible_culprits=IN_USE), spec=spec)
     for _ in ("halve the micro-batch", "recompute", "fall back"):
         decision = judge(ending(Reason.OUT_OF_MEMORY), decision.ledger, spec=spec)
     assert decision.ledger.remedies == Remedies(precision="fp32")

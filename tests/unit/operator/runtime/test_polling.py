@@ -77,14 +77,14 @@ def test_a_request_for_news_that_ends_with_none_is_made_again():
 
 def test_a_poll_under_way_is_cut_short_once_a_peer_calls_the_worker_silent(monkeypatch):
     monkeypatch.setattr(polling, "TIMEOUT_SECONDS", 3600)
-    monkeypatch.setattr(polling, "_SUSPECT_TIMEOUT_SECONDS", 0.01)
+    monkeypatch.setattr(polling, "_SILENT_TIMEOUT_SECONDS", 0.01)
 
     async def scenario():
         async with polled() as (agent, heard, change):
             agent.answering.clear()
             change(lead=True)
             await agent.asked.get()
-            change(suspect=True)
+            change(silent_to_peers=True)
             assert (await heard.get()).error == "it does not answer in time"
 
     asyncio.run(scenario())

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from mptj_api.protocol.down import Assignment
-from mptj_trainer.agent import fork_server
+from mptj_trainer.agent.processes import fork_server
 from tests.unit.operator.world import make_job
 
 

@@ -10,7 +10,7 @@ import pytest
 from mptj_api import names
 from mptj_api.protocol.down import Roster
 from mptj_api.protocol.up import MAX_UNREACHABLE
-from mptj_trainer.agent import peers
+from mptj_trainer.agent.round import peers
 from tests.cluster.machine.daemon import free_ports
 
 ADDRESSES = [f"127.0.0.{n}" for n in range(1, 6)]

@@ -6,7 +6,7 @@ import pytest
 from aiohttp import web
 
 from mptj_api import names
-from mptj_trainer.agent import peers
+from mptj_trainer.agent.round import peers
 from tests.unit.trainer.agent.test_peers import ADDRESSES, network, probed
 
 __all__ = ["network"]

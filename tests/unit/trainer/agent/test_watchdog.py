@@ -2,7 +2,7 @@ import pytest
 
 from mptj_api.protocol.up import Activity
 from mptj_api.spec import RecoverySpec
-from mptj_trainer.agent.watchdog import ScriptWatchdog, Watchdog
+from mptj_trainer.agent.judging.watchdog import ScriptWatchdog, Watchdog
 from mptj_trainer.ranks.channel import RankEvent
 
 
@@ -16,7 +16,7 @@ def first_stall(activity, *, works_until=0, beats_until=1000, answers=False, exc
             watchdog.hear(
                 RankEvent(rank=0, worked=second <= works_until, excused=second <= excused_until)
             )
-        if answers and watchdog.stall_suspected:
+        if answers and watchdog.has_paused:
             watchdog.hear_answer(0)
         if stall := watchdog.stall():
             return second, stall.frozen

@@ -87,7 +87,7 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
             reason="EvictedForUsage",
             message=text,
             time=real,
-            suspects=list(Optimisation),
+            possible_culprits=list(Optimisation),
             position=Position(**dict.fromkeys(Position.model_fields, big)),
             logged=True,
             bad_peer_access=True,

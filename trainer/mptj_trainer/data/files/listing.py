@@ -10,9 +10,10 @@ from mptj_trainer.data.files.opening import SAMPLE, bad_file, open_stored, reach
 from mptj_trainer.data.files.run_files import written_by_runs
 from mptj_trainer.data.files.sniffing import DATA_SUFFIXES, suffix_of
 from mptj_trainer.data.files.token_files import index_of
-from mptj_trainer.stores import listings, outages
+from mptj_trainer.stores import outages
+from mptj_trainer.stores.backends import listings
+from mptj_trainer.stores.backends.listings import WILDCARD, Entries
 from mptj_trainer.stores.folders import locate
-from mptj_trainer.stores.listings import WILDCARD, Entries
 
 _CREDENTIALS = re.compile(r"(s3|gs)://([^/]*@|[^/:]*:.*@)")
 _ABOUT_THE_DATA = re.compile(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from mptj_trainer.stores import listings
+from mptj_trainer.stores.backends import listings
 
 _OF_A_TOKEN_CACHE = re.compile(r".*/v\d+/[0-9a-f]{32}/[0-9a-f]{32}(-\d+)?\.\w+")
 _FENCE = re.compile(r".*/0\d{7}\.json")

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from mptj_api.errors import BadInputError
-from mptj_trainer.output import run
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import CHECKPOINTS, DONE_FILE, MODEL
 
 WantedStep = int | Literal["best", "last"]
 
@@ -66,7 +66,7 @@ def listed(steps: Iterable[int]) -> str:
 
 
 def _committed(output: Folder) -> Iterator[Committed]:
-    checkpoints = output / run.CHECKPOINTS
+    checkpoints = output / CHECKPOINTS
     for name in checkpoint.newest_first(checkpoints):
         folder, (_, step) = checkpoints / name, checkpoint.place_of(name)
         try:
@@ -77,10 +77,10 @@ def _committed(output: Folder) -> Iterator[Committed]:
 
 
 def _none_at_all(output: Folder) -> BadInputError:
-    if output.exists(run.DONE_FILE):
+    if output.exists(DONE_FILE):
         return BadInputError(
             f"The run in {output.uri} has finished, and its checkpoints are gone. Use the model "
-            f"that it exported, {output.uri}/{run.MODEL}."
+            f"that it exported, {output.uri}/{MODEL}."
         )
     return BadInputError(
         f"The run in {output.uri} has no checkpoint. Its snapshots are in its workers' memory, out "

@@ -7,20 +7,20 @@ from dataclasses import replace
 
 from mptj_api.errors import BadInputError
 from mptj_api.wire import Record
-from mptj_trainer.output import fence, run
 from mptj_trainer.output.export import CONFIG_FILE
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.stores import failures
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import ADAPTER, CACHE, CHECKPOINTS, FENCES, MODEL
 
 UNFINISHED_FILE = ".mptj-export-unfinished"
 """There from before an export's first file until after its last. It names them."""
 _OF_THE_RUN = (
-    run.MODEL,
-    run.ADAPTER,
-    run.CHECKPOINTS,
-    run.CACHE,
-    fence.FOLDER,
+    MODEL,
+    ADAPTER,
+    CHECKPOINTS,
+    CACHE,
+    FENCES,
     history_files.PARTS,
 )
 _OF_A_NEW_VOLUME = "lost+found"

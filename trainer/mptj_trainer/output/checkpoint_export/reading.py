@@ -15,6 +15,7 @@ from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, Damag
 from mptj_trainer.output.drop_in.inheritance import buffers_of
 from mptj_trainer.output.export import Contents, in_files
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import shard_file
 from mptj_trainer.stores.tensor_files import Slice, TensorFile, UnreadableFileError, shard_rows
 
 
@@ -76,7 +77,7 @@ class SavedWeights:
 
     @cached_property
     def _first_shard(self) -> TensorFile:
-        name = checkpoint.shard_file(0)
+        name = shard_file(0)
         try:
             file = TensorFile(self.folder, name)
         except (FileNotFoundError, UnreadableFileError) as error:

@@ -26,8 +26,8 @@ from mptj_trainer.output.checkpoint_export.reading import SavedWeights
 from mptj_trainer.output.checkpoints.checkpoint import DamagedCheckpointError, RunState
 from mptj_trainer.output.drop_in.inheritance import inherit
 from mptj_trainer.output.export import Contents
-from mptj_trainer.output.run import ADAPTER
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import ADAPTER
 
 _Result = TypeVar("_Result")
 _TRIES = 3

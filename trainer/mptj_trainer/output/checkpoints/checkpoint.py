@@ -7,7 +7,6 @@ tensor: all that is read is verified, and nothing is read twice. Nothing is pick
 
 import json
 import math
-import re
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +28,7 @@ from mptj_trainer.output.stored import Stored, check_version
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.folders import Folder, Readable
 from mptj_trainer.stores.merged_reads import READ_BYTES, TensorRange, read_pieces
+from mptj_trainer.stores.run_folder import CHECKPOINT_NAME, shard_file
 from mptj_trainer.stores.tensor_files import (
     READERS,
     Slice,
@@ -40,8 +40,6 @@ from mptj_trainer.stores.tensor_files import (
 )
 
 MANIFEST_FILE = "manifest.json"
-SHARD_FILE = re.compile(r"shard-\d{5,}\.safetensors")
-_NAME = re.compile(r"step-(?P<step>\d+)-fence-(?P<fence>\d+)(-snapshot)?")
 _SHARDS_SECONDS = 120
 """Twice as long as NFS may remember an old listing."""
 
@@ -104,14 +102,14 @@ def checkpoint_name(step: int, fence: int, *, from_memory: bool = False) -> str:
 
 def place_of(name: str) -> tuple[int, int]:
     """A checkpoint's fence and step, by which the later of two is told."""
-    match = _NAME.fullmatch(name)
+    match = CHECKPOINT_NAME.fullmatch(name)
     assert match
     return int(match["fence"]), int(match["step"])
 
 
 def _newest_first(checkpoints: Folder) -> list[tuple[int, int, str]]:
     """Each folder's fence, step and name."""
-    names = filter(_NAME.fullmatch, checkpoints.names())
+    names = filter(CHECKPOINT_NAME.fullmatch, checkpoints.names())
     return sorted(((*place_of(name), name) for name in names), reverse=True)
 
 
@@ -133,10 +131,6 @@ def committed(checkpoints: Folder) -> Iterator[Saved]:
                 yield manifest.saved
         except DamagedCheckpointError:
             yield Saved(step=step, time=0)
-
-
-def shard_file(index: int) -> str:
-    return f"shard-{index:05d}.safetensors"
 
 
 def await_shards(folder: Folder, shards: int) -> None:

@@ -20,12 +20,12 @@ from mptj_trainer.output.checkpoints.checkpoint import (
 from mptj_trainer.output.checkpoints.host_shard import ShardTensors
 from mptj_trainer.output.checkpoints.staging import Staging
 from mptj_trainer.output.fence import Fence
-from mptj_trainer.output.run import CHECKPOINTS
 from mptj_trainer.output.stored import write_record
 from mptj_trainer.ranks.world import World
+from mptj_trainer.snapshot_buffers.holders import SnapshotFiles
 from mptj_trainer.stores import outages
+from mptj_trainer.stores.run_folder import CHECKPOINTS
 from mptj_trainer.stores.tensor_files import Slice, shard_rows
-from mptj_trainer.vault.holders import SnapshotFiles
 
 _ASK_AGAIN_SECONDS = 0.25
 

@@ -7,15 +7,14 @@ from pydantic import Field
 
 from mptj_trainer.output.checkpoints.checkpoint import (
     MANIFEST_FILE,
-    SHARD_FILE,
     DamagedCheckpointError,
     RunState,
     newest_first,
     read_manifest,
 )
-from mptj_trainer.output.run import CHECKPOINTS
 from mptj_trainer.output.stored import Stored, read_record
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import CHECKPOINTS, SHARD_FILE
 
 ROLLBACK_FILE = "rollback.json"
 

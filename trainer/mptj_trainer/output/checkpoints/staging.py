@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 import torch
 
 from mptj_trainer.output.checkpoints.host_shard import HostShard, ShardTensors
-from mptj_trainer.vault.pages import new_pages
+from mptj_trainer.snapshot_buffers.pages import new_pages
 
 
 class Staging:

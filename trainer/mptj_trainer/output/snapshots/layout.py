@@ -5,8 +5,8 @@ import zlib
 from collections.abc import Callable
 
 from mptj_trainer.output.checkpoints.host_shard import HostShard, ShardTensors
+from mptj_trainer.snapshot_buffers.buffers import Buffer
 from mptj_trainer.stores.tensor_files import encode_header, header_checksum
-from mptj_trainer.vault.buffers import Buffer
 
 _LONGEST_CHECKSUM = str(2**32)
 

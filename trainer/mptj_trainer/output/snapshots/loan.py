@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 from mptj_trainer.output.checkpoints.host_shard import ShardTensors
 from mptj_trainer.output.snapshots.layout import ShardFile
-from mptj_trainer.vault.buffers import Buffer, SnapshotId
-from mptj_trainer.vault.pages import touch
+from mptj_trainer.snapshot_buffers.buffers import Buffer, SnapshotId
+from mptj_trainer.snapshot_buffers.pages import touch
 
 
 class Loan:

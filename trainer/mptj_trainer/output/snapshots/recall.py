@@ -11,14 +11,15 @@ from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
 from mptj_trainer.output.checkpoints.checkpointer import Candidate
 from mptj_trainer.output.checkpoints.retention import ROLLBACK_FILE, Rollback
-from mptj_trainer.output.fence import FOLDER, Fence
+from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.stored import read_record
 from mptj_trainer.ranks.world import World
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.holders import Holders, SnapshotFiles, Whereabouts, take_stock
 from mptj_trainer.stores.folders import Folder
-from mptj_trainer.vault.buffers import SnapshotId, Vault
-from mptj_trainer.vault.holders import Holders, SnapshotFiles, Whereabouts, take_stock
+from mptj_trainer.stores.run_folder import FENCES
 
-SECRET_FILE = f"{FOLDER}/secret"
+SECRET_FILE = f"{FENCES}/secret"
 
 
 class _Found(Record):
@@ -38,15 +39,19 @@ NOTHING_RECALLED = Recalled([], 0)
 
 
 def recall(
-    world: World, fence: Fence, roster: Roster, vault: Vault | None, stored: list[Candidate]
+    world: World,
+    fence: Fence,
+    roster: Roster,
+    buffers: SnapshotBuffers | None,
+    stored: list[Candidate],
 ) -> Recalled:
     """All ranks call this."""
-    if world.add_up([vault is None])[0] or vault is None:
+    if world.add_up([buffers is None])[0] or buffers is None:
         return NOTHING_RECALLED
-    holders = Holders(vault, roster)
+    holders = Holders(buffers, roster)
 
     def look() -> str:
-        _learn_token(vault, fence, roster, may_make=True)
+        _learn_token(buffers, fence, roster, may_make=True)
         found = take_stock(inventories := holders.survey(roster.peers))
         if not (found and found[0].whole):  # Asked only now, as some may be gone and slow to tell.
             found = take_stock(holders.survey(roster.holders) | inventories)
@@ -58,9 +63,9 @@ def recall(
 
     answer = _Found.model_validate_json(world.from_lead(look))
     if not world.is_lead:
-        _learn_token(vault, fence, roster)
+        _learn_token(buffers, fence, roster)
     if not answer.whole:  # Loading the model may need the memory.
-        vault.release()
+        buffers.release()
         world.meet()
     candidates = [
         Candidate(files.uri, manifest, files)
@@ -88,7 +93,9 @@ def read_manifest(holders: Holders, found: Whereabouts) -> CheckpointManifest | 
     return None
 
 
-def _learn_token(vault: Vault, fence: Fence, roster: Roster, *, may_make: bool = False) -> None:
+def _learn_token(
+    buffers: SnapshotBuffers, fence: Fence, roster: Roster, *, may_make: bool = False
+) -> None:
     """From the output folder, so that only those who can read checkpoints can read snapshots."""
     if not roster.snapshot_port:
         return
@@ -99,4 +106,4 @@ def _learn_token(vault: Vault, fence: Fence, roster: Roster, *, may_make: bool =
         if not may_make:
             raise
         output.write(SECRET_FILE, secret := secrets.token_hex().encode())
-    vault.set_token(hashlib.sha256(secret + fence.mark.job.encode()).digest())
+    buffers.set_token(hashlib.sha256(secret + fence.mark.job.encode()).digest())

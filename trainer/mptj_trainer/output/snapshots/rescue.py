@@ -16,12 +16,12 @@ from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.owner import OwnerLease
-from mptj_trainer.output.run import CHECKPOINTS
 from mptj_trainer.output.snapshots import recall
 from mptj_trainer.ranks.channel import Channel
+from mptj_trainer.snapshot_buffers.holders import Holders, Whereabouts
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.folders import Folder
-from mptj_trainer.vault.holders import Holders, Whereabouts
+from mptj_trainer.stores.run_folder import CHECKPOINTS, shard_file
 
 _LOOK_AGAIN_SECONDS = 1.0
 
@@ -70,12 +70,12 @@ def _store(
     first = roster.rank * found.shards // roster.size
 
     def precedence(index: int) -> tuple[bool, int]:
-        elsewhere = roster.own_address not in found.holders[checkpoint.shard_file(index)]
+        elsewhere = roster.own_address not in found.holders[shard_file(index)]
         return elsewhere, (index - first) % found.shards
 
     lease = OwnerLease(fence, assignment, leaving=lambda: True)
     retention.sweep_uncommitted(fence.guarded / CHECKPOINTS, but=name)
-    with ThreadPoolExecutor(len(holders.vault.shards)) as pool:
+    with ThreadPoolExecutor(len(holders.buffers.shards)) as pool:
         store = partial(_store_shard, holders, found, manifest, folder)
         list(pool.map(store, sorted(range(found.shards), key=precedence)))
     checkpoint.await_shards(folder, found.shards)
@@ -88,7 +88,7 @@ def _store(
 def _store_shard(
     holders: Holders, found: Whereabouts, manifest: CheckpointManifest, folder: Folder, index: int
 ) -> None:
-    if folder.exists(checkpoint.shard_file(index)):
+    if folder.exists(shard_file(index)):
         return
     *others, last = recall.ways_to_read(holders, found)
     for files in others:

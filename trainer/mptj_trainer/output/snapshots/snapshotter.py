@@ -19,9 +19,10 @@ from mptj_trainer.output.snapshots.layout import ShardFile
 from mptj_trainer.output.snapshots.loan import Loan
 from mptj_trainer.ranks import cgroups
 from mptj_trainer.ranks.world import World
+from mptj_trainer.snapshot_buffers.buffers import Buffer, BufferPair, Label, SnapshotId
+from mptj_trainer.snapshot_buffers.holders import Holders
+from mptj_trainer.stores.run_folder import shard_file
 from mptj_trainer.stores.tensor_files import Slice, shard_rows
-from mptj_trainer.vault.buffers import Buffer, BufferPair, Label, SnapshotId
-from mptj_trainer.vault.holders import Holders
 
 _MIRROR_TRIES = 3
 
@@ -90,7 +91,7 @@ class Snapshotter:
         self._loan: Loan | None = None
         """Until all ranks have agreed that their writers have returned theirs."""
         self._has_warned = False
-        self._pairs = holders.vault.shards[world.local_rank][: 1 + len(spread.wards)]
+        self._pairs = holders.buffers.shards[world.local_rank][: 1 + len(spread.wards)]
         self._files: dict[str, ShardFile] = {}
         self._mirrors: dict[str, memoryview] = {}
         self._mirror_failures = 0
@@ -134,10 +135,10 @@ class Snapshotter:
         for file in self._files.values():
             file.close()
         self._files, self._mirrors = {}, {}
-        vault, world = self._holders.vault, self._world
+        buffers, world = self._holders.buffers, self._world
         world.meet()
-        manifests = [vault.manifests] if world.local_rank == 0 else []
-        for buffer in chain(*vault.shards[world.local_rank], *manifests):
+        manifests = [buffers.manifests] if world.local_rank == 0 else []
+        for buffer in chain(*buffers.shards[world.local_rank], *manifests):
             if self._loan:
                 self._loan.release(buffer)
             else:
@@ -214,7 +215,7 @@ class Snapshotter:
         taken = Taken(True, time.monotonic() - began, time.thread_time() - cpu_began)
         if len(self._files) == 2 or not self.expects_more:
             return taken
-        for pair in self._holders.vault.shards[self._world.local_rank][len(self._pairs) :]:
+        for pair in self._holders.buffers.shards[self._world.local_rank][len(self._pairs) :]:
             for buffer in pair:
                 buffer.release()  # An earlier round had more wards.
         return self._make_room(shard, taken)
@@ -240,7 +241,7 @@ class Snapshotter:
         if self._world.local_rank == 0:
             name, shards = checkpoint.MANIFEST_FILE, self._spread.shards
             label = Label(snapshot=snapshot, name=name, size=size, shards=shards)
-            self._free(self._holders.vault.manifests).put(label, bytes(data))
+            self._free(self._holders.buffers.manifests).put(label, bytes(data))
         return True
 
     def _mirror_all(self, snapshot: SnapshotId, buffers: list[Buffer]) -> bool:
@@ -289,7 +290,7 @@ class Snapshotter:
         return worker * self._world.local_size + self._world.local_rank
 
     def _label(self, snapshot: SnapshotId, index: int) -> Label:
-        return Label(snapshot=snapshot, name=checkpoint.shard_file(index), size=self._sizes[index])
+        return Label(snapshot=snapshot, name=shard_file(index), size=self._sizes[index])
 
     def _gather(self, number: int) -> list[int]:
         """One number for each shard, from the first rank that has it."""

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
-from mptj_trainer.agent.lines import Narrator
+from mptj_trainer.agent.logs.lines import Narrator
 from mptj_trainer.ranks.channel import LAUNCHER, RankEvent, end_of
 
 _LINES = 50

@@ -7,21 +7,26 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from mptj_trainer.vault import requests
-from mptj_trainer.vault.buffers import SnapshotId, Vault
-from mptj_trainer.vault.compile_cache import CompileCache
-from mptj_trainer.vault.requests import INVENTORY_PATH, MAX_PIECE_BYTES, Inventory, signature
+from mptj_trainer.snapshot_buffers import requests
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.compile_cache import CompileCache
+from mptj_trainer.snapshot_buffers.requests import (
+    INVENTORY_PATH,
+    MAX_PIECE_BYTES,
+    Inventory,
+    signature,
+)
 
 _MAX_LINE_BYTES = 512
 _MAX_HEADERS = 16
 
 
-class VaultServer:
-    def __init__(self, vault: Vault) -> None:
+class SnapshotServer:
+    def __init__(self, buffers: SnapshotBuffers) -> None:
         self.leaving = False
         self.askers: set[str] = set()
         """The job's workers that have asked what is here, which may be of a later round."""
-        self._vault, self._cache = vault, CompileCache.from_environment()
+        self._buffers, self._cache = buffers, CompileCache.from_environment()
         self._runner: web.AppRunner | None = None
 
     async def start(self, address: str, port: int) -> None:
@@ -51,7 +56,7 @@ class VaultServer:
 
     @web.middleware
     async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        token, given = self._vault.token, request.headers.get("Authorization", "")
+        token, given = self._buffers.token, request.headers.get("Authorization", "")
         expected = signature(token, request.path)
         if not (token and given.isascii() and hmac.compare_digest(given, expected)):
             raise web.HTTPForbidden
@@ -61,7 +66,7 @@ class VaultServer:
 
     async def _inventory(self, request: web.Request) -> web.Response:
         self.askers.update(filter(None, [request.remote]))
-        inventory = Inventory(labels=self._vault.labels(), leaving=self.leaving)
+        inventory = Inventory(labels=self._buffers.labels(), leaving=self.leaving)
         return web.json_response(text=inventory.to_json())
 
     async def _compile_cache(self, request: web.Request) -> web.StreamResponse:
@@ -72,7 +77,7 @@ class VaultServer:
         is_alike = request.match_info["processor"] == requests.processor()
         if not is_alike and await asyncio.to_thread(cache.has_cpu_kernels):
             raise web.HTTPConflict
-        proof, pieces = requests.answer_proof(self._vault.token, request.path), cache.pack()
+        proof, pieces = requests.answer_proof(self._buffers.token, request.path), cache.pack()
         response = web.StreamResponse()
         with suppress(OSError):  # An answer that ends without its proof is refused.
             await response.prepare(request)
@@ -88,7 +93,7 @@ class VaultServer:
         try:
             start, stop = request.http_range.start, request.http_range.stop
             snapshot = SnapshotId(int(parts["fence"]), int(parts["step"]))
-            buffer = self._vault.find(snapshot, parts["name"])
+            buffer = self._buffers.find(snapshot, parts["name"])
         except ValueError:
             raise web.HTTPRequestRangeNotSatisfiable from None
         except FileNotFoundError:

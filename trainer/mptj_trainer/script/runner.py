@@ -34,7 +34,7 @@ _ERROR_CHARACTERS = 500
 """Leaves room in a message for where it was raised."""
 
 
-class Minder:
+class ScriptRunner:
     def __init__(self, roster: Roster, rank: int, channel: Channel, agreement: Agreement) -> None:
         self._round, self._rank, self._channel = roster.round, rank, channel
         self._agreement, self._reports = agreement, Reports(roster.kept_seconds or 0)

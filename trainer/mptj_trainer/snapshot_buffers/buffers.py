@@ -17,7 +17,7 @@ from pydantic import Field, ValidationError
 
 from mptj_api.protocol.down import MAX_MIRRORED_PEERS
 from mptj_api.wire import Record
-from mptj_trainer.vault.pages import touch
+from mptj_trainer.snapshot_buffers.pages import touch
 
 LABEL_BYTES = mmap.PAGESIZE
 
@@ -95,7 +95,7 @@ BufferPair = tuple[Buffer, Buffer]
 """One keeps the last committed snapshot while the other takes the next."""
 
 
-class Vault(Record):
+class SnapshotBuffers(Record):
     """A worker's buffers. They take no memory until they are used."""
 
     token_path: str
@@ -135,22 +135,22 @@ class Vault(Record):
 
     @property
     def held_bytes(self) -> int:
-        return sum(buffer.capacity for buffer in self.buffers())
+        return sum(buffer.capacity for buffer in self._all())
 
-    def buffers(self) -> Iterator[Buffer]:
+    def _all(self) -> Iterator[Buffer]:
         yield from self.manifests
         yield from (buffer for pairs in self.shards for pair in pairs for buffer in pair)
 
     def labels(self) -> list[Label]:
-        return [label for buffer in self.buffers() if (label := buffer.label())]
+        return [label for buffer in self._all() if (label := buffer.label())]
 
     def find(self, snapshot: SnapshotId, name: str) -> Buffer:
-        for buffer in self.buffers():
+        for buffer in self._all():
             if (label := buffer.label()) and (label.snapshot, label.name) == (snapshot, name):
                 return buffer
         raise FileNotFoundError(name)
 
     def release(self, but: SnapshotId | None = None) -> None:
-        for buffer in self.buffers():
+        for buffer in self._all():
             if not buffer.holds(but):
                 buffer.release()

@@ -22,7 +22,7 @@ _OWN_SIGNAL = re.compile(r"killed by SIG(SEGV|BUS|ILL|FPE|ABRT)")
 _RUNNING_THE_MODEL = {Activity.LOADING, Activity.COMPILING, Activity.TRAINING, Activity.EVALUATING}
 
 
-class Suspects:
+class Culprits:
     def __init__(self, assignment: Assignment, roster: Roster) -> None:
         self._assignment, self._without = assignment, roster.remedies.without
         self._setup: Setup | None = None
@@ -41,10 +41,12 @@ class Suspects:
     def name_in(self, ending: Ending) -> Ending:
         """The ending, with the optimisation that failed or else those that may have."""
         in_use = self._in_use()
-        if ending.reason is Reason.DIVERGED:  # Its suspects are guesses, and none is known to fail.
-            return ending.but(suspects=[name for name in ending.suspects if name in in_use])
-        named = next((name for name in ending.suspects if name in in_use), None)
-        ending = ending.but(failed_optimisation=named, suspects=[])
+        if ending.reason is Reason.DIVERGED:  # Its culprits are only guesses.
+            return ending.but(
+                possible_culprits=[name for name in ending.possible_culprits if name in in_use]
+            )
+        named = next((name for name in ending.possible_culprits if name in in_use), None)
+        ending = ending.but(failed_optimisation=named, possible_culprits=[])
         stalled = ending.reason is Reason.STALLED
         crashed = ending.reason is Reason.CRASHED and not ending.echo
         from_outside = "killed" in ending.message and not _OWN_SIGNAL.search(ending.message)
@@ -58,8 +60,8 @@ class Suspects:
             of_model = bool(kind_of(ending.message) or (self._setup and warming_up))
         # An exception has a traceback, which would show a fork's harm.
         of_fork = no_traceback and warming_up
-        suspects = [n for n in in_use if (of_fork if n == Optimisation.WARM_FORK else of_model)]
-        return ending.but(warming_up=warming_up, suspects=suspects)
+        culprits = [n for n in in_use if (of_fork if n == Optimisation.WARM_FORK else of_model)]
+        return ending.but(warming_up=warming_up, possible_culprits=culprits)
 
     def _in_use(self) -> list[str]:
         used: set[str] = {Optimisation.WARM_FORK}

@@ -5,9 +5,9 @@ import asyncio
 import aiohttp
 import pytest
 
-from mptj_trainer.vault.buffers import LABEL_BYTES, Label, SnapshotId, Vault
-from mptj_trainer.vault.requests import MAX_PIECE_BYTES, signature
-from mptj_trainer.vault.server import VaultServer
+from mptj_trainer.snapshot_buffers.buffers import LABEL_BYTES, Label, SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.requests import MAX_PIECE_BYTES, signature
+from mptj_trainer.snapshot_buffers.server import SnapshotServer
 from tests.cluster.machine.daemon import free_ports
 
 TOKEN = b"t" * 32
@@ -17,15 +17,15 @@ PIECE = f"bytes={LABEL_BYTES + 1}-{LABEL_BYTES + 4}"
 
 @pytest.fixture
 def ask(request):
-    vault = Vault.create(1, owner=request)
+    buffers = SnapshotBuffers.create(1, owner=request)
     label = Label(snapshot=SnapshotId(1, 5), name="shard", size=7)
-    vault.shards[0][0][1].put(label, b"weights")
+    buffers.shards[0][0][1].put(label, b"weights")
 
     async def ask(
         path, *, method="GET", token=TOKEN, held=TOKEN, piece=PIECE, headers=(), data=None
     ):
-        server, (port,) = VaultServer(vault), free_ports(1)
-        vault.set_token(held)
+        server, (port,) = SnapshotServer(buffers), free_ports(1)
+        buffers.set_token(held)
         await server.start("127.0.0.1", port)
         sent = {"Authorization": signature(token, path), "Range": piece} | dict(headers)
         sent = {name: value for name, value in sent.items() if value}

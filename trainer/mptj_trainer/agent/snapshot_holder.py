@@ -10,12 +10,12 @@ from mptj_api.protocol.down import Assignment, Roster, Settings
 from mptj_api.protocol.figures import Saved
 from mptj_api.protocol.up import Report
 from mptj_api.reasons import Reason
-from mptj_trainer.agent import torchrun
+from mptj_trainer.agent.processes import torchrun
 from mptj_trainer.ranks.channel import LAUNCHER, Launch, RankEvent, settings_line
-from mptj_trainer.vault.buffers import SnapshotId, Vault
-from mptj_trainer.vault.holders import Holders, Whereabouts, newest_whole
-from mptj_trainer.vault.requests import Inventory
-from mptj_trainer.vault.server import VaultServer
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.holders import Holders, Whereabouts, newest_whole
+from mptj_trainer.snapshot_buffers.requests import Inventory
+from mptj_trainer.snapshot_buffers.server import SnapshotServer
 
 IDLE_SECONDS = 30.0
 """After so long without a round, the newest snapshot is written to storage."""
@@ -23,13 +23,13 @@ _LOOK_SECONDS = 0.25
 _ASKED_A_SECOND = 50
 
 
-class Keeper:
+class SnapshotHolder:
     def __init__(self, assignment: Assignment, listener: Callable[[RankEvent], None]) -> None:
         self._assignment, self._listener = assignment, listener
-        self.vault = Vault.create(assignment.any_spec().gpus_per_worker, owner=self)
+        self.buffers = SnapshotBuffers.create(assignment.any_spec().gpus_per_worker, owner=self)
         self.stored: Saved | None = None
         """The checkpoint that was made of a snapshot, since the last round."""
-        self._server = self.vault and VaultServer(self.vault)
+        self._server = self.buffers and SnapshotServer(self.buffers)
         self._roster: Roster | None = None
         self._saved_step = 0
         self._storing: asyncio.Task[None] | None = None
@@ -101,12 +101,12 @@ class Keeper:
 
     async def _survey(self) -> dict[str, Inventory]:
         """Empty if nothing here is newer than the last checkpoint."""
-        if not (self.vault and self._server and self._roster):
+        if not (self.buffers and self._server and self._roster):
             return {}
-        if all(label.snapshot.step <= self._saved_step for label in self.vault.labels()):
+        if all(label.snapshot.step <= self._saved_step for label in self.buffers.labels()):
             return {}
         known = [*self._roster.peers, *self._roster.holders, *self._server.askers]
-        return await asyncio.to_thread(Holders(self.vault, self._roster).survey, known)
+        return await asyncio.to_thread(Holders(self.buffers, self._roster).survey, known)
 
     def _unsaved(self, inventories: dict[str, Inventory]) -> Whereabouts | None:
         newest = newest_whole(inventories)
@@ -124,7 +124,7 @@ class Keeper:
                 assignment=self._assignment.but(settings=self._settings),
                 roster=self._roster,
                 socket_path=str(socket_path),
-                vault=self.vault,
+                buffers=self.buffers,
                 to_store=found,
             )
             launch_file.write_text(plan.to_json())

@@ -13,8 +13,9 @@ from dataclasses import replace
 
 from mptj_api.protocol.down import Assignment
 from mptj_trainer.ranks.channel import without_secrets
-from mptj_trainer.stores import listings
+from mptj_trainer.stores.backends import listings
 from mptj_trainer.stores.folders import Folder
+from mptj_trainer.stores.run_folder import FENCES, latest_fence_file
 
 KEPT_ROUNDS = 20
 """No fewer than status lists, since it may point to any log of those."""
@@ -25,7 +26,6 @@ _PAUSE_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 _REMOVED_AT_ONCE = 8
 """Every worker of a round may be pruning, so each takes only some."""
-_FENCES = "fences"
 _LOG = re.compile(r".{1,8}-round-\d+-worker-\d+\.log")
 
 log = logging.getLogger("mptj")
@@ -81,9 +81,9 @@ class LogWriter:
         """Any round of this job will do, since the next may well have begun."""
         if not self._has_fences:
             return
-        fences = Folder.at(self._uri) / _FENCES
-        names = [name for name in fences.names() if name.removesuffix(".json").isdigit()]
-        if not names or json.loads(fences.read(names[-1]))["job"] != self._job:
+        fences = Folder.at(self._uri) / FENCES
+        latest = latest_fence_file(fences.names())
+        if not latest or json.loads(fences.read(latest))["job"] != self._job:
             raise NotOurFolderError(f"{self._uri} is missing, unmounted or another job's.")
 
 

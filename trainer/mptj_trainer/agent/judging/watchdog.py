@@ -84,7 +84,7 @@ class Watchdog:
             rank.silent_seconds = 0
 
     @property
-    def stall_suspected(self) -> bool:
+    def has_paused(self) -> bool:
         """Whether work has paused, or a rank been silent, for long enough to look into it."""
         silent = max((rank.silent_seconds for rank in self._ranks.values()), default=0)
         return self._idle_seconds >= self._stall_seconds / 4 or silent >= self.frozen_seconds / 4
@@ -143,7 +143,7 @@ class ScriptWatchdog(Watchdog):
             super().hear(event)
 
     @property
-    def stall_suspected(self) -> bool:
+    def has_paused(self) -> bool:
         """A script's process can't be asked where it is."""
         return False
 

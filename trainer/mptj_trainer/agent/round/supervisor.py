@@ -17,11 +17,12 @@ from mptj_api.protocol.down import Assignment, Roster, Settings
 from mptj_api.protocol.up import Activity, Ending, Position, StorageWait
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import blame, hung_rank
-from mptj_trainer.agent import positions, torchrun
-from mptj_trainer.agent.peers import Peers
-from mptj_trainer.agent.streams import STDERR, STDOUT, StreamTail
-from mptj_trainer.agent.suspects import Suspects
-from mptj_trainer.agent.watchdog import ScriptWatchdog, Stall, Watchdog
+from mptj_trainer.agent.judging.culprits import Culprits
+from mptj_trainer.agent.judging.watchdog import ScriptWatchdog, Stall, Watchdog
+from mptj_trainer.agent.processes import torchrun
+from mptj_trainer.agent.processes.streams import STDERR, STDOUT, StreamTail
+from mptj_trainer.agent.round import positions
+from mptj_trainer.agent.round.peers import Peers
 from mptj_trainer.ranks import cgroups, strays
 from mptj_trainer.ranks.channel import (
     LAUNCHER,
@@ -35,7 +36,7 @@ from mptj_trainer.ranks.channel import (
 )
 from mptj_trainer.ranks.cuda_errors import CODE_MAY_CAUSE
 from mptj_trainer.ranks.faults import RankDiedError, ending_for
-from mptj_trainer.vault.buffers import Vault
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
 
 REAP_SECONDS = 60
 _POLL_SECONDS = 0.02
@@ -57,11 +58,11 @@ class Supervisor:
         assignment: Assignment,
         roster: Roster,
         on_event: Callable[[RankEvent], None],
-        vault: Vault | None = None,
+        buffers: SnapshotBuffers | None = None,
         preflight_seconds: float | None = None,
         early_seconds: float | None = None,
     ) -> None:
-        self._vault, self._preflight_seconds = vault, preflight_seconds
+        self._buffers, self._preflight_seconds = buffers, preflight_seconds
         self._early_seconds = early_seconds
         self.roster = roster
         self.left_ranks_behind = False
@@ -74,7 +75,7 @@ class Supervisor:
             if self._spec.script
             else Watchdog(self._spec.recovery, roster.patient_until_step)
         )
-        self._suspects = Suspects(assignment, roster)
+        self._culprits = Culprits(assignment, roster)
         self._peers = Peers(roster)
         self._worked_at = time.monotonic()
         self._positions: dict[int, Position] = {}
@@ -123,7 +124,7 @@ class Supervisor:
                 assignment=self._assignment,
                 roster=self.roster,
                 socket_path=str(socket_path),
-                vault=self._vault,
+                buffers=self._buffers,
                 preflight_seconds=self._preflight_seconds,
                 early_seconds=self._early_seconds,
             )
@@ -184,7 +185,7 @@ class Supervisor:
 
     def _hear(self, event: RankEvent) -> None:
         self._watchdog.hear(event)
-        self._suspects.hear(event)
+        self._culprits.hear(event)
         self._peers.have_met |= event.rank != LAUNCHER
         if event.worked:
             self._worked_at = time.monotonic()
@@ -210,11 +211,7 @@ class Supervisor:
         """Read the ranks' counts of collectives early in a stall, before an abort changes them."""
         stacks_at = 0.0
         while not self._endings:
-            ranks = (
-                sorted(self._connected.keys() - {LAUNCHER})
-                if self._watchdog.stall_suspected
-                else []
-            )
+            ranks = sorted(self._connected.keys() - {LAUNCHER}) if self._watchdog.has_paused else []
             now = time.monotonic()
             if ranks and (self._worked_at > stacks_at or now - stacks_at > _STACK_SECONDS):
                 stacks_at = now
@@ -249,7 +246,7 @@ class Supervisor:
                 ending = blame(ending, hung)
             elif whole_world:
                 ending = ending.but(echo=False)
-        return self._of_script(ending) if self._spec.script else self._suspects.name_in(ending)
+        return self._of_script(ending) if self._spec.script else self._culprits.name_in(ending)
 
     def _of_script(self, ending: Ending) -> Ending:
         """No optimisation of ours is behind it, and no node if its own code may be."""
@@ -257,7 +254,9 @@ class Supervisor:
         is_crash = ending.reason is Reason.GPU_FAULT and is_doubtful
         if is_doubtful:
             ending = ending.but(bad_peer_access=None)
-        return ending.but(suspects=[], reason=Reason.CRASHED if is_crash else ending.reason)
+        return ending.but(
+            possible_culprits=[], reason=Reason.CRASHED if is_crash else ending.reason
+        )
 
     def _verdict(self) -> Ending | None:
         clean = [ending for ending in self._endings.values() if ending.reason in _CLEAN]

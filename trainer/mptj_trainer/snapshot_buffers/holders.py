@@ -13,9 +13,9 @@ from typing import IO
 
 from mptj_api.protocol.down import Roster
 from mptj_api.wire import Record
-from mptj_trainer.vault import compile_cache, requests
-from mptj_trainer.vault.buffers import LABEL_BYTES, SnapshotId, Vault
-from mptj_trainer.vault.requests import Inventory
+from mptj_trainer.snapshot_buffers import compile_cache, requests
+from mptj_trainer.snapshot_buffers.buffers import LABEL_BYTES, SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.requests import Inventory
 
 _CONNECT_SECONDS = 2.5
 _ANSWER_SECONDS = 10.0
@@ -57,9 +57,9 @@ def newest_whole(inventories: Mapping[str, Inventory]) -> Whereabouts | None:
 
 @dataclass(frozen=True)
 class Holders:
-    """The job's vaults, as one worker reaches them: its own directly, and others' at their port."""
+    """The workers' snapshot buffers, as one worker reads them: its own, and others' over HTTP."""
 
-    vault: Vault
+    buffers: SnapshotBuffers
     roster: Roster
 
     def survey(self, addresses: Iterable[str]) -> dict[str, Inventory]:
@@ -68,7 +68,7 @@ class Holders:
         others = sorted({*addresses} - {own}) if self.roster.snapshot_port else []
         with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
             theirs = dict(zip(others, pool.map(self._inventory, others), strict=True))
-        return {own: Inventory(labels=self.vault.labels())} | theirs
+        return {own: Inventory(labels=self.buffers.labels())} | theirs
 
     def read_into(
         self, target: memoryview, address: str, snapshot: SnapshotId, name: str, start: int = 0
@@ -77,7 +77,7 @@ class Holders:
         for first in range(0, len(target), requests.MAX_PIECE_BYTES):
             piece = target[first : first + requests.MAX_PIECE_BYTES]
             if address == self.roster.own_address:
-                got = self.vault.find(snapshot, name).read_into(piece, start + first)
+                got = self.buffers.find(snapshot, name).read_into(piece, start + first)
             else:
                 at = LABEL_BYTES + start + first
                 wanted = {"Range": f"bytes={at}-{at + len(piece) - 1}"}
@@ -92,7 +92,7 @@ class Holders:
 
         A cache is code, so this raises OSError unless the whole archive is proven by the token.
         """
-        if not (token := self.vault.token):
+        if not (token := self.buffers.token):
             raise PermissionError("this worker does not know the job's token")
         nonce = secrets.token_hex(16)
         path = requests.COMPILE_CACHE_PATH.format(processor=requests.processor(), nonce=nonce)
@@ -125,7 +125,7 @@ class Holders:
     def _get(self, address: str, path: str, headers: dict[str, str]) -> Iterator[HTTPResponse]:
         source = self.roster.own_address, 0
         connection = HTTPConnection(address, self.roster.snapshot_port, _CONNECT_SECONDS, source)
-        signed = headers | {"Authorization": requests.signature(self.vault.token, path)}
+        signed = headers | {"Authorization": requests.signature(self.buffers.token, path)}
         try:
             with closing(connection):
                 connection.request("GET", path, headers=signed)

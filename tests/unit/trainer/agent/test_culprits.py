@@ -6,7 +6,7 @@ from mptj_api.protocol.down import Assignment, Optimisation, Remedies, Roster
 from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
-from mptj_trainer.agent.suspects import Suspects
+from mptj_trainer.agent.judging.culprits import Culprits
 from mptj_trainer.ranks.channel import RankEvent
 from mptj_trainer.ranks.faults import (
     DivergedError,
@@ -42,11 +42,11 @@ def named(ending, in_use=ALL, warming_up=True, without=(), doing="training"):
         total_steps=1,
         optimisations=in_use or [],
     )
-    suspects = Suspects(assignment, roster)
-    suspects.hear(RankEvent(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
-    suspects.hear(RankEvent(rank=0, activity=doing))
-    ending = suspects.name_in(ending)
-    return ending.failed_optimisation or ending.suspects
+    culprits = Culprits(assignment, roster)
+    culprits.hear(RankEvent(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
+    culprits.hear(RankEvent(rank=0, activity=doing))
+    ending = culprits.name_in(ending)
+    return ending.failed_optimisation or ending.possible_culprits
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_an_error_names_its_optimisation_at_any_step(text, in_file, name):
 
 
 @pytest.mark.parametrize(
-    ("ending", "circumstances", "suspects"),
+    ("ending", "circumstances", "culprits"),
     [
         (raised("CUDA error: an illegal memory access was encountered", GENERATED), {}, ALL),
         (raised("CUDA error: uncorrectable ECC error encountered", GENERATED), {}, []),
@@ -88,7 +88,7 @@ def test_an_error_names_its_optimisation_at_any_step(text, in_file, name):
         (ending_for(DivergedError("The loss was not finite."), 1), {}, []),
     ],
 )
-def test_a_failure_that_names_none_has_suspects_where_they_were_at_work(
-    ending, circumstances, suspects
+def test_a_failure_that_names_none_has_possible_culprits_where_they_were_at_work(
+    ending, circumstances, culprits
 ):
-    assert named(ending, **circumstances) == suspects
+    assert named(ending, **circumstances) == culprits

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from mptj_api.protocol.down import Optimisation, Roster
-from mptj_trainer.agent import fork_server
-from mptj_trainer.agent.streams import STDERR, STDOUT, redirect
+from mptj_trainer.agent.processes import fork_server
+from mptj_trainer.agent.processes.streams import STDERR, STDOUT, redirect
 from mptj_trainer.ranks import strays
 from mptj_trainer.ranks.channel import LAUNCHER, NEWCOMERS_KEY, STORE_PREFIX, Channel, Launch
 from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
-from mptj_trainer.vault.holders import Holders
+from mptj_trainer.snapshot_buffers.holders import Holders
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _SPARE_SECONDS = 7 * 24 * 3600
 """The agent keeps the time, and its startup timeout may be raised while torchrun waits."""
 
@@ -45,9 +45,9 @@ def launch(launch_file: Path) -> None:
     except OSError:
         return  # The round was given up during the imports.
     try:
-        if plan.to_store and plan.vault:
+        if plan.to_store and plan.buffers:
             rescue = import_module("mptj_trainer.output.snapshots.rescue").rescue
-            holders = Holders(plan.vault, plan.roster)
+            holders = Holders(plan.buffers, plan.roster)
             channel.send(checkpoint=rescue(plan.assignment, holders, plan.to_store, channel))
         else:
             _torchrun(plan, launch_file)

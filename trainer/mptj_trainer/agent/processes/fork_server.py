@@ -9,7 +9,7 @@ from contextlib import suppress
 VARIABLE = "MPTJ_PRELOAD"
 """How the server learns of further modules."""
 _STORE_CLIENTS = {"s3://": "s3fs", "gs://": "gcsfs"}
-_OWN_SESSION = "mptj_trainer.agent.own_session"
+_OWN_SESSION = "mptj_trainer.agent.processes.own_session"
 _COMPILER = "torch._inductor.compile_fx"
 
 context = multiprocessing.get_context("forkserver")

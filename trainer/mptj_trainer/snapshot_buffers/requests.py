@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from mptj_api.wire import Record
-from mptj_trainer.vault.buffers import Label, SnapshotId
+from mptj_trainer.snapshot_buffers.buffers import Label, SnapshotId
 
 INVENTORY_PATH = "/inventory"
 COMPILE_CACHE_PATH = "/compile-cache/{processor}/{nonce}"

@@ -1,0 +1,1 @@
+"""What the agent tells people: lines of progress, and the logs of failed rounds."""

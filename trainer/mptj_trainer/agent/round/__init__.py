@@ -1,0 +1,1 @@
+"""Running one round on a worker, and gathering the evidence of how it goes."""

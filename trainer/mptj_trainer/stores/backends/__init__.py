@@ -1,0 +1,1 @@
+"""The operations that differ between disks and buckets, beneath `Folder`."""
