@@ -8,8 +8,9 @@ from pydantic import Field, WithJsonSchema
 
 from mptj_api.protocol.figures import LayerFigures, Progress, Saved, Setup, Skips, Verdicts
 from mptj_api.protocol.up import Ending
+from mptj_api.reasons import Reason
 from mptj_api.recovery.ledger import Ledger
-from mptj_api.spec import Mode
+from mptj_api.spec import AnyJobSpec, Mode
 from mptj_api.usage import Usage
 from mptj_api.wire import Record
 
@@ -495,10 +496,20 @@ class JobStatus(Record):
         slow = [straggler.node, *ledger.slow_nodes] if straggler and is_successor else []
         return list(dict.fromkeys([*ledger.banned_nodes, *slow]))
 
-    def with_script_steps_lost(self, reached: int, step_seconds: float) -> tuple[Self, int]:
-        """A script is taken to resume from its last `mptj.saved`. With none, nothing is known."""
-        lost = max(reached - self.kept_step, 0) if self.last_checkpoint else 0
-        kept = max(self.clocks.kept_seconds - lost * step_seconds, 0)
+    def with_steps_lost(
+        self, spec: AnyJobSpec, reason: Reason, *, step: int | None, step_seconds: float | None
+    ) -> tuple[Self, int]:
+        """Return the status after a round that ended at `step`, and how many steps it lost.
+
+        The trainer's checkpoints hold its kept time, and its next setup shows the redone steps. A
+        script reports neither, so both are counted here, from its last `mptj.saved` if it has one.
+        """
+        if reason is Reason.COMPLETED or (spec.script and not self.last_checkpoint):
+            return self, 0
+        lost = max((step or 0) - self.kept_step, 0)
+        if not spec.script:
+            return self, lost
+        kept = max(self.clocks.kept_seconds - lost * (step_seconds or 0), 0)
         totals = self.totals.but(steps_redone=self.totals.steps_redone + lost)
         return self.but(totals=totals, clocks=self.clocks.but(kept_seconds=kept)), lost
 

@@ -133,9 +133,10 @@ class LocalJob:
         assert report.ending is not None
         if report.ending.reason is Reason.DIVERGED:
             self.status = self.status.but(last_snapshot=None)
-        if self._spec.script and report.progress and report.ending.reason is not Reason.COMPLETED:
-            reached = report.step or 0, report.progress.step_seconds
-            self.status = self.status.with_script_steps_lost(*reached)[0]
+        step_seconds = report.progress.step_seconds if report.progress else None
+        self.status, _ = self.status.with_steps_lost(
+            self._spec, report.ending.reason, step=report.step, step_seconds=step_seconds
+        )
         decision = policy.decide(
             self._spec,
             self.status.recovery,

@@ -6,24 +6,21 @@ from mptj_api import names
 from mptj_api.protocol.bounds import tidy_message
 from mptj_api.reasons import Reason
 from mptj_api.status import STATUS_VERSION, Condition, Phase, Search
-from mptj_operator.planning import (
+from mptj_operator.planning.draft import Draft, after, with_condition
+from mptj_operator.planning.gang import outsiders
+from mptj_operator.planning.nodes import bans, marks
+from mptj_operator.planning.pods import replicas
+from mptj_operator.planning.round import cost, progress, rounds, snapshots
+from mptj_operator.planning.rules import (
     cleanup,
-    cost,
     edits,
-    outsiders,
     placement,
-    progress,
-    replicas,
     resize,
     retries,
-    rounds,
     scale_ups,
-    snapshots,
     successors,
     upgrades,
 )
-from mptj_operator.planning.draft import Draft, after, with_condition
-from mptj_operator.planning.nodes import bans, marks
 from mptj_operator.state.actions import JobEvent, Plan
 from mptj_operator.state.job import UnreadableJob
 from mptj_operator.state.observation import Observation

@@ -13,12 +13,12 @@ from mptj_operator.config import Config
 from mptj_operator.runtime import metrics
 from mptj_operator.runtime.bad_nodes import BadNodes
 from mptj_operator.runtime.cache import ClusterCache
-from mptj_operator.runtime.effects import Effects
 from mptj_operator.runtime.kube import ApiError, Kube
 from mptj_operator.runtime.leader import Election
+from mptj_operator.runtime.passes.effects import Effects
+from mptj_operator.runtime.passes.queue import WorkQueue
+from mptj_operator.runtime.passes.reconcile import Reconciler
 from mptj_operator.runtime.polling import Poller
-from mptj_operator.runtime.queue import WorkQueue
-from mptj_operator.runtime.reconcile import Reconciler
 from mptj_operator.state.job import Job, Key
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ import pytest
 from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.protocol.figures import Saved
 from mptj_api.protocol.up import Ending, Position, log_name
-from mptj_operator.planning import verdict
+from mptj_operator.planning.round import decisions
 from mptj_trainer.agent.logs import log_writer, round_log
 from mptj_trainer.agent.logs.log_writer import LogWriter
 from mptj_trainer.output.fence import Fence
@@ -239,7 +239,7 @@ def test_a_folder_that_is_no_longer_the_jobs_is_left_alone(new_spec, monkeypatch
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
 def test_all_logs_of_the_newest_rounds_are_kept(new_spec, monkeypatch, request, store):
-    assert log_writer.KEPT_ROUNDS >= verdict.ROUNDS_KEPT
+    assert log_writer.KEPT_ROUNDS >= decisions.ROUNDS_KEPT
     monkeypatch.setattr(log_writer, "KEPT_ROUNDS", 2)
     spec = new_spec()
     if store == "s3":

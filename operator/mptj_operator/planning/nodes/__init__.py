@@ -1,1 +1,1 @@
-"""Which nodes and workers to leave, and for how long."""
+"""Which pools and nodes a job can use, and which nodes it leaves."""

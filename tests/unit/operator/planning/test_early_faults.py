@@ -7,7 +7,7 @@ from mptj_api.protocol.down import Assignment
 from mptj_api.protocol.up import Ending, Report
 from mptj_api.reasons import Reason
 from mptj_api.status import Phase
-from mptj_operator.planning.successors import REST_SECONDS
+from mptj_operator.planning.rules.successors import REST_SECONDS
 from mptj_operator.state.pod import Exit, Explanation
 from tests.unit.operator.planning.test_stragglers import awaiting_a_successor, nodes_of
 from tests.unit.operator.world import World, make_config, make_job, training

@@ -7,8 +7,8 @@ import pytest
 
 from mptj_api.reasons import Reason
 from mptj_api.status import Phase
-from mptj_operator.planning.replicas import REFUSAL_RETRY_SECONDS
-from mptj_operator.planning.resize import PAYBACK
+from mptj_operator.planning.pods.replicas import REFUSAL_RETRY_SECONDS
+from mptj_operator.planning.rules.resize import PAYBACK
 from mptj_operator.state.actions import CreatePod
 from mptj_operator.state.observation import Rival
 from mptj_operator.state.pod import Exit

@@ -4,7 +4,7 @@ import pytest
 
 from mptj_api.protocol.figures import LayerFigures
 from mptj_api.reasons import Reason
-from mptj_operator.planning.progress import LAYER_MOVES_TOLD_A_ROUND, without_progress
+from mptj_operator.planning.round.progress import LAYER_MOVES_TOLD_A_ROUND, without_progress
 from tests.unit.operator.world import training
 
 

@@ -9,7 +9,8 @@ from mptj_api.protocol.figures import Progress, Saved
 from mptj_api.protocol.up import Activity, Ending, Report
 from mptj_api.reasons import Reason
 from mptj_api.status import STATUS_VERSION, Phase
-from mptj_operator.planning import members, planner
+from mptj_operator.planning import planner
+from mptj_operator.planning.round import members
 from mptj_operator.state.actions import DeleteJob, DeletePod, PatchPod, Plan, WriteRoster
 from mptj_operator.state.job import UnreadableJob
 from mptj_operator.state.observation import Contact

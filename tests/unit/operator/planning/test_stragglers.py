@@ -8,8 +8,8 @@ import pytest
 from mptj_api.reasons import Reason
 from mptj_api.recovery.policy import MAX_STRAGGLERS
 from mptj_operator.planning.nodes.stragglers import LOOKS
-from mptj_operator.planning.progress import without_progress
-from mptj_operator.planning.successors import REST_SECONDS
+from mptj_operator.planning.round.progress import without_progress
+from mptj_operator.planning.rules.successors import REST_SECONDS
 from mptj_operator.resources.affinity import NODE_LABEL, node_label
 from mptj_operator.resources.parsing import parse_pod
 from mptj_operator.state.actions import CreatePod, LabelNode

@@ -7,7 +7,7 @@ import pytest
 from mptj_api.reasons import Reason
 from mptj_api.recovery.ledger import Ban
 from mptj_api.status import Phase
-from mptj_operator.planning.outsiders import JOIN_SECONDS
+from mptj_operator.planning.gang.outsiders import JOIN_SECONDS
 from mptj_operator.resources.schedulers.kueue import GROUP_NAME_LABEL
 from mptj_operator.state.actions import DeleteGroup, PatchPod
 from mptj_operator.state.observation import Admission, BadNode, Rival

@@ -9,8 +9,8 @@ from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.ledger import Ledger
 from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY, MAX_GPU_FAULTS, decide
-from mptj_operator.planning.nodes.wrong_results import MOST_BANNED, TOLD_A_ROUND
-from mptj_operator.planning.progress import without_progress
+from mptj_operator.planning.round.progress import without_progress
+from mptj_operator.planning.round.wrong_results import MOST_BANNED, TOLD_A_ROUND
 from mptj_operator.state.node_faults import NodeFaults
 from tests.unit.operator.world import World, make_config, make_job, training
 

@@ -1,8 +1,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from mptj_operator.runtime.admissions import Admissions
 from mptj_operator.runtime.kube import ApiError
+from mptj_operator.runtime.passes.admissions import Admissions
 from tests.unit.operator.planning.test_stragglers_under_kueue import queued_successor
 from tests.unit.operator.world import make_config
 
@@ -22,6 +22,6 @@ def test_a_successors_own_workload_is_read_and_a_failed_read_changes_nothing(mon
     admissions = Admissions(make_config(), SimpleNamespace(rivals={}), effects)
     for now in (0, 1000):
         clock = SimpleNamespace(monotonic=lambda now=now: now)
-        monkeypatch.setattr("mptj_operator.runtime.admissions.time", clock)
+        monkeypatch.setattr("mptj_operator.runtime.passes.admissions.time", clock)
         said = asyncio.run(admissions.of(world.job, [each.pod for each in world.present()]))
         assert (said.group, said.under_way) == (successor.pod.name, True)

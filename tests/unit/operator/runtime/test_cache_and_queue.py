@@ -4,8 +4,8 @@ import asyncio
 
 from mptj_operator.resources.merge import merge
 from mptj_operator.runtime.cache import ClusterCache
-from mptj_operator.runtime.effects import Effects
-from mptj_operator.runtime.queue import WorkQueue
+from mptj_operator.runtime.passes.effects import Effects
+from mptj_operator.runtime.passes.queue import WorkQueue
 from mptj_operator.state.actions import DeletePod
 from mptj_operator.state.job import Key, UnreadableJob
 from tests.unit.operator.world import KEY, SPEC, World, make_config, make_job

@@ -3,7 +3,7 @@
 import asyncio
 
 from mptj_api.status import Group, JobStatus
-from mptj_operator.runtime import disposal
+from mptj_operator.runtime.passes import disposal
 from mptj_operator.state.actions import DeleteGroup, Plan
 from tests.unit.operator.world import KEY
 

@@ -3,11 +3,12 @@
 from datetime import datetime
 
 from mptj_api.reasons import Reason
-from mptj_operator.planning import pending_reasons, replicas, rounds, scale_ups
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.nodes import stuck_pods
-from mptj_operator.planning.pending_reasons import PlacementPods
-from mptj_operator.planning.pools import Option
+from mptj_operator.planning.nodes.pools import Option
+from mptj_operator.planning.pods import pending_reasons, replicas, stuck_pods
+from mptj_operator.planning.pods.pending_reasons import PlacementPods
+from mptj_operator.planning.round import rounds
+from mptj_operator.planning.rules import scale_ups
 from mptj_operator.state.pod import Explanation
 
 PAYBACK = 5

@@ -1,7 +1,8 @@
 """A successor for a group of fixed size queues alone, and joins once the straggler has left."""
 
-from mptj_operator.planning import progress, queueing
 from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.gang import queueing
+from mptj_operator.planning.round import progress
 from mptj_operator.resources import schedulers
 from mptj_operator.state.observation import Admission
 from mptj_operator.state.pod import Pod

@@ -5,22 +5,14 @@ from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import NODE_FAULTS
 from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY
 from mptj_api.status import Phase, Placement
-from mptj_operator.planning import (
-    flavors,
-    outsiders,
-    pending_reasons,
-    pools,
-    progress,
-    queueing,
-    replicas,
-    rounds,
-    scale_ups,
-    upgrades,
-)
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.nodes import stuck_pods
-from mptj_operator.planning.pending_reasons import PlacementPods
-from mptj_operator.planning.pools import Option
+from mptj_operator.planning.gang import flavors, outsiders, queueing
+from mptj_operator.planning.nodes import pools
+from mptj_operator.planning.nodes.pools import Option
+from mptj_operator.planning.pods import pending_reasons, replicas, stuck_pods
+from mptj_operator.planning.pods.pending_reasons import PlacementPods
+from mptj_operator.planning.round import progress, rounds
+from mptj_operator.planning.rules import scale_ups, upgrades
 from mptj_operator.resources import mounts, pods, schedulers
 from mptj_operator.state.job import name_prefix
 from mptj_operator.state.pod import Explanation

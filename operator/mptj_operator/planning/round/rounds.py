@@ -10,11 +10,19 @@ from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome, first_cause
 from mptj_api.recovery.policy import reconsider
 from mptj_api.status import Cause, CurrentRound, Member, Phase, Search
-from mptj_operator.planning import members, progress, reminders, snapshots, verdict
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.members import MemberState
-from mptj_operator.planning.nodes import partitions, stragglers, wrong_results
-from mptj_operator.planning.pools import Option
+from mptj_operator.planning.nodes import stragglers
+from mptj_operator.planning.nodes.pools import Option
+from mptj_operator.planning.round import (
+    decisions,
+    members,
+    partitions,
+    progress,
+    reminders,
+    snapshots,
+    wrong_results,
+)
+from mptj_operator.planning.round.members import MemberState
 from mptj_operator.resources import pods
 from mptj_operator.state.actions import WriteRoster
 from mptj_operator.state.pod import Pod
@@ -124,7 +132,7 @@ def follow(draft: Draft) -> None:
         successor = draft.wanted_pods().get(serial)
         unfit |= set() if successor and successor.node else {draft.job.pod_name(serial)}
     partitions.ban_repeaters(draft, cut, states)
-    verdict.close_round(draft, outcomes)
+    decisions.close_round(draft, outcomes)
     if not draft.status.phase.finished:
         draft.retire(*(n for n in draft.wanted_pods() if draft.job.pod_name(n) in unfit))
 
@@ -134,7 +142,7 @@ def describe(draft: Draft) -> None:
     assert current
     if current.cause:
         cause = Outcome(current.cause.ending, current.cause.worker, current.cause.node)
-        message = f"Round {draft.status.round} is ending. {verdict.describe_cause(cause)}"
+        message = f"Round {draft.status.round} is ending. {decisions.describe_cause(cause)}"
         orderly = current.abort_time is None
         draft.update(phase=Phase.RUNNING if orderly else Phase.RECOVERING)
         draft.set_condition("Running", orderly, "Stopping" if orderly else "Aborting", message)

@@ -7,11 +7,12 @@ from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import NODE_FAULTS, Outcome
 from mptj_api.status import Placement
 from mptj_operator.config import Pool
-from mptj_operator.planning import members, pools, queueing, verdict
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.nodes import bans
-from mptj_operator.planning.pending_reasons import PlacementPods
-from mptj_operator.planning.pools import Option
+from mptj_operator.planning.gang import queueing
+from mptj_operator.planning.nodes import bans, pools
+from mptj_operator.planning.nodes.pools import Option
+from mptj_operator.planning.pods.pending_reasons import PlacementPods
+from mptj_operator.planning.round import decisions, members
 from mptj_operator.resources import pods, schedulers
 from mptj_operator.resources.affinity import NODE_LABEL, node_label
 from mptj_operator.state.actions import CreatePod, LabelNode
@@ -88,7 +89,7 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
         if not dead:
             return
     outcomes = [_outcome(draft, pod) for pod in dead]
-    decision = verdict.decide(draft, outcomes)
+    decision = decisions.decide(draft, outcomes)
     told = None
     if all(pod.serial < status.counted_serial for pod in dead):
         draft.update(recovery=status.recovery.but(faulty_nodes=decision.ledger.faulty_nodes))
@@ -98,7 +99,7 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
         told = decision.cause.worker
         _tell_of_failure(draft, decision.cause, decision.response)
         draft.update(counted_serial=status.next_serial)
-        verdict.carry_out(draft, decision)
+        decisions.carry_out(draft, decision)
     early = (each for each, pod in zip(outcomes, dead, strict=True) if members.early_fault(pod))
     faults = [each for each in early if each.ending.reason in NODE_FAULTS]
     for fault in (each for each in faults if each.worker != told):
@@ -110,7 +111,7 @@ def _judge_pods_that_never_started(draft: Draft, dead: list[Pod]) -> None:
 
 
 def _tell_of_failure(draft: Draft, cause: Outcome, response: str) -> None:
-    text = f"A worker did not start. {verdict.describe_cause(cause)} {response}"
+    text = f"A worker did not start. {decisions.describe_cause(cause)} {response}"
     draft.event("WorkerFailed", text, warning=True)
 
 

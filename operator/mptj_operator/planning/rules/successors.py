@@ -3,12 +3,14 @@
 from mptj_api.reasons import Reason
 from mptj_api.recovery.policy import MAX_STRAGGLERS, replaces_stragglers
 from mptj_api.status import Straggler
-from mptj_operator.planning import members, outsiders, pending_reasons, replicas, rounds
 from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.gang import outsiders
 from mptj_operator.planning.nodes import stragglers
 from mptj_operator.planning.nodes.pace import WorkerPace, paces
-from mptj_operator.planning.pending_reasons import PlacementPods
-from mptj_operator.planning.pools import Option
+from mptj_operator.planning.nodes.pools import Option
+from mptj_operator.planning.pods import pending_reasons, replicas
+from mptj_operator.planning.pods.pending_reasons import PlacementPods
+from mptj_operator.planning.round import members, rounds
 from mptj_operator.state.pod import Explanation, Pod
 
 REST_SECONDS = 600

@@ -3,8 +3,8 @@
 from datetime import datetime
 
 from mptj_api.status import Group
-from mptj_operator.planning import reminders
 from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.round import reminders
 from mptj_operator.resources import schedulers
 from mptj_operator.state.actions import (
     Action,

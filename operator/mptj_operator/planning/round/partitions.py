@@ -6,8 +6,8 @@ from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome, is_shared
 from mptj_operator.planning.draft import Draft
-from mptj_operator.planning.members import MemberState
 from mptj_operator.planning.nodes import bans
+from mptj_operator.planning.round.members import MemberState
 
 
 def cut_off(draft: Draft, states: list[MemberState]) -> list[Outcome]:

@@ -7,10 +7,10 @@ from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY
 from mptj_api.status import Cause, Member
-from mptj_operator.planning import pools, progress
 from mptj_operator.planning.draft import Draft
-from mptj_operator.planning.nodes import bans
-from mptj_operator.planning.pools import Option
+from mptj_operator.planning.nodes import bans, pools
+from mptj_operator.planning.nodes.pools import Option
+from mptj_operator.planning.round import progress
 
 TOLD_A_ROUND = 10
 """As many again are told if they name a worker, so that noisy data can't hide those."""

@@ -10,9 +10,9 @@ from mptj_api.recovery import policy
 from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.policy import Decision
 from mptj_api.status import EndedRound, Phase
-from mptj_operator.planning import progress
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.nodes import bans, marks
+from mptj_operator.planning.round import progress
 
 ROUNDS_KEPT = 10
 _ROUTINE = (Reason.COMPLETED, Reason.SCALED, Reason.SUSPENDED, Reason.STOPPED)
@@ -86,10 +86,10 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
     decision = decide(draft, outcomes)
     cause, reason = decision.cause, decision.cause.ending.reason
     reached = current.step or (current.setup.resumed_from_step if current.setup else None)
-    lost = 0 if reason is Reason.COMPLETED else max((current.step or 0) - status.kept_step, 0)
-    if lost and draft.spec.script:
-        status, lost = status.with_script_steps_lost(current.step or 0, current.step_seconds or 0)
-        draft.status = status
+    status, lost = status.with_steps_lost(
+        draft.spec, reason, step=current.step, step_seconds=current.step_seconds
+    )
+    draft.status = status
     if lost and reason is not Reason.STORAGE_UNAVAILABLE and (away := progress.storage_away(draft)):
         message = draft.clean(f"{cause.ending.message} {away}")
         cause = replace(cause, ending=cause.ending.but(message=message))

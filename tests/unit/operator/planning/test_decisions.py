@@ -2,7 +2,7 @@
 
 from mptj_api.protocol.down import Remedies
 from mptj_api.reasons import Reason
-from mptj_operator.planning.verdict import ROUNDS_KEPT
+from mptj_operator.planning.round.decisions import ROUNDS_KEPT
 from mptj_operator.state.pod import Explanation
 from tests.unit.operator.world import training
 

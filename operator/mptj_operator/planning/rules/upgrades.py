@@ -7,8 +7,9 @@ made, from the chart's image. A job whose image still has a lower number waits f
 
 from mptj_api.protocol import PROTOCOL_VERSION
 from mptj_api.reasons import Reason
-from mptj_operator.planning import pools, rounds
 from mptj_operator.planning.draft import Draft
+from mptj_operator.planning.nodes import pools
+from mptj_operator.planning.round import rounds
 from mptj_operator.resources import pods
 from mptj_operator.state.actions import WriteRoster
 from mptj_operator.state.pod import Explanation, Pod

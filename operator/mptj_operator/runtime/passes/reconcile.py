@@ -7,14 +7,15 @@ from datetime import UTC, datetime
 
 from mptj_api.status import JobStatus
 from mptj_operator.config import Config
-from mptj_operator.planning import members, planner
-from mptj_operator.planning.progress import without_progress
+from mptj_operator.planning import planner
+from mptj_operator.planning.round import members
+from mptj_operator.planning.round.progress import without_progress
 from mptj_operator.resources import schedulers
-from mptj_operator.runtime.admissions import Admissions
 from mptj_operator.runtime.bad_nodes import BadNodes
 from mptj_operator.runtime.cache import ClusterCache
-from mptj_operator.runtime.disposal import Disposal
-from mptj_operator.runtime.effects import Effects, RefusedError
+from mptj_operator.runtime.passes.admissions import Admissions
+from mptj_operator.runtime.passes.disposal import Disposal
+from mptj_operator.runtime.passes.effects import Effects, RefusedError
 from mptj_operator.runtime.polling import Poller, Target
 from mptj_operator.state.actions import AskForMore, CreatePod, DeleteGroup, Plan
 from mptj_operator.state.job import Job, Key, UnreadableJob

@@ -6,9 +6,10 @@ its admission only when there is room for them.
 
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Placement, Size
-from mptj_operator.planning import pending_reasons, pools, replicas
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.pending_reasons import PlacementPods
+from mptj_operator.planning.nodes import pools
+from mptj_operator.planning.pods import pending_reasons, replicas
+from mptj_operator.planning.pods.pending_reasons import PlacementPods
 from mptj_operator.resources import pods, schedulers
 from mptj_operator.state.actions import AskForMore
 from mptj_operator.state.pod import Explanation

@@ -8,8 +8,8 @@ from mptj_api.status import Placement
 from mptj_operator.config import Config
 from mptj_operator.resources import schedulers
 from mptj_operator.runtime.cache import ClusterCache
-from mptj_operator.runtime.effects import Effects
 from mptj_operator.runtime.kube import ApiError
+from mptj_operator.runtime.passes.effects import Effects
 from mptj_operator.state.job import Job, Key
 from mptj_operator.state.observation import Admission
 from mptj_operator.state.pod import Pod

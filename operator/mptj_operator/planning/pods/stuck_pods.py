@@ -1,9 +1,9 @@
 """Pods that don't start in time on their nodes, though others like them have started."""
 
 from mptj_api.recovery import causes
-from mptj_operator.planning import pending_reasons, pools
 from mptj_operator.planning.draft import Draft
-from mptj_operator.planning.nodes import bans
+from mptj_operator.planning.nodes import bans, pools
+from mptj_operator.planning.pods import pending_reasons
 from mptj_operator.state.pod import Pod
 
 MOST_IN_A_ROW = 3

@@ -1,7 +1,9 @@
 """Changes to a live job that wait for the next round."""
 
-from mptj_operator.planning import pools, replicas, upgrades
 from mptj_operator.planning.draft import Draft
+from mptj_operator.planning.nodes import pools
+from mptj_operator.planning.pods import replicas
+from mptj_operator.planning.rules import upgrades
 
 _AT_ONCE = "To apply that now, set spec.suspend to true and back."
 

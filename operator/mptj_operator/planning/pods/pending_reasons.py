@@ -6,8 +6,9 @@ from datetime import datetime
 from http import HTTPStatus
 
 from mptj_operator.config import Pool
-from mptj_operator.planning import flavors, pools, queueing
 from mptj_operator.planning.draft import Draft, after
+from mptj_operator.planning.gang import flavors, queueing
+from mptj_operator.planning.nodes import pools
 from mptj_operator.resources import schedulers
 from mptj_operator.resources.schedulers.base import queue_of
 from mptj_operator.state.observation import Refusal

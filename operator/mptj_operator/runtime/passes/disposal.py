@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 
 from mptj_operator.runtime import metrics
-from mptj_operator.runtime.effects import Effects
 from mptj_operator.runtime.kube import ApiError
+from mptj_operator.runtime.passes.effects import Effects
 from mptj_operator.state.actions import DeleteGroup, Plan
 from mptj_operator.state.job import Key
 

@@ -5,9 +5,9 @@ from mptj_api.protocol.up import Report
 from mptj_api.spec import Mode
 from mptj_api.status import JobProgress, JobStatus, Totals
 from mptj_api.usage import Usage
-from mptj_operator.planning import cost, snapshots
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.members import MemberState
+from mptj_operator.planning.round import cost, snapshots
+from mptj_operator.planning.round.members import MemberState
 
 WARNINGS_A_ROUND = 10
 OUTAGES_TOLD_A_ROUND = 5

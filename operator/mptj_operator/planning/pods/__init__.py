@@ -1,0 +1,1 @@
+"""Keeping a job's pods in being, and explaining why they are not up."""

@@ -1,0 +1,1 @@
+"""One round: its beginning, its members' reports, and its end."""

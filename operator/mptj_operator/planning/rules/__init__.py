@@ -1,0 +1,1 @@
+"""The planner's rules, which `planner.plan` calls in order."""

@@ -1,0 +1,1 @@
+"""Passes over jobs: their queue, what each pass reads, and its writes."""
