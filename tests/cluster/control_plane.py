@@ -50,8 +50,10 @@ class ControlPlane:
         self.kubeconfig = self.state_dir / "kubeconfig"
         self._qps = qps
         self._controller_manager_flags = controller_manager_flags
-        api, etcd, etcd_peer = free_ports(3)
-        self._endpoints = endpoints or Endpoints(api, etcd, etcd_peer)
+        if endpoints is None:
+            api, etcd, etcd_peer = free_ports(3)
+            endpoints = Endpoints(api, etcd, etcd_peer)
+        self._endpoints = endpoints
         self._secrets = self.state_dir / "secrets"
         self._daemons = {name: Daemon(self.state_dir / "logs", name, detached) for name in PROGRAMS}
         self.url = f"https://127.0.0.1:{self._endpoints.api_port}"

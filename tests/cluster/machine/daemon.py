@@ -1,6 +1,7 @@
-"""Long-running processes that any later process can find and stop."""
+"""Long-running processes that any later process can find and stop, and ports for them."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
@@ -10,9 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.cluster.machine.cache import CACHE, locked
 from tests.cluster.machine.commands import ClusterError
 from tests.cluster.machine.waiting import wait_for
 
+_PORTS = range(12000, 29000)
+"""Below the rounds' rendezvous ports, and those that the kernel gives to outgoing connections."""
+_LAST_PORT = CACHE / "last-port"
 _children: dict[int, subprocess.Popen[bytes]] = {}
 
 
@@ -100,9 +105,23 @@ def _birth(pid: int) -> str | None:
 
 
 def free_ports(count: int) -> list[int]:
-    """Distinct ports that are free at every address, as torch's store needs. Nothing listens."""
-    with contextlib.ExitStack() as stack:
-        held = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for probe in held:
-            probe.bind(("", 0))
-        return [probe.getsockname()[1] for probe in held]
+    """Return distinct ports that are free at every address, as torch's store needs.
+
+    Nothing listens on them yet. All processes take their ports in turn from one range, so a port is
+    given out again only after every other port of that range.
+    """
+    with locked(_LAST_PORT):
+        last = int(_LAST_PORT.read_text() or 0) if _LAST_PORT.exists() else 0
+        turn = itertools.chain(range(max(last + 1, _PORTS.start), _PORTS.stop), _PORTS)
+        ports = list(itertools.islice(filter(_is_free, turn), count))
+        _LAST_PORT.write_text(str(ports[-1]))
+    return ports
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True
