@@ -36,7 +36,7 @@ def _write_chats(path: Path) -> None:
 @plants.plant
 def count_attempts(folder: Path) -> None:
     plants.around(
-        "mptj_trainer.training.step:Stepper.compute",
+        "mptj_trainer.step.stepper:Stepper.compute",
         lambda original, *args, **kwargs: plants.record(folder, 1) or original(*args, **kwargs),
     )
 

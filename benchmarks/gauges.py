@@ -103,7 +103,7 @@ def pauses(folder: Path) -> None:
         original(*args, **options)
         record(folder, ["pause_seconds", time.perf_counter() - began])
 
-    around("mptj_trainer.training.loop:Loop._save", save)
+    around("mptj_trainer.loop.loop:Loop._save", save)
 
 
 @plant
@@ -125,7 +125,7 @@ def full_logits(_folder: Path) -> None:
         objective.head = None
         return original(objective, *args)
 
-    around("mptj_trainer.model.loss:Objective.forward", forward)
+    around("mptj_trainer.model.decoder:Objective.forward", forward)
 
 
 @plant
@@ -147,9 +147,9 @@ def checks_in_turns(folder: Path) -> None:
             original(*args)
 
     around(STEP, step)
-    around("mptj_trainer.model.evidence:RowGradients._hook_input", only_if_on)
+    around("mptj_trainer.numerics.evidence:RowGradients._hook_input", only_if_on)
     around(
-        "mptj_trainer.model.spikes:Recent.after",
+        "mptj_trainer.numerics.spikes:Recent.after",
         lambda original, recent, *args, **kwargs: (
             original(recent, *args, **kwargs) if on[0] else recent
         ),

@@ -58,7 +58,7 @@ def plant_in_trainer() -> None:
     if trainer is None or hasattr(trainer, "planted"):
         return
     trainer.planted = True
-    stepper = sys.modules["mptj_trainer.training.step"].Stepper
+    stepper = sys.modules["mptj_trainer.step.stepper"].Stepper
     train, take_step = stepper.train, trainer.Loop._step
 
     def timed_train(*args: Any, **kwargs: Any) -> Any:

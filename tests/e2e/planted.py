@@ -18,7 +18,7 @@ PACE_SECONDS = 0.25
 
 
 def plant():
-    module = sys.modules.get("mptj_trainer.training.loop")
+    module = sys.modules.get("mptj_trainer.training.round")
     if module is None or hasattr(module, "planted"):
         return
     module.planted = True

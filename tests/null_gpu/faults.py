@@ -66,7 +66,7 @@ def launch_holding_the_lock():
         ctypes.PyDLL(None).cuLaunchKernel()
         return original(*args, **kwargs)
 
-    around("mptj_trainer.training.step:Stepper.train", wrapper)
+    around("mptj_trainer.step.stepper:Stepper.train", wrapper)
 
 
 @plant

@@ -63,11 +63,9 @@ def rank_zero_of(spec, without, snapshots):
     around("mptj_trainer.ranks.world:World.meet", lambda *_: None)
     around("mptj_trainer.data:prepare", lambda real, *a, **k: real(*a, **k | {"parts": 1}))
     # Weights would be made on the host, for minutes, and then vanish.
-    around("mptj_trainer.model.weights:initialize", lambda *_: None)
-    around("mptj_trainer.model.weights:Pretrained.load", lambda *_: None)
-    around(
-        "mptj_trainer.training.feed:Share.passes", lambda original, *args: original(*args)[:PASSES]
-    )
+    around("mptj_trainer.parallel.weights:initialize", lambda *_: None)
+    around("mptj_trainer.parallel.weights:Pretrained.load", lambda *_: None)
+    around("mptj_trainer.step.feed:Share.passes", lambda original, *args: original(*args)[:PASSES])
 
 
 @plant
@@ -100,7 +98,7 @@ def measure(folder, steps):
             raise BadInputError(_ENOUGH)
         return original(*args, **kwargs)
 
-    around("mptj_trainer.training.step:Stepper.train", step)
+    around("mptj_trainer.step.stepper:Stepper.train", step)
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def record_host_reductions(folder):
         )
 
     around(STEP, step)
-    around("mptj_trainer.training.step_queue:StepQueue.take", take)
+    around("mptj_trainer.step.queue:StepQueue.take", take)
     around("mptj_trainer.ranks.world:World.join", join)
 
 

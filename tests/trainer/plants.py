@@ -17,8 +17,8 @@ from pathlib import Path
 
 from mptj_trainer.agent.processes import torchrun
 
-STEP = "mptj_trainer.training.loop:Loop._step"
-ATTEMPT = "mptj_trainer.training.step_queue:StepQueue._rewind"
+STEP = "mptj_trainer.loop.loop:Loop._step"
+ATTEMPT = "mptj_trainer.step.queue:StepQueue._rewind"
 """Called with the step's number before its passes, and before those of each replay."""
 
 
@@ -137,7 +137,7 @@ def stop_after(step, on_rank=0):
         return agreed
 
     around(STEP, note_step)
-    around("mptj_trainer.training.loop:Loop._agree", agree)
+    around("mptj_trainer.loop.loop:Loop._agree", agree)
 
 
 @plant
@@ -296,8 +296,8 @@ def record_reductions(folder):
     def propose(original, loop, share):
         return partial(noting("wait"), noting("begin")(original, loop, share))
 
-    around("mptj_trainer.training.loop:Loop._propose", propose)
-    around("mptj_trainer.training.step:Stepper.train", noting("step"))
+    around("mptj_trainer.loop.loop:Loop._propose", propose)
+    around("mptj_trainer.step.stepper:Stepper.train", noting("step"))
 
 
 @plant

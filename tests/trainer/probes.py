@@ -5,10 +5,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mptj_trainer.model.sharding import local_tensor
+from mptj_trainer.parallel.sharding import local_tensor
 from tests.trainer.plants import around, plant, record
 
-TRAIN = "mptj_trainer.training.step:Stepper.train"
+TRAIN = "mptj_trainer.step.stepper:Stepper.train"
 
 
 def _name(dtype):
@@ -107,7 +107,7 @@ def record_memory(folder):
         return original(optimizer, *args)
 
     around("transformers.models.llama.modeling_llama:LlamaModel.forward", decoder)
-    around("mptj_trainer.model.optimizer:Optimizer.update", update)
+    around("mptj_trainer.optimizers.adamw:Optimizer.update", update)
 
 
 @plant
@@ -157,4 +157,4 @@ def record_waits(folder):
         return original(result)
 
     around(TRAIN, step)
-    around("mptj_trainer.training.step:StepResult.read", read)
+    around("mptj_trainer.step.stepper:StepResult.read", read)

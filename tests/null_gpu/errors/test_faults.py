@@ -197,7 +197,7 @@ def nan_gradients_from_cudnn():
         loss, norm, underflow = original(result)
         return loss, math.nan if torch.backends.cuda.cudnn_sdp_enabled() else norm, underflow
 
-    plants.around("mptj_trainer.training.step:StepResult.read", read)
+    plants.around("mptj_trainer.step.stepper:StepResult.read", read)
 
 
 def test_gradients_that_cudnn_spoils_cost_that_kernel_and_not_the_precision(gpu_spec, gpu):

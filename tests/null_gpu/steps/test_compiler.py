@@ -42,7 +42,7 @@ def recompute_the_first_block():
     def tune(original, sharded, _level, *, compiled, blocks):
         original(sharded, "selective", compiled=compiled, blocks=1)
 
-    plants.around("mptj_trainer.model.sharding:ShardedModel.tune", tune)
+    plants.around("mptj_trainer.parallel.sharding:ShardedModel.tune", tune)
 
 
 def test_rowwise_kernels_round_alike_on_all_ranks_and_a_second_round_traces_nothing(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from mptj_api.sizing.memory import Deployment
 from mptj_cli.plan import model_shape
-from mptj_trainer.model.fp8_errors import LayerError
+from mptj_trainer.numerics.fp8_errors import LayerError
 from tests.null_gpu import jobs
 from tests.null_gpu.device import counters
 from tests.null_gpu.full_size import run_steps
@@ -23,7 +23,7 @@ def serves_badly(name):
         found = original(errors)
         return found | {name: LayerError(1, 0.9, broke=False)} if name in found else found
 
-    plants.around("mptj_trainer.model.fp8_errors:Fp8Errors.read", read)
+    plants.around("mptj_trainer.numerics.fp8_errors:Fp8Errors.read", read)
 
 
 @plants.plant
@@ -36,7 +36,7 @@ def record_waits_within(folder):
         used = counters() - before
         plants.record(folder, [used["host_waits"], used["all_reduces"]])
 
-    plants.around("mptj_trainer.training.step_queue:StepQueue.take", take)
+    plants.around("mptj_trainer.step.queue:StepQueue.take", take)
 
 
 def small(folder, fp8, **changes):

@@ -10,7 +10,7 @@ from tests.trainer.plants import around, plant
 
 @plant
 def withhold_the_second_step():
-    from mptj_trainer.training.step import StepResult
+    from mptj_trainer.step.stepper import StepResult
 
     results = []
 

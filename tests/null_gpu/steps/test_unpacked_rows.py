@@ -33,7 +33,7 @@ def record_passes(folder):
         return result
 
     plants.around(TRAIN, step)
-    plants.around("mptj_trainer.model.loss:Objective.forward", forward)
+    plants.around("mptj_trainer.model.decoder:Objective.forward", forward)
 
 
 def assert_each_shape_compiles_once(passes):

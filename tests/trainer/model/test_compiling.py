@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from mptj_trainer.model import tuning
+from mptj_trainer.parallel import tuning
 from mptj_trainer.ranks.faults import ending_for
 
 

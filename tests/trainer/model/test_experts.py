@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mptj_trainer.model import balance
-from mptj_trainer.model.loss import Objective
+from mptj_trainer.model.decoder import Objective
 from mptj_trainer.stores.folders import Folder
 from tests.trainer import plants, reference
 from tests.trainer.harness import column, crash_and_resume, from_folder, play_round, train

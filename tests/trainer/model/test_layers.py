@@ -21,7 +21,7 @@ from tests.trainer.harness import (
 
 LAYER = "model.layers.1.mlp.down_proj"
 SHARD = "mptj_trainer.training.assembly:shard_model"
-WATCH = "mptj_trainer.training.layer_watch:LayerWatch"
+WATCH = "mptj_trainer.step.layer_watch:LayerWatch"
 
 
 def fp8(**settings):
@@ -96,7 +96,7 @@ def unwatched():
             for layer in layers.values():
                 layer.sample = None
 
-    plants.around("mptj_trainer.model.fp8_errors:Fp8Errors.__init__", no_samples)
+    plants.around("mptj_trainer.numerics.fp8_errors:Fp8Errors.__init__", no_samples)
     plants.around(f"{WATCH}.measuring", lambda *_: nullcontext())
     plants.around(f"{WATCH}.after_step", lambda _original, _watch, state, _scale: state)
 

@@ -14,7 +14,7 @@ from mptj_api.sizing.memory import Deployment
 from mptj_api.spec import LoraSpec
 from mptj_cli.plan import model_shape
 from mptj_trainer.model.lora import adapted_layers
-from mptj_trainer.model.weights import seed_from
+from mptj_trainer.parallel.weights import seed_from
 from tests.trainer import plants, probes, reference
 from tests.trainer.harness import (
     attempt,

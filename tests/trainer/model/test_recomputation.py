@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mptj_api.sizing.memory import Deployment
-from mptj_trainer.model import balance, precision, tuning
+from mptj_trainer.model import balance, precision
 from mptj_trainer.model.shape import shape_of
+from mptj_trainer.parallel import tuning
 from tests.trainer import reference
 
 aten = torch.ops.aten

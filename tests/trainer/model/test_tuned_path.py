@@ -124,7 +124,9 @@ def test_chunks_of_the_loss_have_a_power_of_two_of_rows(vocabulary, rows):
 def test_the_loss_in_chunks_equals_the_loss_on_full_logits(new_spec, tmp_path):
     folder = reference.save_model(tmp_path / "model", "phi", num_key_value_heads=2)  # Has a bias.
     spec = new_spec(model=from_folder(folder), training=CONSTANT)
-    chunks = plants.set_attribute("mptj_trainer.model.sharding:LOGITS_PER_CHUNK", {"cpu": 272 * 40})
+    chunks = plants.set_attribute(
+        "mptj_trainer.parallel.sharding:LOGITS_PER_CHUNK", {"cpu": 272 * 40}
+    )
     train(spec, chunks)
     losses, norms = reference.plain_loop(spec, tmp_path)
     assert column(spec, "loss") == pytest.approx(losses, abs=1e-5)
@@ -203,7 +205,7 @@ def test_no_tensor_waits_for_a_garbage_collection(new_spec, tmp_path, mode, chec
 def test_scheduled_garbage_collection_and_profiling_change_nothing(new_spec):
     plain, watched = new_spec(), new_spec(training={"profile": {"firstStep": 3, "steps": 2}})
     train(plain)
-    train(watched, plants.set_attribute("mptj_trainer.training.loop:_COLLECT_EVERY_STEPS", 2))
+    train(watched, plants.set_attribute("mptj_trainer.loop.loop:_COLLECT_EVERY_STEPS", 2))
     assert curve(watched) == curve(plain)
     trace = gzip.decompress(Path(watched.output.uri, "profile/steps-3-4.json.gz").read_bytes())
     names = {event.get("name") for event in json.loads(trace)["traceEvents"]}

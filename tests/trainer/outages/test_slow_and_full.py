@@ -89,7 +89,7 @@ def away_at(target, folder, once, after):
     "target",
     [
         "mptj_trainer.model.definition:Origin.tokenizer",
-        "mptj_trainer.model.weights:Pretrained.check_is",
+        "mptj_trainer.parallel.weights:Pretrained.check_is",
     ],
     ids=["at-the-start", "between-reads"],
 )

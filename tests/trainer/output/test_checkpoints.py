@@ -210,7 +210,7 @@ def test_with_no_staging_training_waits_and_the_shards_are_the_same(new_spec, st
 
 def test_checkpoints_by_time(new_spec):
     spec = new_spec(output={"checkpointEverySeconds": 1, "keepCheckpoints": 9})
-    train(spec, plants.slow("mptj_trainer.training.step:Stepper.train", 1.1), ranks=2)
+    train(spec, plants.slow("mptj_trainer.step.stepper:Stepper.train", 1.1), ranks=2)
     assert checkpoint_steps(spec)[0] == 1
 
 

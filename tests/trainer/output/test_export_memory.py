@@ -7,8 +7,8 @@ import torch
 from mptj_api.spec import JobSpec
 from mptj_trainer.model import lora
 from mptj_trainer.model.definition import Origin
-from mptj_trainer.model.numerics import Numerics
 from mptj_trainer.model.source.build import ModelBuild
+from mptj_trainer.numerics.scaling import Numerics
 from mptj_trainer.output import export, run
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.stored import write_record

@@ -20,7 +20,7 @@ from tests.trainer.plants import around, plant
 def at_every_step():
     """Whatever it costs, so that a test knows which snapshot is the newest."""
     around(
-        "mptj_trainer.training.snapshots:Snapshots.after_step",
+        "mptj_trainer.loop.snapshots:Snapshots.after_step",
         lambda _original, snapshots, step, capture, _: snapshots.take_now(step, capture),
     )
 

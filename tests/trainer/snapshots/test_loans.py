@@ -40,7 +40,7 @@ def no_room_for_a_copy(on_rank):
     def fits(original, *args):
         return plants.rank() != on_rank and original(*args)
 
-    plants.around("mptj_trainer.training.host_room:HostRoom.fits", fits)
+    plants.around("mptj_trainer.loop.host_room:HostRoom.fits", fits)
 
 
 @plants.plant
@@ -138,7 +138,7 @@ def slow_snapshots_and_a_save_due_at(step):
 
     plants.around(plants.STEP, note_step)
     plants.around(f"{SNAPSHOTTER}._commit_manifest", commit)
-    plants.around("mptj_trainer.training.snapshots:Snapshots.after_step", lambda *_: None)
+    plants.around("mptj_trainer.loop.snapshots:Snapshots.after_step", lambda *_: None)
 
 
 def test_a_save_by_time_is_put_off_while_a_snapshot_is_under_way(new_spec):

@@ -56,7 +56,7 @@ def dies_in_each_save():
         return original(checkpointer)
 
     plants.around(plants.STEP, step)
-    plants.around("mptj_trainer.training.loop:Loop._save", save)
+    plants.around("mptj_trainer.loop.loop:Loop._save", save)
     for method in ("is_held_up", "wait"):
         plants.around(f"mptj_trainer.output.checkpoints.checkpointer:Checkpointer.{method}", wait)
     plants.slow("mptj_trainer.output.checkpoints.checkpoint:write_shard", 3600)()
@@ -112,7 +112,7 @@ def first_snapshot_outlasts_the_steps():
         assert stopping.wait(60)
         return original(*args)
 
-    plants.around("mptj_trainer.training.snapshots:Snapshots.take_last", take_last)
+    plants.around("mptj_trainer.loop.snapshots:Snapshots.take_last", take_last)
     plants.around("mptj_trainer.output.snapshots.snapshotter:Snapshotter._commit_manifest", commit)
 
 

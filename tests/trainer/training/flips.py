@@ -47,4 +47,4 @@ def flip(steps, on_rank, where, attempts=(0,)):
 
     around(ATTEMPT, begin)
     around("transformers.models.llama.modeling_llama:LlamaModel.forward", model)
-    around("mptj_trainer.model.optimizer:Optimizer.take_gradients", take_gradients)
+    around("mptj_trainer.optimizers.adamw:Optimizer.take_gradients", take_gradients)

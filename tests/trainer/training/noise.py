@@ -33,7 +33,7 @@ def replies(folder, targets):
 
 def every_step_is_suspect():
     """The plants that make a spike of each step but the first."""
-    spikes = "mptj_trainer.model.spikes"
+    spikes = "mptj_trainer.numerics.spikes"
     return set_attribute(f"{spikes}:_EARLY_RATIO", 0), set_attribute(f"{spikes}:_LEAST_STEPS", 999)
 
 
@@ -57,14 +57,14 @@ def other_kernel(on_rank, mode, targets):
             output.last_hidden_state.register_hook(lambda grad: (grad * factors).to(grad.dtype))
         return output
 
-    around("mptj_trainer.model.loss:cross_entropy", cross_entropy)
+    around("mptj_trainer.model.decoder:cross_entropy", cross_entropy)
     around("transformers.models.llama.modeling_llama:LlamaModel.forward", model)
 
 
 @plant
 def uncompiled_partners(folder):
     """Replays on other ranks run uncompiled. Records how many tolerances each is from its own."""
-    replay = "mptj_trainer.training.suspects.replay"
+    replay = "mptj_trainer.step.suspects.replay"
 
     def on_other_ranks(original, *args):
         with torch.compiler.set_stance("force_eager"):

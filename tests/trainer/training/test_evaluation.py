@@ -29,7 +29,7 @@ TEXTS = {
     "digits": "3141592653589793238462643383279502884197169399375105820974944",
     "unnamed": "with open(path) as file: pass",
 }
-EVALUATE = "mptj_trainer.training.loop:evaluate"
+EVALUATE = "mptj_trainer.loop.loop:evaluate"
 WRITE = "mptj_trainer.output.checkpoints.checkpointer:Checkpointer._write"
 
 
@@ -52,7 +52,7 @@ def killed_evaluating(step):
             plants._act("SIGKILL")
         return original(loop)
 
-    around("mptj_trainer.training.loop:Loop._evaluate", wrapper)
+    around("mptj_trainer.loop.loop:Loop._evaluate", wrapper)
 
 
 @plant

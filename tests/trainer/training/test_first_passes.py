@@ -44,7 +44,7 @@ def cold_cache_on_rank_one(folder):
         return original(objective, inputs, *args)
 
     around("torch:compile", lambda _, function, **__: function)
-    around("mptj_trainer.model.loss:Objective.forward", forward)
+    around("mptj_trainer.model.decoder:Objective.forward", forward)
     around(STEP, step)
 
 

@@ -31,7 +31,7 @@ def record_shapes(folder):
         record(folder, list(inputs.shape))
         return original(objective, inputs, *args)
 
-    around("mptj_trainer.model.loss:Objective.forward", forward)
+    around("mptj_trainer.model.decoder:Objective.forward", forward)
 
 
 @pytest.fixture

@@ -9,13 +9,13 @@ from mptj_api.protocol.figures import MAX_NAMED_LOSSES, Progress, Saved
 from mptj_api.spec import TrainingSpec
 from mptj_cli.run.display import audience_for
 from mptj_trainer.agent.logs.lines import Narrator, figures
-from mptj_trainer.model.numerics import Numerics
+from mptj_trainer.loop.best import Best
+from mptj_trainer.loop.evaluation import Evaluation
+from mptj_trainer.numerics.scaling import Numerics
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, RunState
 from mptj_trainer.ranks.channel import RankEvent
 from mptj_trainer.stores.folders import Folder
-from mptj_trainer.training.best import Best
-from mptj_trainer.training.evaluation import Evaluation
 from mptj_trainer.training.reruns import rate_jump
 
 STEP = Progress(step=4, total_steps=9, loss=2, grad_norm=0.5, learning_rate=1e-4, epoch=1.5)

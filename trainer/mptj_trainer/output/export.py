@@ -18,14 +18,14 @@ from mptj_api.spec import JobSpec, compute_dtype
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.lora import Adapter
 from mptj_trainer.model.precision import DTYPES
-from mptj_trainer.model.sharding import ShardedModel, local_tensor
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
-from mptj_trainer.model.weights import INDEX_FILE, WEIGHTS_FILE
 from mptj_trainer.output import exported_files
 from mptj_trainer.output.drop_in import adapter_files, descriptions, tokenizer_files
 from mptj_trainer.output.drop_in.adapter_files import AdapterFiles
 from mptj_trainer.output.drop_in.inheritance import Inheritance, inherit
 from mptj_trainer.output.fence import Fence
+from mptj_trainer.parallel.sharding import ShardedModel, local_tensor
+from mptj_trainer.parallel.weights import INDEX_FILE, WEIGHTS_FILE
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.folders import Folder

@@ -14,27 +14,27 @@ from mptj_api.sizing.memory import Choice, Deployment
 from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec, Mode
 from mptj_trainer.data import Corpus
+from mptj_trainer.loop.host_room import HostRoom
+from mptj_trainer.loop.journal import Journal
+from mptj_trainer.loop.loop import Parts
+from mptj_trainer.loop.profiling import Profiler
+from mptj_trainer.loop.snapshots import Snapshots
 from mptj_trainer.model import allocator, balance, precision
 from mptj_trainer.model.attention import choose_attention, prefer_cudnn, suits_cudnn
 from mptj_trainer.model.definition import Origin
-from mptj_trainer.model.optimizer import Optimizer
 from mptj_trainer.model.shape import job_shape
-from mptj_trainer.model.sharding import ShardedModel, shard_model
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
+from mptj_trainer.optimizers.adamw import Optimizer
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.checkpoints.checkpointer import Candidate, Checkpointer
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.snapshots.recall import NOTHING_RECALLED, Recalled
+from mptj_trainer.parallel.sharding import ShardedModel, shard_model
 from mptj_trainer.ranks.world import World
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
-from mptj_trainer.training.host_room import HostRoom
-from mptj_trainer.training.layer_watch import LayerWatch
-from mptj_trainer.training.loop import Parts
-from mptj_trainer.training.profiling import Profiler
-from mptj_trainer.training.snapshots import Snapshots
+from mptj_trainer.step.layer_watch import LayerWatch
+from mptj_trainer.step.stepper import Stepper
 from mptj_trainer.training.start import Start
-from mptj_trainer.training.step import Stepper
-from mptj_trainer.training.step_logging import Journal
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 from mptj_api.spec import JobSpec, Mode, compute_dtype
+from mptj_trainer.loop.loop import Parts
 from mptj_trainer.model import precision
-from mptj_trainer.model.sharding import ShardedModel, is_gathered_in_fp8
+from mptj_trainer.parallel.sharding import ShardedModel, is_gathered_in_fp8
 from mptj_trainer.ranks import rdma
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.loop import Parts
 
 _MOST_TIMED_BYTES = {"cuda": 2**28, "cpu": 2**22}
 _GB = 1e9

@@ -8,7 +8,7 @@ from mptj_api.protocol.figures import Progress
 from mptj_api.spec import JobSpec, TrainingSpec
 from mptj_api.wire import by_path
 from mptj_trainer.output.run import Done
-from mptj_trainer.training.schedule import learning_rate
+from mptj_trainer.step.schedule import learning_rate
 
 _JUMP = 1.25
 

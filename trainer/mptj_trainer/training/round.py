@@ -12,6 +12,7 @@ from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from mptj_api.spec.surprises import surprises
 from mptj_trainer import data
+from mptj_trainer.loop.loop import Loop, Parts
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.output import run
 from mptj_trainer.output.checkpoints.checkpoint import RunState
@@ -28,7 +29,6 @@ from mptj_trainer.stores import outages
 from mptj_trainer.stores.run_folder import DONE_FILE
 from mptj_trainer.training import reruns
 from mptj_trainer.training.assembly import Assembly
-from mptj_trainer.training.loop import Loop, Parts
 from mptj_trainer.training.network import Network
 from mptj_trainer.training.peer_cache import share_compile_cache
 from mptj_trainer.training.tracking import Tracking

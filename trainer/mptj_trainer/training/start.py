@@ -8,16 +8,16 @@ from transformers import PreTrainedModel
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.figures import Progress
 from mptj_api.protocol.up import Activity
-from mptj_trainer.model import weights
 from mptj_trainer.model.definition import Origin
-from mptj_trainer.model.numerics import Numerics
-from mptj_trainer.model.optimizer import Optimizer
-from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.model.source.build import ModelBuild
+from mptj_trainer.numerics.scaling import Numerics
+from mptj_trainer.optimizers.adamw import Optimizer
 from mptj_trainer.output.branch import BranchPoint
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.checkpoints.checkpointer import Candidate, Checkpointer
 from mptj_trainer.output.fence import Fence
+from mptj_trainer.parallel import weights
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.run_folder import DONE_FILE
 from mptj_trainer.training.reruns import rate_jump

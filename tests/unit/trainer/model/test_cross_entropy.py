@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile
 
-from mptj_trainer.model.cross_entropy import cross_entropy
+from mptj_trainer.objectives.cross_entropy import cross_entropy
 
 
 def batch(dtype=torch.float32):

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from mptj_api.spec import LossScaleSpec, TrainingSpec
-from mptj_trainer.model.numerics import PATIENCE_STEPS, Numerics
-from mptj_trainer.training.schedule import learning_rate
+from mptj_trainer.numerics.scaling import PATIENCE_STEPS, Numerics
+from mptj_trainer.step.schedule import learning_rate
 
 STEPS = {".": (1.0, 1.0), "x": (1.0, math.inf), "n": (math.nan, math.nan)}
 

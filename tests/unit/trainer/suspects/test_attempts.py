@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from mptj_trainer.training.suspects.attempts import Attempt, compare
-from mptj_trainer.training.suspects.rounding import Rounding
+from mptj_trainer.step.suspects.attempts import Attempt, compare
+from mptj_trainer.step.suspects.rounding import Rounding
 
 TWO_REPLAYS = (0, 1, 0, 2, 0)
 """The shifts of the attempts at a step that the first replay does not settle."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mptj_trainer.training.suspects.explanation import verdict_on, worst_rows
+from mptj_trainer.step.suspects.explanation import verdict_on, worst_rows
 
 
 def rows_with(loss, gradient):

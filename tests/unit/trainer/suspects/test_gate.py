@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from mptj_trainer.model.spikes import WINDOW_STEPS, Recent
-from mptj_trainer.training.suspects.gate import Gate
+from mptj_trainer.numerics.spikes import WINDOW_STEPS, Recent
+from mptj_trainer.step.suspects.gate import Gate
 
 
 def usual(steps):

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from mptj_trainer.training.suspects.attempts import Attempt
-from mptj_trainer.training.suspects.replay import Replayer
+from mptj_trainer.step.suspects.attempts import Attempt
+from mptj_trainer.step.suspects.replay import Replayer
 from tests.trainer.training.noise import LOSS_NOISE, norm_noise
 
 ROWS, TRIALS = 4, 20

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig
 
 from mptj_trainer.model.source.rope import rescales_with_length
-from mptj_trainer.training.buckets import MAX_LENGTHS, Buckets, PassShape
+from mptj_trainer.step.buckets import MAX_LENGTHS, Buckets, PassShape
 
 
 def plan_for(buckets, *shares):

@@ -3,7 +3,7 @@ import torch
 
 from mptj_trainer.ranks.faults import WrongResultError
 from mptj_trainer.training.preflight import product
-from mptj_trainer.training.preflight.verdicts import RankFinding, judge
+from mptj_trainer.training.preflight.outcomes import RankFinding, judge
 
 CPU = torch.device("cpu")
 

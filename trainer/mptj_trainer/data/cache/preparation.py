@@ -14,7 +14,7 @@ from mptj_trainer.data.cache.pipeline import Pipeline
 from mptj_trainer.data.cache.shards import Shard
 from mptj_trainer.data.cache.token_cache import ShardWriter, TokenCache
 from mptj_trainer.data.encoding.encoder import Encoder
-from mptj_trainer.data.encoding.first_reading import FirstTemplate
+from mptj_trainer.data.encoding.first_rules import FirstTemplate
 from mptj_trainer.data.encoding.rendering import Rendered
 from mptj_trainer.data.encoding.template import Template
 from mptj_trainer.data.files.opening import Piece, bad_file, open_stored

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.model.source.layout import WeightLayout
-from mptj_trainer.model.weights import Pretrained
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
 from mptj_trainer.output.drop_in.inheritance import buffers_of
 from mptj_trainer.output.export import Contents, in_files
+from mptj_trainer.parallel.weights import Pretrained
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.run_folder import shard_file
 from mptj_trainer.stores.tensor_files import Slice, TensorFile, UnreadableFileError, shard_rows

@@ -11,8 +11,6 @@ from mptj_api.spec import compute_dtype
 from mptj_trainer.model import lora
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.precision import DTYPES
-from mptj_trainer.model.sharding import never_rounded
-from mptj_trainer.model.weights import INDEX_FILE, Pretrained
 from mptj_trainer.output import export
 from mptj_trainer.output.checkpoint_export import destination
 from mptj_trainer.output.checkpoint_export.choice import (
@@ -26,6 +24,8 @@ from mptj_trainer.output.checkpoint_export.reading import SavedWeights
 from mptj_trainer.output.checkpoints.checkpoint import DamagedCheckpointError, RunState
 from mptj_trainer.output.drop_in.inheritance import inherit
 from mptj_trainer.output.export import Contents
+from mptj_trainer.parallel.sharding import never_rounded
+from mptj_trainer.parallel.weights import INDEX_FILE, Pretrained
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.run_folder import ADAPTER
 

@@ -21,9 +21,9 @@ from pydantic import Field
 from mptj_api.protocol.figures import Progress, Saved, Verdicts
 from mptj_api.spec import Mode
 from mptj_api.wire import Record
-from mptj_trainer.model.numerics import Numerics
 from mptj_trainer.model.source.build import FIRST_RELEASE_BUILD, ModelBuild
-from mptj_trainer.model.spikes import Recent
+from mptj_trainer.numerics.scaling import Numerics
+from mptj_trainer.numerics.spikes import Recent
 from mptj_trainer.output.stored import Stored, check_version
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.folders import Folder, Readable

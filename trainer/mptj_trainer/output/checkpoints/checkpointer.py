@@ -9,8 +9,7 @@ from dataclasses import dataclass
 
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.figures import Saved
-from mptj_trainer.model.optimizer import Optimizer
-from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.optimizers.adamw import Optimizer
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.checkpoint import (
     CheckpointManifest,
@@ -21,6 +20,7 @@ from mptj_trainer.output.checkpoints.host_shard import ShardTensors
 from mptj_trainer.output.checkpoints.staging import Staging
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.stored import write_record
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.world import World
 from mptj_trainer.snapshot_buffers.holders import SnapshotFiles
 from mptj_trainer.stores import outages

@@ -14,10 +14,10 @@ from mptj_api.errors import BadInputError
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.source.build import ModelBuild
 from mptj_trainer.model.source.layout import WeightLayout
-from mptj_trainer.model.weights import Pretrained
 from mptj_trainer.output.drop_in import side_files
 from mptj_trainer.output.drop_in.descriptions import changed_config, own_config
 from mptj_trainer.output.drop_in.model_card import CARD_FILE, model_card
+from mptj_trainer.parallel.weights import Pretrained
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.model_sources import ModelSource
 

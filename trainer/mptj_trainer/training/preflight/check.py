@@ -21,7 +21,7 @@ from mptj_trainer.ranks.faults import (
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.network import Network
 from mptj_trainer.training.preflight import background, links, measuring
-from mptj_trainer.training.preflight.verdicts import RankFinding, WorkerVerdict, judge
+from mptj_trainer.training.preflight.outcomes import RankFinding, WorkerVerdict, judge
 
 SECOND_LOOK_SECONDS = 2.0
 """Long enough for a GPU's clock to rise, and for a burst of other work to pass."""

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mptj_trainer.model.evidence import Excess
-from mptj_trainer.training.suspects.attempts import Comparison
+from mptj_trainer.numerics.evidence import Excess
+from mptj_trainer.step.suspects.attempts import Comparison
 
 ROWS_SHOWN = 8
 _DEVIATIONS = 6 * 1.4826

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mptj_trainer.model.fp8_layers import linear_layers
-from mptj_trainer.model.sharding import ShardedModel, local_tensor
+from mptj_trainer.parallel.sharding import ShardedModel, local_tensor
 from mptj_trainer.stores.tensor_files import shard_rows
 
 if TYPE_CHECKING:

@@ -13,12 +13,12 @@ from mptj_api.protocol.figures import (
     as_layer_name,
 )
 from mptj_api.spec import compute_dtype
-from mptj_trainer.model.block_ranges import BlockRanges, Ranges
-from mptj_trainer.model.fp8_errors import Fp8Errors, LayerError
-from mptj_trainer.model.fp8_moves import Move, next_move
 from mptj_trainer.model.precision import DTYPES
-from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.numerics.block_ranges import BlockRanges, Ranges
+from mptj_trainer.numerics.fp8_errors import Fp8Errors, LayerError
+from mptj_trainer.numerics.fp8_moves import Move, next_move
 from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.world import World
 
 _TOLD_LAYERS = 7

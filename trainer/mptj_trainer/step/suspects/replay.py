@@ -10,16 +10,16 @@ from torch import Tensor
 
 from mptj_api.protocol.up import SuspectStep
 from mptj_trainer.data import IGNORED
-from mptj_trainer.model.evidence import Excess, ModuleRanges
-from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.numerics.evidence import Excess, ModuleRanges
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.faults import PeerAtFaultError, WrongResultError
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.feed import Feed, Share
-from mptj_trainer.training.step import Stepper, StepResult
-from mptj_trainer.training.suspects import explanation
-from mptj_trainer.training.suspects.attempts import Attempt, compare
-from mptj_trainer.training.suspects.casebook import Casebook, case_name
-from mptj_trainer.training.suspects.rounding import Rounding
+from mptj_trainer.step.feed import Feed, Share
+from mptj_trainer.step.stepper import Stepper, StepResult
+from mptj_trainer.step.suspects import explanation
+from mptj_trainer.step.suspects.attempts import Attempt, compare
+from mptj_trainer.step.suspects.rounding import Rounding
+from mptj_trainer.step.suspects.step_reports import Casebook, case_name
 
 
 @dataclass(frozen=True)

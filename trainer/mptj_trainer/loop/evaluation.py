@@ -11,10 +11,10 @@ import torch.distributed as dist
 from mptj_api.protocol.figures import MAX_NAMED_LOSSES, Progress
 from mptj_api.protocol.up import Activity
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.buckets import PassPlan
-from mptj_trainer.training.feed import Feed, Share
-from mptj_trainer.training.first_passes import FirstPasses
-from mptj_trainer.training.step import Stepper
+from mptj_trainer.step.buckets import PassPlan
+from mptj_trainer.step.feed import Feed, Share
+from mptj_trainer.step.first_passes import FirstPasses
+from mptj_trainer.step.stepper import Stepper
 
 
 @dataclass(frozen=True)

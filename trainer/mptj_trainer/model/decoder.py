@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from mptj_api.errors import BadInputError
 from mptj_api.sizing.memory import rows_per_chunk
 from mptj_trainer.model.balance import Balancer
-from mptj_trainer.model.cross_entropy import cross_entropy
+from mptj_trainer.objectives.cross_entropy import cross_entropy
 
 _PROBE_LENGTH = 16
 

@@ -24,13 +24,14 @@ from transformers import PreTrainedModel
 from mptj_api.sizing.footprint import lighter
 from mptj_api.sizing.memory import LOGITS_PER_CHUNK, shard_count
 from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
-from mptj_trainer.model import balance, lora, precision, tuning
+from mptj_trainer.model import balance, lora, precision
+from mptj_trainer.model.decoder import Objective
 from mptj_trainer.model.fp8_layers import excluded_layers
-from mptj_trainer.model.loss import Objective
-from mptj_trainer.model.replicated_gradients import ReplicatedGradients
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
 from mptj_trainer.model.source.empty import kept_in_fp32
 from mptj_trainer.model.source.parts import find_blocks
+from mptj_trainer.parallel import tuning
+from mptj_trainer.parallel.replicated_gradients import ReplicatedGradients
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.tensor_files import Slice, shard_rows
 

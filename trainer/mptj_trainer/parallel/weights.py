@@ -11,9 +11,9 @@ import torch
 from transformers import PreTrainedModel
 
 from mptj_api.errors import BadInputError
-from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.model.source.layout import Conversion, WeightLayout
 from mptj_trainer.model.source.parts import by_token
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.merged_reads import READ_BYTES, TensorRange, read_pieces
 from mptj_trainer.stores.tensor_files import (

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from mptj_trainer.data import IGNORED, Rows
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, PassPlan
+from mptj_trainer.step.buckets import NO_BUCKETS, Buckets, PassPlan
 
 _READ_AHEAD = 2
 

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 
 from pydantic import TypeAdapter
 
+from mptj_trainer.loop.evaluation import Evaluation
 from mptj_trainer.output import cut_lines
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.sinks.history import History
 from mptj_trainer.output.sinks.history_files import Joined
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.evaluation import Evaluation
 
 _JOINED = TypeAdapter(Joined)
 

@@ -17,30 +17,30 @@ from mptj_api.protocol.up import Activity
 from mptj_api.spec import JobSpec
 from mptj_api.wire import finite
 from mptj_trainer.data import Corpus
+from mptj_trainer.loop.best import Best
+from mptj_trainer.loop.cadence import SaveSchedule
+from mptj_trainer.loop.evaluation import Evaluation, evaluate
+from mptj_trainer.loop.journal import Journal
+from mptj_trainer.loop.profiling import Profiler
+from mptj_trainer.loop.snapshots import Describe, Snapshots
 from mptj_trainer.model.attention import fastest_kernels
-from mptj_trainer.model.numerics import Numerics
-from mptj_trainer.model.sharding import ShardedModel
 from mptj_trainer.model.source.rope import rescales_with_length
+from mptj_trainer.numerics.scaling import Numerics
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, RunState
 from mptj_trainer.output.checkpoints.checkpointer import Checkpointer
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.faults import DivergedError
 from mptj_trainer.ranks.world import World
+from mptj_trainer.step.buckets import NO_BUCKETS, Buckets, PassPlan, PassShape
+from mptj_trainer.step.feed import Feed, Share
+from mptj_trainer.step.first_passes import FirstPasses
+from mptj_trainer.step.layer_watch import LayerWatch
+from mptj_trainer.step.queue import StepOrder, StepQueue, StopAgreed
+from mptj_trainer.step.schedule import learning_rate
+from mptj_trainer.step.stepper import Stepper, StepResult
+from mptj_trainer.step.suspects.replay import Replayer
+from mptj_trainer.step.suspects.step_reports import Casebook
 from mptj_trainer.stores.folders import Folder
-from mptj_trainer.training.best import Best
-from mptj_trainer.training.buckets import NO_BUCKETS, Buckets, PassPlan, PassShape
-from mptj_trainer.training.evaluation import Evaluation, evaluate
-from mptj_trainer.training.feed import Feed, Share
-from mptj_trainer.training.first_passes import FirstPasses
-from mptj_trainer.training.layer_watch import LayerWatch
-from mptj_trainer.training.profiling import Profiler
-from mptj_trainer.training.save_schedule import SaveSchedule
-from mptj_trainer.training.schedule import learning_rate
-from mptj_trainer.training.snapshots import Describe, Snapshots
-from mptj_trainer.training.step import Stepper, StepResult
-from mptj_trainer.training.step_logging import Journal
-from mptj_trainer.training.step_queue import StepOrder, StepQueue, StopAgreed
-from mptj_trainer.training.suspects.casebook import Casebook
-from mptj_trainer.training.suspects.replay import Replayer
 
 _MAX_UNREAD_STEPS = 50
 """However seldom steps are logged, divergence is noticed within so many."""

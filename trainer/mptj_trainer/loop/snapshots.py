@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from mptj_api.protocol.down import Roster
 from mptj_api.sizing import host
+from mptj_trainer.loop.host_room import HostRoom
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest
 from mptj_trainer.output.checkpoints.checkpointer import ShardSource
 from mptj_trainer.output.checkpoints.host_shard import ShardTensors
@@ -15,7 +16,6 @@ from mptj_trainer.ranks.world import World
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
 from mptj_trainer.snapshot_buffers.holders import Holders
 from mptj_trainer.stores.tensor_files import Slice
-from mptj_trainer.training.host_room import HostRoom
 
 Describe = Callable[[], CheckpointManifest | None]
 """Called on another thread, once the device has finished the step. None gives the snapshot up."""

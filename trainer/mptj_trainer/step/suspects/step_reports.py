@@ -10,8 +10,8 @@ from mptj_api.wire import Record, finite
 from mptj_trainer.data import IGNORED, Rows
 from mptj_trainer.output.stored import Stored, write_record
 from mptj_trainer.ranks.world import World
+from mptj_trainer.step.suspects.explanation import RowFigures
 from mptj_trainer.stores.folders import Folder
-from mptj_trainer.training.suspects.explanation import RowFigures
 
 _WRITE_SECONDS = 1
 """How long training waits for storage to take a case."""

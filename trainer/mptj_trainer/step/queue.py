@@ -14,19 +14,19 @@ from torch import Tensor
 
 from mptj_api.protocol.figures import Verdicts
 from mptj_api.spec import JobSpec
-from mptj_trainer.model.sharding import ShardedModel
-from mptj_trainer.model.weights import seed_from
 from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.parallel.sharding import ShardedModel
+from mptj_trainer.parallel.weights import seed_from
 from mptj_trainer.ranks.faults import DivergedError, GradientsDivergedError
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.buckets import PassPlan
-from mptj_trainer.training.feed import Share
-from mptj_trainer.training.layer_watch import LayerWatch
-from mptj_trainer.training.measurements import ComputeTimer, Speedometer
-from mptj_trainer.training.schedule import learning_rate
-from mptj_trainer.training.step import Stepper, StepResult
-from mptj_trainer.training.suspects.gate import Gate
-from mptj_trainer.training.suspects.replay import Replayer, Withheld
+from mptj_trainer.step.buckets import PassPlan
+from mptj_trainer.step.feed import Share
+from mptj_trainer.step.layer_watch import LayerWatch
+from mptj_trainer.step.measurements import ComputeTimer, Speedometer
+from mptj_trainer.step.schedule import learning_rate
+from mptj_trainer.step.stepper import Stepper, StepResult
+from mptj_trainer.step.suspects.gate import Gate
+from mptj_trainer.step.suspects.replay import Replayer, Withheld
 
 
 class StopAgreed(Exception):

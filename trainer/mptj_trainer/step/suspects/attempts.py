@@ -7,7 +7,7 @@ from itertools import combinations
 
 from torch import Tensor
 
-from mptj_trainer.training.suspects.rounding import GROSS, Rounding
+from mptj_trainer.step.suspects.rounding import GROSS, Rounding
 
 _ABSURD = 1e15
 

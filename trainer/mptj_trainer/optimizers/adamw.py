@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mptj_api.spec import TrainingSpec
-from mptj_trainer.model.sharding import ShardedModel, local_tensor
+from mptj_trainer.parallel.sharding import ShardedModel, local_tensor
 from mptj_trainer.stores.tensor_files import Slice
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from mptj_api.spec import compute_dtype
-from mptj_trainer.model.evidence import RowGradients
-from mptj_trainer.model.optimizer import Optimizer
 from mptj_trainer.model.precision import DTYPES
-from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.numerics.evidence import RowGradients
+from mptj_trainer.optimizers.adamw import Optimizer
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.world import World
-from mptj_trainer.training.feed import Share
-from mptj_trainer.training.measurements import count_underflow
+from mptj_trainer.step.feed import Share
+from mptj_trainer.step.measurements import count_underflow
 
 
 @dataclass(frozen=True)

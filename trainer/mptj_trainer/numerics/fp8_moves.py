@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from mptj_trainer.model.fp8_errors import LayerError
+from mptj_trainer.numerics.fp8_errors import LayerError
 
 MAX_ERROR = 0.15
 """Five times what rounding alone gives."""

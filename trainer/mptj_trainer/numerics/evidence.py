@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mptj_trainer.model.lora import plain_name
-from mptj_trainer.model.sharding import ShardedModel
+from mptj_trainer.parallel.sharding import ShardedModel
 
 _FAR_ABOVE = 10
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mptj_trainer.model.spikes import WINDOW_STEPS, Recent, limits_of
+from mptj_trainer.numerics.spikes import WINDOW_STEPS, Recent, limits_of
 
 
 class Gate:

@@ -1,0 +1,1 @@
+"""What a run minimizes. `base` has the interface, and each other objective a module."""
