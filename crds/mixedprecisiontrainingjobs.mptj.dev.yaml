@@ -1048,7 +1048,8 @@ spec:
               message: script can't be added or removed. Delete the job and apply
                 it again
           status:
-            description: What the job is doing, and why.
+            description: What the job is doing, and why. Fields that the manual does
+              not list are internal.
             properties:
               version:
                 description: The format of this status.
@@ -1075,7 +1076,7 @@ spec:
                         `EvenPace` or `UpToDate`.'
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
@@ -1093,7 +1094,8 @@ spec:
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation that it was set for.
+                      description: The generation of the spec that the condition was
+                        set for.
                   required:
                   - type
                   - status
@@ -1116,6 +1118,9 @@ spec:
               pool:
                 type: string
                 description: The pool in use, or being tried.
+              queue:
+                type: string
+                description: The queue that Kueue chose for a job that names none.
               precision:
                 enum:
                 - bf16
@@ -1142,7 +1147,7 @@ spec:
                 description: The last logged step.
                 properties:
                   step:
-                    description: Its number, from 1. The evaluation of `training.evalAtStart`
+                    description: The step's number, from 1. The evaluation of `training.evalAtStart`
                       is step 0.
                     type: integer
                   totalSteps:
@@ -1150,54 +1155,55 @@ spec:
                     type: integer
                   loss:
                     type: number
-                    description: Its training loss. Absent if not finite.
+                    description: The step's training loss. Absent if not finite.
                   evalLoss:
                     type: number
                     description: The latest evaluation loss. Absent if not finite.
                   evalStep:
                     type: integer
-                    description: The step at which it was measured.
+                    description: The step at which `evalLoss` was measured.
                   evalLosses:
                     additionalProperties:
                       type: number
                     type: object
-                    description: That step's loss on the evaluation data of each name,
-                      for the first 32 names.
+                    description: The loss at `evalStep` on the evaluation data of
+                      each name, for the first 32 names.
                   bestStep:
                     type: integer
                     description: 'With `output.keepBest`: the step with the lowest
                       evaluation loss.'
                   learningRate:
                     type: number
-                    description: As used in the last logged step.
+                    description: The step's learning rate.
                   gradNorm:
                     type: number
-                    description: Before clipping. Absent if not finite.
+                    description: The gradient norm before clipping. Absent if not
+                      finite.
                   epoch:
                     type: number
                     description: Passes over the training data so far.
                   tokensPerSecond:
                     type: number
-                    description: Over all ranks.
+                    description: The throughput of all ranks together.
                   lossScale:
                     type: number
-                    description: 1 where none is needed.
+                    description: The loss scale; 1 where none is needed.
                   etaSeconds:
                     type: integer
                     description: Time left at the present speed.
                   ofScript:
                     type: boolean
-                    description: True if a script reported it, and so a figure that
-                      is absent may never have been given.
+                    description: True if a script reported the step. A script may
+                      leave out any figure.
                 type: object
               lastCheckpoint:
                 description: The newest checkpoint in the output folder.
                 properties:
                   step:
-                    description: The last step in it.
+                    description: The last step that was saved.
                     type: integer
                   time:
-                    description: When it was committed.
+                    description: When the save was committed.
                     format: date-time
                     type: string
                 required:
@@ -1208,10 +1214,10 @@ spec:
                 description: The newest snapshot in the workers' memory.
                 properties:
                   step:
-                    description: The last step in it.
+                    description: The last step that was saved.
                     type: integer
                   time:
-                    description: When it was committed.
+                    description: When the save was committed.
                     format: date-time
                     type: string
                 required:
@@ -1224,24 +1230,24 @@ spec:
                   description: A round that is over.
                   properties:
                     round:
-                      description: Its number.
+                      description: The round's number.
                       type: integer
                     workers:
-                      description: Its size.
+                      description: Workers in the round.
                       type: integer
                     pool:
-                      description: Where it ran.
+                      description: The pool that the round ran in.
                       type: string
                     startTime:
-                      description: When it began.
+                      description: When the round began.
                       format: date-time
                       type: string
                     endTime:
-                      description: When it was judged.
+                      description: When the operator closed the round.
                       format: date-time
                       type: string
                     reason:
-                      description: Why it ended.
+                      description: Why the round ended.
                       type: string
                     message:
                       description: The first real error.
@@ -1251,20 +1257,22 @@ spec:
                       description: The pod that was first to fail or leave.
                     node:
                       type: string
-                      description: That pod's node.
+                      description: The node of `worker`.
                     lastStep:
                       type: integer
-                      description: How far it came, if it was ready to train.
+                      description: The last step that the round reached, if it was
+                        ready to train.
                     stepsLost:
                       description: Steps that are done again. An estimate, until a
                         later round has resumed.
                       type: integer
                     response:
-                      description: What was done about it.
+                      description: What the operator did about the ending.
                       type: string
                     log:
                       type: string
-                      description: Where that pod writes its traceback and last lines.
+                      description: The file in which `worker` writes its traceback
+                        and last lines.
                   required:
                   - round
                   - workers
@@ -1274,6 +1282,48 @@ spec:
                   - reason
                   type: object
                 type: array
+              totals:
+                description: Counters for the whole job. They never go down, even
+                  when steps are redone.
+                properties:
+                  tokens:
+                    description: Tokens trained on.
+                    type: integer
+                  skips:
+                    description: Skipped steps, by reason.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  verdicts:
+                    description: Suspect steps, by cause.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                  rounds:
+                    additionalProperties:
+                      type: integer
+                    description: Ended rounds, by reason.
+                    type: object
+                  stepsRedone:
+                    description: Steps that a later round had to take again.
+                    type: integer
+                  retries:
+                    description: Times that the job was run again after it had failed.
+                    type: integer
+                type: object
+              lastRetry:
+                type: string
+                description: The last value of the annotation `mptj.dev/retry` that
+                  the operator has seen.
+              startTime:
+                format: date-time
+                type: string
+                description: When the operator first saw the job.
+              completionTime:
+                format: date-time
+                type: string
+                description: When it succeeded or failed.
+              image:
+                type: string
+                description: The trainer image of the latest round.
               recovery:
                 description: What the policy remembers from round to round.
                 properties:
@@ -1478,33 +1528,6 @@ spec:
                     description: No pod is started in a straggler's place until then,
                       after a successor was withdrawn.
                 type: object
-              totals:
-                description: Counters. They never go down, not even when steps are
-                  redone.
-                properties:
-                  tokens:
-                    description: Tokens trained on.
-                    type: integer
-                  skips:
-                    description: Skipped steps, by reason.
-                    type: object
-                    x-kubernetes-preserve-unknown-fields: true
-                  verdicts:
-                    description: Suspect steps, by what was behind them.
-                    type: object
-                    x-kubernetes-preserve-unknown-fields: true
-                  rounds:
-                    additionalProperties:
-                      type: integer
-                    description: Ended rounds, by reason.
-                    type: object
-                  stepsRedone:
-                    description: Steps that a later round had to take again.
-                    type: integer
-                  retries:
-                    description: Times that the job was run again after it had failed.
-                    type: integer
-                type: object
               usage:
                 description: The GPU time of the job's pods. Each figure is by pool,
                   and never goes down.
@@ -1512,18 +1535,18 @@ spec:
                   gpuSeconds:
                     additionalProperties:
                       type: number
-                    description: Held by pods that had a node, whether or not they
-                      trained, up to `since`.
+                    description: GPU time of pods that had a node, whether or not
+                      they trained, up to `since`.
                     type: object
                   keptGpuSeconds:
                     additionalProperties:
                       type: number
-                    description: Spent on steps that were kept.
+                    description: GPU time spent on steps that were kept.
                     type: object
                   gpus:
                     additionalProperties:
                       type: integer
-                    description: Held now.
+                    description: The GPUs that the job holds now.
                     type: object
                   since:
                     format: date-time
@@ -1534,21 +1557,6 @@ spec:
                       that are redone count once.'
                     type: number
                 type: object
-              lastRetry:
-                type: string
-                description: The last value of the annotation `mptj.dev/retry` that
-                  the operator has seen.
-              startTime:
-                format: date-time
-                type: string
-                description: When the operator first saw the job.
-              completionTime:
-                format: date-time
-                type: string
-                description: When it succeeded or failed.
-              image:
-                type: string
-                description: The trainer image of the latest round.
               pinnedImages:
                 additionalProperties:
                   type: string
@@ -1564,10 +1572,10 @@ spec:
                 description: An image whose agent has a lower protocol number than
                   the operator. No round runs on it.
               current:
-                description: A round that has begun and has not been judged.
+                description: A round that has begun and has not been closed.
                 properties:
                   members:
-                    description: By rank.
+                    description: The round's workers, by rank.
                     items:
                       description: A worker of the current round.
                       properties:
@@ -1578,14 +1586,15 @@ spec:
                           description: The pod's UID.
                           type: string
                         node:
-                          description: Where it runs.
+                          description: The pod's node.
                           type: string
                         address:
                           type: string
                           description: The pod's address.
                         bootId:
                           type: string
-                          description: The node's, which changes if it reboots.
+                          description: The node's boot ID, which changes when the
+                            node reboots.
                       required:
                       - name
                       - uid
@@ -1593,14 +1602,15 @@ spec:
                       type: object
                     type: array
                   leadAddress:
-                    description: Where the ranks meet.
+                    description: The address at which the ranks meet.
                     type: string
                   startTime:
                     description: When the round began.
                     format: date-time
                     type: string
                   askedWorkers:
-                    description: '`spec.workers` when the round began.'
+                    description: '`spec.workers` when the round began, less a scale-up
+                      that was withheld.'
                     type: integer
                   snapshots:
                     description: '`spec.recovery.snapshots` when the round began.'
@@ -1609,8 +1619,8 @@ spec:
                     description: '`spec.recovery.preflight` when the round began.'
                     type: boolean
                   replacesStragglers:
-                    description: The workers are told that one whom the preflight
-                      finds slow would be replaced.
+                    description: The operator would replace a worker that the preflight
+                      finds slow.
                     type: boolean
                   knownCheckpoint:
                     type: object
@@ -1622,48 +1632,56 @@ spec:
                     description: The last snapshot when the round began.
                     x-kubernetes-preserve-unknown-fields: true
                   holders:
-                    description: The addresses of earlier workers that may still have
-                      some of it.
+                    description: The addresses of earlier workers that may still hold
+                      parts of that snapshot.
                     items:
                       type: string
                     type: array
                   setup:
                     type: object
-                    description: The precision, micro-batch and recomputation that
-                      the trainer chose.
+                    description: 'How the trainer runs the round: `precision`, `microBatchSize`,
+                      `activationCheckpointing`, `recomputedBlocks`, `optimisations`,
+                      and the measured `allReduceBytesPerSecond`.'
                     x-kubernetes-preserve-unknown-fields: true
                   startupSeconds:
                     type: number
-                    description: From the roster to the end of the first step.
+                    description: The time from the roster to the end of the first
+                      step.
                   step:
                     type: integer
                     description: The last finished step, logged or not.
                   keptSeconds:
                     type: number
-                    description: 'With a script: the time on steps that were kept,
-                      when the round began.'
+                    description: The time spent on steps that were kept, when the
+                      round began.
                   stepSeconds:
                     type: number
-                    description: 'With a script: the time of a step, as last reported.'
+                    description: The time of a step, as last reported.
                   checkpointStep:
                     type: integer
                     description: The latest checkpoint that this round has reported.
                   warnings:
-                    description: Those of the trainer's that have been posted as Events.
+                    description: The trainer's warnings that have been posted as Events.
                     items:
                       type: string
                     type: array
                   outages:
-                    description: How often it has had to wait for storage.
+                    description: How often the round has had to wait for storage.
                     type: integer
+                  storageOutage:
+                    type: string
+                    description: The first error of the storage outage that the round
+                      is waiting out.
                   suspectStepsTold:
                     description: How many suspect steps have been posted as Events.
                     type: integer
                   lastSuspectStep:
                     type: integer
-                    description: The latest that was posted, or held against a node.
+                    description: The latest suspect step that was posted, or held
+                      against a node.
                   wrongWorkers:
-                    description: Those whose node has computed a second step wrongly.
+                    description: The workers whose node has computed a second step
+                      wrongly.
                     items:
                       description: The best explanation so far of why a round is ending.
                       properties:
@@ -1672,18 +1690,18 @@ spec:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         worker:
-                          description: The pod that it comes from.
+                          description: The pod that the ending comes from.
                           type: string
                         node:
-                          description: That pod's node.
+                          description: The node of `worker`.
                           type: string
                       required:
                       - ending
                       type: object
                     type: array
                   wrongNodesKept:
-                    description: Such nodes that the job does not leave, as posted
-                      in Events.
+                    description: The nodes that the job stays on despite wrong results,
+                      as posted in Events.
                     items:
                       type: string
                     type: array
@@ -1692,47 +1710,48 @@ spec:
                       posted as Events.
                     type: integer
                   straggler:
-                    description: The worker that has been much slower than its peers
-                      at each of the latest looks.
+                    description: A worker that was much slower than its peers at each
+                      of the latest comparisons.
                     properties:
                       worker:
                         description: The pod's name.
                         type: string
                       node:
-                        description: Where it runs.
+                        description: The pod's node.
                         type: string
                       since:
-                        description: The first of those looks.
+                        description: When the first of those comparisons was made.
                         format: date-time
                         type: string
                       looks:
-                        description: How many there have been.
+                        description: How many comparisons in a row found the worker
+                          slow.
                         type: integer
                       step:
-                        description: The latest logged step in the last of them.
+                        description: The latest logged step at the last comparison.
                         type: integer
                       slowdown:
                         type: number
-                        description: Its compute time over its peers'. Absent until
-                          it has been slow for long enough to count.
+                        description: The worker's compute time over its peers'. Absent
+                          until the slowness has lasted.
                       successor:
                         type: integer
-                        description: The serial of the pod that is to take its place.
+                        description: The serial of the pod that is to take the worker's
+                          place.
                       successorSince:
                         format: date-time
                         type: string
-                        description: When that was asked for.
+                        description: When the successor was asked for.
+                      response:
+                        type: string
+                        description: What the operator last said that it does about
+                          the worker, or why the worker stays.
                     required:
                     - worker
                     - node
                     - since
                     - step
                     type: object
-                  joiningSince:
-                    format: date-time
-                    type: string
-                    description: When the operator first tried to give `placement.outsider`
-                      its group's label.
                   cause:
                     description: The best explanation so far of why a round is ending.
                     properties:
@@ -1741,10 +1760,10 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       worker:
-                        description: The pod that it comes from.
+                        description: The pod that the ending comes from.
                         type: string
                       node:
-                        description: That pod's node.
+                        description: The node of `worker`.
                         type: string
                     required:
                     - ending
@@ -1762,7 +1781,7 @@ spec:
                   abortTime:
                     format: date-time
                     type: string
-                    description: When the workers were told to end it at once.
+                    description: When the workers were told to end the round at once.
                 required:
                 - members
                 - leadAddress
@@ -1781,7 +1800,7 @@ spec:
                     type: string
                   gangScheduler:
                     type: string
-                    description: The one that the pods were made for.
+                    description: The gang scheduler that the pods were made for.
                   shape:
                     description: A digest of the settings that the pods were made
                       from.
@@ -1806,7 +1825,7 @@ spec:
                     type: object
                   deactivated:
                     type: string
-                    description: The gang scheduler's words, while it has stopped
+                    description: The gang scheduler's message, while it has stopped
                       the group.
                   asking:
                     type: string
@@ -1814,12 +1833,8 @@ spec:
                       for the further workers of a scale-up.
                   specDigest:
                     type: string
-                    description: Of the job's own part of `shape`, and its pools.
-                      It tells an edit from a chart's change.
-                  outsider:
-                    type: integer
-                    description: The serial of a straggler's successor, until Kueue
-                      counts it in the group.
+                    description: A digest of the job's own pod settings and pools,
+                      to tell an edit from a chart's change.
                 required:
                 - pool
                 - group
@@ -1831,15 +1846,11 @@ spec:
                     Workload.
                   properties:
                     gangScheduler:
-                      description: Whose it is.
+                      description: The gang scheduler that the object belongs to.
                       type: string
                     name:
-                      description: Its name, in the job's namespace.
+                      description: The object's name, in the job's namespace.
                       type: string
-                    podUid:
-                      type: string
-                      description: If it is that of one pod, which queued alone. `name`
-                        is then the pod's.
                   required:
                   - gangScheduler
                   - name
@@ -1865,7 +1876,7 @@ spec:
                           type: string
                         type: array
                       type: object
-                    description: 'By pool: those of Kueue''s flavors that admitted
+                    description: 'By pool: the labels of the Kueue flavors that admitted
                       the job, and have no node there.'
                     type: object
                 type: object
@@ -1873,14 +1884,16 @@ spec:
                 description: The job's size when a round last had room for it.
                 properties:
                   workers:
-                    description: '`spec.workers` then.'
+                    description: '`spec.workers` at that time.'
                     type: integer
                   least:
-                    description: The fewest that it could start on then.
+                    description: The fewest workers that the job could start on at
+                      that time.
                     type: integer
                   group:
                     type: string
-                    description: The group that a gang scheduler had admitted then.
+                    description: The group that a gang scheduler had admitted at that
+                      time.
                   granted:
                     type: integer
                     description: A larger `spec.workers` that the gang scheduler has
@@ -1893,9 +1906,6 @@ spec:
                 - workers
                 - least
                 type: object
-              queue:
-                type: string
-                description: The queue that Kueue chose for a job that names none.
               nextSerial:
                 description: The number of the next pod.
                 type: integer

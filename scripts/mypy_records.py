@@ -9,9 +9,9 @@ from mypy.types import FunctionLike, Instance, TypeVarType, get_proper_type
 _RECORD = "mptj_api.wire.Record"
 _DRAFT = "mptj_operator.planning.draft.Draft"
 _FIELDS_OF = {
-    f"{_DRAFT}.update": "mptj_api.status.JobStatus",
-    f"{_DRAFT}.update_round": "mptj_api.status.CurrentRound",
-    f"{_DRAFT}.update_placement": "mptj_api.status.Placement",
+    f"{_DRAFT}.update": "mptj_api.status.job.JobStatus",
+    f"{_DRAFT}.update_round": "mptj_api.status.memory.CurrentRound",
+    f"{_DRAFT}.update_placement": "mptj_api.status.memory.Placement",
     "mptj_trainer.ranks.channel.Channel.send": "mptj_trainer.ranks.channel.RankEvent",
 }
 """Besides `Record.but`, which takes the fields of its own class."""

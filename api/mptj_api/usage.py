@@ -14,11 +14,11 @@ class Usage(Record):
     """The GPU time of the job's pods. Each figure is by pool, and never goes down."""
 
     gpu_seconds: dict[str, float] = Field(default_factory=dict)
-    """Held by pods that had a node, whether or not they trained, up to `since`."""
+    """GPU time of pods that had a node, whether or not they trained, up to `since`."""
     kept_gpu_seconds: dict[str, float] = Field(default_factory=dict)
-    """Spent on steps that were kept."""
+    """GPU time spent on steps that were kept."""
     gpus: dict[str, int] = Field(default_factory=dict)
-    """Held now."""
+    """The GPUs that the job holds now."""
     since: datetime | None = None
     """When `gpus` last changed."""
     counted_seconds: float = 0
@@ -36,7 +36,7 @@ class Usage(Record):
         return self.but(gpu_seconds=self.gpu_seconds_at(now), gpus=dict(gpus), since=now)
 
     def keeping(self, kept_seconds: float, pool: str, gpus: int, now: datetime) -> Self:
-        """`kept_seconds` is a worker's word, so it is bounded by what the job has held."""
+        """Add kept time. A worker reports `kept_seconds`, so it is capped by the time held."""
         if not gpus or kept_seconds <= self.counted_seconds:
             return self
         before = self.kept_gpu_seconds.get(pool, 0)

@@ -1,4 +1,4 @@
-"""docs/fields.md: every field of the manifest and of status."""
+"""docs/fields.md: every field of the manifest, and the public fields of status."""
 
 import json
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from mptj_api import names
 from mptj_api.crd import OpenApiSchema, schema_of
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus
+from mptj_api.status.public import PublicStatus
 
 _INTRODUCTION = f"""\
 <!-- Generated from api/ by `make generate`. -->
@@ -20,6 +21,17 @@ manifest. These parts of `spec` can't change while the job exists:
 {", ".join(f"`{to_camel(name)}`" for name in AnyJobSpec.immutable)},
 but for the checkpoint interval and count.
 """
+_NODE_LISTS = ("suspect", "badPeerAccess", "brokenLink", "avoided", "faulty", "slow")
+_PUBLIC_MEMORY = {
+    "recovery": ("remedies", *(f"{name}Nodes" for name in _NODE_LISTS), "bans", "wrongResults"),
+    "usage": ("gpuSeconds", "keptGpuSeconds", "gpus", "since"),
+    "current": ("setup",),
+    "givenUp": ("gangScheduler", "name"),
+}
+"""The parts of the operator's memory that users read too."""
+_STATUS_NOTE = (
+    "Status has other fields too. They are the operator's memory, and may change in any release."
+)
 
 
 def _kind(node: OpenApiSchema) -> str:
@@ -60,6 +72,20 @@ def _section(path: str, node: OpenApiSchema, *, defaults: bool = True) -> Iterat
         yield from (*rules, "")
 
 
+def _only(node: OpenApiSchema, fields: tuple[str, ...]) -> OpenApiSchema:
+    """Return the schema of an object, or of a list of objects, with only these fields."""
+    if "items" in node:
+        return node | {"items": _only(node["items"], fields)}
+    return node | {"properties": {name: node["properties"][name] for name in fields}}
+
+
+def _public_status() -> OpenApiSchema:
+    public, whole = schema_of(PublicStatus), schema_of(JobStatus)["properties"]
+    memory = {name: _only(whole[name], fields) for name, fields in _PUBLIC_MEMORY.items()}
+    description = f"{public['description']} {_STATUS_NOTE}"
+    return public | {"description": description, "properties": public["properties"] | memory}
+
+
 def files() -> dict[str, str]:
     spec = schema_of(AnyJobSpec)
     parts = {name: node for name, node in spec["properties"].items() if "properties" in node}
@@ -70,5 +96,5 @@ def files() -> dict[str, str]:
     lines = [_INTRODUCTION, *_section("spec", spec | {"properties": summary})]
     for name, node in parts.items():
         lines += _section(f"spec.{name}", node)
-    lines += _section("status", schema_of(JobStatus), defaults=False)
+    lines += _section("status", _public_status(), defaults=False)
     return {"docs/fields.md": "\n".join(lines)}

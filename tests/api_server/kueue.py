@@ -1,8 +1,8 @@
 """A stand-in for Kueue 0.19's pod integration: its webhook, its Workloads and one queue's quota.
 
 It keeps the rules that bit: a pod counts in its group until it has failed, a replacement beyond the
-group's size is deleted, a flavor is matched by its own labels alone, a group whose pods have all
-succeeded is finished, and the Workload of a lone pod that joins a group is never let go.
+group's size is deleted, a flavor is matched by its own labels alone, and a group whose pods have
+all succeeded is finished.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ GATE = {"name": "kueue.x-k8s.io/admission"}
 QUEUE, GROUP = "kueue.x-k8s.io/queue-name", "kueue.x-k8s.io/pod-group-name"
 ROLE, COUNT = "kueue.x-k8s.io/role-hash", "kueue.x-k8s.io/pod-group-total-count"
 MAX_SECONDS = "kueue.x-k8s.io/max-exec-time-seconds"
-_IN_USE, _OF_POD = "kueue.x-k8s.io/resource-in-use", "kueue.x-k8s.io/job-uid"
+_IN_USE = "kueue.x-k8s.io/resource-in-use"
 _WEBHOOKS = kube.path("admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
 
 
@@ -207,8 +207,6 @@ class Kueue:
             labels, own = pod["metadata"].get("labels", {}), f"pod-{pod['metadata']['name']}"
             if MANAGED in labels:
                 groups[labels.get(GROUP, own)].append(pod)
-            if GROUP in labels and own in workloads:
-                groups.pop(own, None)
         for name, workload in workloads.items():
             owners = workload["metadata"].get("ownerReferences", ())
             if any(each["kind"] == "Workload" for each in owners):
@@ -239,7 +237,7 @@ class Kueue:
             body = {"apiVersion": API, "kind": "Workload", "metadata": {"name": name}}
             body["spec"] = {"podSets": [pod_set]}
             if GROUP not in new[0]["labels"]:
-                body["metadata"] |= {"labels": {_OF_POD: new[0]["uid"]}, "finalizers": [_IN_USE]}
+                body["metadata"] |= {"finalizers": [_IN_USE]}
             await self.harness.api.request("POST", self.url(), body)
             self._entries[name] = _Entry(new[0]["annotations"][ROLE], count)
 

@@ -268,32 +268,7 @@ def test_a_scale_up_with_quota_and_no_node_goes_on_at_the_old_size(tenant, kueue
     assert job.trains(2, after=1).rounds[0].steps_lost == 0
 
 
-def test_a_stragglers_successor_queues_alone_and_then_joins_the_group(tenant, harness, kueue):
-    tenant.nodes(3, H100 | {"rack": "a"})
-    tenant.node("elsewhere", H100 | {"rack": "b"}, gpus=8)
-    kueue.add_queue("research", first=({"rack": "b"}, 1), second=({"rack": "a"}, 3))
-    job = tenant.submit(**QUEUED)
-    slow, kept = job.trains(2).current.members
-    before = identity(kueue, job)
-    job.worker(slow.name).phase_lags = True
-    job.slow_down(slow.node)
-    status = job.trains(2, after=1)
-    (ended,), (first, successor) = status.rounds, status.current.members
-    assert (ended.reason, ended.steps_lost, first) == ("Straggler", 0, kept)
-    assert successor.node not in (slow.node, "elsewhere")
-    assert len(workloads(kueue)) == 2
-
-    harness.restart_operator()
-    job.worker(slow.name).phase_lags = False
-    job.until("it to join", lambda status: status.outsider is None and not status.given_up)
-    assert (workloads(kueue), job.status.round) == ([status.placement.group], 2)
-    job.kill(successor.name, exitCode=1)
-    assert (job.trains(2, after=2).next_serial, identity(kueue, job)) == (4, before)
-    selector = {"spec": {"nodeSelector": {"rack": "a"}}}
-    tenant.submit("other", **QUEUED | {"workers": 1}, podTemplate=selector).trains(1)
-
-
-def test_with_no_quota_for_a_successor_the_straggler_goes_first(tenant, queue):
+def test_a_straggler_goes_first_and_the_job_keeps_its_admission(tenant, queue):
     job = tenant.submit(**QUEUED)
     slow, _ = job.trains(2).current.members
     before = identity(queue, job)
@@ -302,7 +277,7 @@ def test_with_no_quota_for_a_successor_the_straggler_goes_first(tenant, queue):
     (ended,) = status.rounds
     assert (ended.reason, ended.steps_lost, identity(queue, job)) == ("Straggler", 0, before)
     assert slow.node not in [member.node for member in status.current.members]
-    job.eventually("the successor's Workload to go", lambda: len(workloads(queue)) == 1)
+    assert (workloads(queue), status.next_serial) == ([status.placement.group], 3)
 
 
 def test_an_edit_to_a_timeout_keeps_a_waiting_jobs_place(tenant, queue):

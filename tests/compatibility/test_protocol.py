@@ -95,7 +95,7 @@ def test_the_last_releases_pods_are_outdated_though_the_user_has_changed_nothing
         "c := Config.model_validate(given[1]), c.pools[0]), pods.spec_digest(s)]",
         [world.job.spec.model_dump(mode="json", exclude_defaults=True), SETTINGS],
     )
-    assert shape != world.status.placement.shape
+    assert shape != world.status.placement.pod_digest
     assert spec_digest == pods.spec_digest(world.job.spec)
 
 

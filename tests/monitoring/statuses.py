@@ -3,7 +3,8 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
-from mptj_api.status import Condition, EndedRound, JobProgress, JobStatus, LastCheckpoint, Phase
+from mptj_api.status import Condition, EndedRound, JobProgress, JobStatus, Phase
+from mptj_api.status.public import LastCheckpoint
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 

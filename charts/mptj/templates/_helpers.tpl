@@ -95,7 +95,7 @@ labels:
 {{- if eq .Values.gangScheduler "kueue" }}
 - apiGroups: [kueue.x-k8s.io]
   resources: [workloads]
-  verbs: [get, list, create, patch, delete]
+  verbs: [get, create, delete]
 {{- else if eq .Values.gangScheduler "volcano" }}
 - apiGroups: [scheduling.volcano.sh]
   resources: [podgroups]

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from mptj_api.protocol.bounds import tidy_message
-from mptj_api.status import EndedRound, JobProgress, LastCheckpoint
+from mptj_api.status import EndedRound, JobProgress
+from mptj_api.status.public import LastCheckpoint
 from mptj_cli.watch import words
 from mptj_cli.watch.state import Watched
 
 
 def news(before: Watched | None, job: Watched) -> list[str]:
-    """What is true of `job` and was not `before`."""
+    """Return the lines that are true of `job` and were not true `before`."""
     told = set(_facts(before)) if before else set()
     lines = [fact for fact in _facts(job) if fact not in told]
     if (last := job.status.last_checkpoint) and _was_only_found(last, before, job):
@@ -46,7 +47,7 @@ def _checkpoint(last: LastCheckpoint) -> str:
 
 
 def _was_only_found(last: LastCheckpoint, before: Watched | None, job: Watched) -> bool:
-    """Whether an earlier job saved it, or a round has gone back to it."""
+    """Whether an earlier job saved the checkpoint, or a round has gone back to it."""
     known = before.status.last_checkpoint if before else None
     return any(last.time < time for time in (job.status.start_time, known and known.time) if time)
 

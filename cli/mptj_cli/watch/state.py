@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from mptj_api.protocol.up import Activity
-from mptj_api.status import Condition, JobProgress, JobStatus, Phase
+from mptj_api.status import Condition, JobProgress, JobStatus
+from mptj_api.status.conditions import ConditionType
 
 MAX_HISTORY = 2000
 
@@ -21,9 +22,9 @@ class Watched:
     """Why `status` may be out of date."""
     deleted: bool = False
     context: str | None = None
-    """The kubeconfig's, if the user named one."""
+    """The kubeconfig's context, if the user named one."""
     activities: tuple[str, ...] = ()
-    """Those seen in the latest round, each once."""
+    """The activities seen in the latest round, each once."""
 
     def updated(self, status: JobStatus, desired_workers: int) -> Self:
         history = self.history
@@ -60,13 +61,16 @@ class Watched:
         return [
             condition
             for condition in conditions
-            if condition.type not in (Phase.SUCCEEDED, Phase.FAILED)
-            and (condition.status != "True" or (between_steps and condition.type == Phase.RUNNING))
+            if condition.type not in (ConditionType.SUCCEEDED, ConditionType.FAILED)
+            and (
+                condition.status != "True"
+                or (between_steps and condition.type == ConditionType.RUNNING)
+            )
         ]
 
 
 def _thinned(history: tuple[JobProgress, ...]) -> tuple[JobProgress, ...]:
-    """About half of the points, evenly spread over the steps."""
+    """Return about half of the points, evenly spread over the steps."""
     first, span = history[0].step, history[-1].step - history[0].step
     buckets: dict[int, JobProgress] = {}
     for point in history:

@@ -4,14 +4,15 @@ import shlex
 from datetime import UTC, datetime
 
 from mptj_api.protocol.bounds import tidy_message
-from mptj_api.status import EndedRound, JobProgress, LastCheckpoint, Phase
+from mptj_api.status import EndedRound, JobProgress, Phase
+from mptj_api.status.public import LastCheckpoint
 from mptj_cli.watch.state import Watched
 
 DELETED = "The job was deleted."
 
 
 def duration(seconds: float) -> str:
-    """The two largest units, such as `3h 05m`."""
+    """Format a duration in its two largest units, such as `3h 05m`."""
     minutes, seconds = divmod(max(round(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)
@@ -29,7 +30,7 @@ def age(saved: LastCheckpoint | None) -> str:
 
 
 def amount(value: float) -> str:
-    """Three or four digits, such as `2.413` or `41.2k`."""
+    """Format a number in three or four digits, such as `2.413` or `41.2k`."""
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if abs(value) >= 0.9995 * size:
             return f"{value / size:.3g}{suffix}"
@@ -41,7 +42,7 @@ def loss(value: float | None) -> str:
 
 
 def step_of_all(progress: JobProgress, form: str = "") -> str:
-    """A script need not say how many there are."""
+    """Format the step and the total number of steps, which a script need not report."""
     total = f"/{progress.total_steps:{form}}" if progress.total_steps else ""
     return f"step {progress.step:{form}}{total}"
 
@@ -51,7 +52,7 @@ def has_loss(progress: JobProgress) -> bool:
 
 
 def learning(progress: JobProgress) -> dict[str, str]:
-    """The rate, norm and epoch by their labels, as far as status has them."""
+    """Return the learning rate, gradient norm and epoch by label, as far as status has them."""
     figures = (
         ("lr", progress.learning_rate, ".2e"),
         ("grad norm", progress.grad_norm, ".3g"),
@@ -61,7 +62,7 @@ def learning(progress: JobProgress) -> dict[str, str]:
 
 
 def evaluation(progress: JobProgress) -> str:
-    """The latest, with its own step. Empty if there is none."""
+    """Describe the latest evaluation with its step, or return "" if there is none."""
     if progress.eval_step is None:  # As in a status that the first release stored.
         return "" if progress.eval_loss is None else f"last eval loss {loss(progress.eval_loss)}"
     text = f"eval loss {loss(progress.eval_loss)} at step {progress.eval_step}"
@@ -82,7 +83,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def placement(job: Watched) -> list[str]:
-    """The round, workers, pool and precision, as far as they are known."""
+    """Return the round, workers, pool and precision, as far as they are known."""
     status = job.status
     workers = counted(job.desired_workers, "worker")
     if status.workers != job.desired_workers:
@@ -97,7 +98,7 @@ def placement(job: Watched) -> list[str]:
 
 
 def reasons(job: Watched) -> list[str]:
-    """Why the job waits or ended, and what is wrong while it runs."""
+    """Return lines that say why the job waits or ended, and what is wrong while it runs."""
     if not (job.status.conditions or job.status.round):
         return ["The operator has not seen this job yet. If that lasts, check that it runs."]
     current = job.status.current
@@ -108,7 +109,7 @@ def reasons(job: Watched) -> list[str]:
 
 
 def command_line(command: str, name: str, namespace: str, context: str | None) -> str:
-    """What to type for this same job."""
+    """Return the `mptj` command line for this same job."""
     chosen = ["--context", context] if context else []
     return shlex.join(["mptj", command, name, "-n", namespace, *chosen])
 
@@ -125,7 +126,7 @@ def log(ended: EndedRound) -> str:
 
 
 def aftermath(ended: EndedRound) -> str:
-    """Where a round's trouble was, and what was done about it."""
+    """Say where a round's trouble was, and what was done about it."""
     place = " on ".join(filter(None, (ended.worker, ended.node)))
     trouble = ": ".join(filter(None, (place, ended.message)))
     return tidy_message(" - ".join(filter(None, (trouble, ended.response))))

@@ -2,16 +2,26 @@
 
 from dataclasses import replace
 from datetime import datetime, timedelta
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Literal, TypeVar
 
 from mptj_api import secrets
 from mptj_api.protocol.bounds import tidy_message
+from mptj_api.reasons import Reason
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Condition, JobStatus, Phase
+from mptj_api.status.conditions import ConditionReason, ConditionType
+from mptj_api.status.memory import CurrentRound, Placement
+from mptj_api.wire import Record
 from mptj_operator.resources.schedulers.base import queue_of
-from mptj_operator.state.actions import Action, JobEvent, Plan
+from mptj_operator.state.actions import Action, JobEvent, Plan, Why
 from mptj_operator.state.observation import Admission, Observation
-from mptj_operator.state.pod import Explanation, Pod
+from mptj_operator.state.pod import Pod
+
+_CONDITION_TYPES = frozenset(ConditionType)
+_tidy = lru_cache(maxsize=1024)(tidy_message)
+"""A waiting job has the same message at every pass, and tidying goes by the character."""
+_Record = TypeVar("_Record", bound=Record)
 
 
 def after(moment: datetime, seconds: float) -> datetime:
@@ -28,8 +38,15 @@ def with_condition(status: JobStatus, condition: Condition) -> JobStatus:
     return status.but(conditions=list(conditions.values()))
 
 
+def _changed(record: _Record, changes: dict[str, Any]) -> _Record:
+    """Return the record with these changes. Most change nothing, and then no copy is made."""
+    if changes.items() <= vars(record).items():
+        return record
+    return record.but(**changes)
+
+
 def _spec_in_force(seen: Observation) -> AnyJobSpec:
-    """With the queue that was chosen for the job, and less a scale-up that has no room in it."""
+    """Return the spec with the queue that Kueue chose, and without a scale-up that has no room."""
     spec, status = seen.job.spec, seen.job.status
     if status.queue and not queue_of(spec, seen.config):
         spec = spec.but(scheduling=spec.scheduling.but(queue=status.queue))
@@ -51,6 +68,8 @@ class Draft:
         self.config = seen.config
         self.spec = _spec_in_force(seen)
         self.job = replace(seen.job, spec=self.spec)
+        self.asked_workers = seen.job.spec.workers
+        """`spec.workers` as the user wrote it. `self.spec` has fewer while a scale-up waits."""
         self.status = seen.job.status
         self.actions: list[Action] = []
         self._events: list[JobEvent] = []
@@ -64,22 +83,34 @@ class Draft:
         said, placement = self.seen.admission, self.status.placement
         return said if said and placement and said.group == placement.group else None
 
+    @property
+    def round(self) -> CurrentRound:
+        """The current round, for rules that run only during a round."""
+        assert self.status.current
+        return self.status.current
+
+    @property
+    def placement(self) -> Placement:
+        """The placement, for rules that run only while the job has one."""
+        assert self.status.placement
+        return self.status.placement
+
     def update(self, **changes: Any) -> None:
-        self.status = self.status.but(**changes)
+        self.status = _changed(self.status, changes)
 
     def update_round(self, **changes: Any) -> None:
-        assert self.status.current
-        self.update(current=self.status.current.but(**changes))
+        self.update(current=_changed(self.round, changes))
 
     def update_placement(self, **changes: Any) -> None:
-        assert self.status.placement
-        self.update(placement=self.status.placement.but(**changes))
+        self.update(placement=_changed(self.placement, changes))
 
-    def has_come(self, moment: datetime | None) -> bool:
+    def is_due(self, moment: datetime | None) -> bool:
+        """Whether the moment has come. If it is still ahead, the job is looked at again then."""
+        self.wake_at(moment)
         return moment is not None and self.now >= moment
 
     def wake_at(self, moment: datetime | None) -> None:
-        """Look at the job again then, though nothing changes. A moment that has come is ignored."""
+        """Look at the job again at a moment, even if nothing changes. A past moment is ignored."""
         if moment and moment > self.now:
             self._wake_at = min(moment, self._wake_at or moment)
 
@@ -88,18 +119,23 @@ class Draft:
         self.wake_at(after(self.now, 0.01))
 
     def clean(self, text: str) -> str:
-        """Text from a pod or the API server, made fit for status, Events and logs."""
+        """Return text from a pod or the API server, made fit for status, Events and logs."""
         environment = {each.name: each.value for each in self.spec.env if each.value}
-        return tidy_message(secrets.hide(text, environment))
+        return _tidy(secrets.hide(text, environment))
 
     def event(self, reason: str, message: str, *, warning: bool = False) -> None:
         self._events.append(JobEvent(reason, self.clean(message), warning))
 
-    def condition(self, kind: str) -> Condition | None:
+    def condition(self, kind: ConditionType) -> Condition | None:
         return next((c for c in self.status.conditions if c.type == kind), None)
 
-    def set_condition(self, kind: str, holds: bool, reason: str, message: str = "") -> bool:
-        """Returns whether the reason is a new one."""
+    def set_condition(
+        self, kind: ConditionType, holds: bool, reason: ConditionReason, message: str = ""
+    ) -> bool:
+        """Set a condition, and return whether its reason has changed."""
+        return self._set_condition(kind, holds, reason, message)
+
+    def _set_condition(self, kind: ConditionType, holds: bool, reason: str, message: str) -> bool:
         old = self.condition(kind)
         state: Literal["True", "False"] = "True" if holds else "False"
         said = (state, reason, message, self.job.generation)
@@ -116,31 +152,39 @@ class Draft:
         self.status = with_condition(self.status, new)
         return old is None or old.reason != reason
 
-    def drop_conditions(self, *kinds: str) -> None:
+    def drop_conditions(self, *kinds: ConditionType) -> None:
         self.update(conditions=[c for c in self.status.conditions if c.type not in kinds])
 
-    def wait(self, why: Explanation, *, warning: bool = False) -> None:
+    def drop_retired_conditions(self) -> None:
+        """Drop the conditions that only an earlier release set, which no rule would ever clear."""
+        self.update(conditions=[c for c in self.status.conditions if c.type in _CONDITION_TYPES])
+
+    def wait(self, why: Why, *, warning: bool = False) -> None:
         """Say why no round is running."""
         fresh = self.status.phase in (Phase.PENDING, Phase.SUSPENDED)
         self.update(phase=Phase.PENDING if fresh else Phase.RECOVERING)
-        if self.set_condition("Running", False, *why) and warning:
+        if self.set_condition(ConditionType.RUNNING, False, *why) and warning:
             self.event(*why, warning=True)
 
-    def finish(self, phase: Phase, reason: str, message: str) -> None:
+    def succeed(self, reason: Reason, message: str) -> None:
+        self._finish(Phase.SUCCEEDED, str(reason), message)
+
+    def fail(self, reason: str, message: str) -> None:
+        """Fail the job. The reason is a `ConditionReason`, a round's `Reason`, or Kueue's."""
+        self._finish(Phase.FAILED, str(reason), message)
+
+    def _finish(self, phase: Phase, reason: str, message: str) -> None:
         self.update(phase=phase, completion_time=self.now, placement=None, not_before=None)
-        self.set_condition("Running", False, phase.value)
-        self.set_condition(phase.value, True, reason, message)
+        self.set_condition(ConditionType.RUNNING, False, ConditionReason(phase))
+        self._set_condition(ConditionType(phase), True, reason, message)
         self.event(phase.value, message, warning=phase is Phase.FAILED)
 
     def wanted_pods(self) -> dict[int, Pod | None]:
-        """The placement's pods by serial, with None for those that are yet to be made."""
+        """Return the placement's pods by serial, with None for those that are yet to be made."""
         serials = self.status.placement.serials if self.status.placement else ()
         return {serial: self.seen.pods.get(self.job.pod_name(serial)) for serial in serials}
 
     def retire(self, *serials: int) -> None:
         """Stop wanting these pods, for good. They are deleted at the end of the pass."""
-        if serials and (placement := self.status.placement):
-            self.update_placement(
-                serials=sorted(set(placement.serials) - set(serials)),
-                outsider=None if placement.outsider in serials else placement.outsider,
-            )
+        if serials and self.status.placement:
+            self.update_placement(serials=sorted(set(self.placement.serials) - set(serials)))

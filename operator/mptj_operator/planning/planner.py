@@ -5,12 +5,14 @@ from datetime import datetime
 from mptj_api import names
 from mptj_api.protocol.bounds import tidy_message
 from mptj_api.reasons import Reason
-from mptj_api.status import STATUS_VERSION, Condition, Phase, Search
+from mptj_api.status import Condition, Phase
+from mptj_api.status.conditions import ConditionReason, ConditionType
+from mptj_api.status.memory import Search
+from mptj_api.status.public import STATUS_VERSION
 from mptj_operator.planning.draft import Draft, after, with_condition
-from mptj_operator.planning.gang import outsiders
 from mptj_operator.planning.nodes import bans, marks
 from mptj_operator.planning.pods import replicas
-from mptj_operator.planning.round import cost, progress, rounds, snapshots
+from mptj_operator.planning.round import cost, rounds, snapshots
 from mptj_operator.planning.rules import (
     cleanup,
     edits,
@@ -48,14 +50,14 @@ def plan(seen: Observation) -> Plan:
 
 
 def plan_unreadable(job: UnreadableJob, now: datetime) -> Plan | None:
-    """Say what is wrong, and leave the job's pods as they are."""
+    """Return a plan that says what is wrong with the spec, and leaves the pods as they are."""
     if job.status is None or job.status.phase.finished or job.status.version > STATUS_VERSION:
         return None
     message = tidy_message(f"The operator can't read the spec until this is mended: {job.problem}")
     condition = Condition(
-        type="Running",
+        type=ConditionType.RUNNING,
         status="Unknown" if job.status.current else "False",
-        reason="InvalidSpec",
+        reason=ConditionReason.INVALID_SPEC,
         message=message,
         last_transition_time=now,
         observed_generation=job.generation,
@@ -66,6 +68,7 @@ def plan_unreadable(job: UnreadableJob, now: datetime) -> Plan | None:
 
 
 def _advance(draft: Draft) -> None:
+    draft.drop_retired_conditions()
     _keep_time(draft)
     scale_ups.remember(draft)
     if draft.status.current:
@@ -73,10 +76,8 @@ def _advance(draft: Draft) -> None:
         rounds.follow(draft)
     if draft.status.phase.finished:
         return
-    draft.wake_at(_deadline(draft))
     bans.keep_time(draft)
     marks.keep_time(draft)
-    outsiders.take_in(draft)
     if not draft.status.current:
         _between_rounds(draft)
     if draft.status.current:
@@ -84,9 +85,9 @@ def _advance(draft: Draft) -> None:
 
 
 def _between_rounds(draft: Draft) -> None:
-    if draft.has_come(_deadline(draft)):
+    if draft.is_due(_deadline(draft)):
         cure = f"To go on from the last checkpoint, run `mptj retry {draft.job.key.name}`."
-        draft.finish(Phase.FAILED, "DeadlineExceeded", f"{_deadline_message(draft)} {cure}")
+        draft.fail(ConditionReason.DEADLINE_EXCEEDED, f"{_deadline_message(draft)} {cure}")
     elif draft.spec.suspend:
         _suspend(draft)
     else:
@@ -94,14 +95,14 @@ def _between_rounds(draft: Draft) -> None:
 
 
 def _during_round(draft: Draft) -> None:
-    if draft.has_come(_deadline(draft)):
+    if draft.is_due(_deadline(draft)):
         rounds.ask_to_stop(draft, Reason.STOPPED, _deadline_message(draft))
     elif draft.spec.suspend:
         rounds.ask_to_stop(draft, Reason.SUSPENDED, "spec.suspend is set.")
         draft.retire(*replicas.spares(draft))
-    elif draft.status.current and not (draft.status.current.cause or progress.storage_away(draft)):
+    elif not (draft.round.cause or draft.round.storage_outage):
         successors.replace_straggler(draft)
-        if not draft.status.current.cause:
+        if not draft.round.cause:
             resize.resize(draft)
     scale_ups.remember(draft)
     edits.tell(draft)
@@ -109,6 +110,7 @@ def _during_round(draft: Draft) -> None:
 
 
 def _keep_time(draft: Draft) -> None:
+    """Start the job's clocks, or move them forward by a suspension that has just ended."""
     clocks, placed = draft.status.clocks, draft.status.placement
     is_held = draft.spec.suspend or (placed is not None and placed.deactivated is not None)
     if draft.status.start_time is None:
@@ -152,5 +154,5 @@ def _suspend(draft: Draft) -> None:
         clocks=clocks.but(suspended_since=clocks.suspended_since or draft.now),
     )
     message = "The job holds no GPUs. Set spec.suspend to false to go on."
-    if draft.set_condition("Running", False, "Suspended", message):
+    if draft.set_condition(ConditionType.RUNNING, False, ConditionReason.SUSPENDED, message):
         draft.event("Suspended", message)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from mptj_api import names
 from mptj_api.recovery.ledger import Ledger
-from mptj_api.status import Placement
+from mptj_api.status.memory import Placement
 from mptj_operator.config import Config, Json, Pool
 from mptj_operator.state.pod import GROUP_LABEL
 

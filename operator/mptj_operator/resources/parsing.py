@@ -42,7 +42,7 @@ def parse_job(body: Json) -> Job | UnreadableJob:
 
 
 def parse_pod(body: Json) -> Pod | None:
-    """None for a pod that is no job's worker, whatever its labels claim."""
+    """Read a pod. Returns None for a pod that is no job's worker, whatever its labels claim."""
     meta, spec, status = body["metadata"], body["spec"], body.get("status", {})
     labels, annotations = meta.get("labels", {}), meta.get("annotations", {})
     owner = next((o for o in meta.get("ownerReferences", ()) if o["kind"] == names.KIND), None)

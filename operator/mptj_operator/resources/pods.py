@@ -8,14 +8,15 @@ from mptj_api import names, uris
 from mptj_api.protocol import PROTOCOL_VERSION
 from mptj_api.protocol.down import Assignment
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import JobStatus, Placement
+from mptj_api.status import JobStatus
+from mptj_api.status.memory import Placement
 from mptj_operator.config import Config, Json, Pool
 from mptj_operator.resources import schedulers
 from mptj_operator.resources.affinity import affinity
 from mptj_operator.resources.merge import merge
 from mptj_operator.resources.secret_copies import with_secret_copies
 from mptj_operator.state.job import Job, owner_reference
-from mptj_operator.state.pod import GROUP_LABEL, POOL_LABEL, Pod
+from mptj_operator.state.pod import GROUP_LABEL, POOL_LABEL
 
 USER_ID = 65532
 _DO_NOT_DISRUPT = {
@@ -37,7 +38,7 @@ def image_for(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -
     return spec.image or pinned.get(pool.name, pinned["*"])
 
 
-def shape(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
+def pod_digest(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) -> str:
     """Return a digest of the settings in which the workers of one round must not differ."""
     scheduler = schedulers.for_job(spec, config)
     return _digest(
@@ -72,13 +73,8 @@ def build(
     pool: Pool,
     serials: list[int],
     bad_nodes: Sequence[str] = (),
-    *,
-    alone_like: Pod | None = None,
 ) -> list[Json]:
-    """The pods with these serials. They differ in name alone, and share their other parts.
-
-    With `alone_like` they queue outside the group, for the kind of node that this pod was given.
-    """
+    """Return the pods with these serials. They differ in name alone, and share all else."""
     placement = status.placement
     assert placement
     where = affinity(config, pool, placement, status.recovery, bad_nodes, status.ruled_out_nodes)
@@ -86,17 +82,11 @@ def build(
         "metadata": {"labels": {}, "annotations": _DO_NOT_DISRUPT},
         "spec": _pod_spec(job, status, config, pool) | {"affinity": where},
     }
-    if alone_like:
-        scheduler = schedulers.named(placement.gang_scheduler)
-        marks = scheduler.lone_pod_marks(job.spec, config, placement)
-        marks["spec"] = {"nodeSelector": dict(alone_like.node_selector)}
-    else:
-        marks = schedulers.pod_marks(job.spec, config, placement)
     for layer in (
         pool.pod_template,
         {"spec": {"containers": [_users_container(job.spec)]}},
         job.spec.pod_template,
-        marks,
+        schedulers.named(placement.gang_scheduler).pod_marks(job.spec, config, placement),
         _essentials(job, config, pool, placement),
     ):
         pod = merge(pod, layer)

@@ -4,7 +4,6 @@ The operator may not read Secrets, and so can't name the keys behind an `envFrom
 kubelet set each such variable a second time, under a name that is plainly a secret's.
 """
 
-from copy import deepcopy
 from typing import Any
 
 from mptj_api import names
@@ -13,7 +12,6 @@ from mptj_operator.config import Json
 
 
 def with_secret_copies(pod: Json) -> Json:
-    pod = deepcopy(pod)
     containers = _maps(pod["spec"].get("containers"))
     trainer = next((each for each in containers if each.get("name") == names.CONTAINER), {})
     env = [
@@ -26,12 +24,14 @@ def with_secret_copies(pod: Json) -> Json:
         for index, source in enumerate(_maps(trainer.get("envFrom")))
         if source.get("secretRef")
     ]
-    for field, copies in (("env", env), ("envFrom", env_from)):
-        if copies:
-            trainer[field] = [*trainer[field], *copies]
-    return pod
+    copies = {"env": env, "envFrom": env_from}
+    extended = trainer | {field: [*trainer[field], *more] for field, more in copies.items() if more}
+    if extended == trainer:
+        return pod
+    containers = [extended if each is trainer else each for each in pod["spec"]["containers"]]
+    return pod | {"spec": pod["spec"] | {"containers": containers}}
 
 
 def _maps(items: Any) -> list[Json]:
-    """A `podTemplate` may have put anything here, which is for the API server to refuse."""
+    """Return the maps in a list. Other values from a `podTemplate` are left to the API server."""
     return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []

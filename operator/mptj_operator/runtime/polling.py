@@ -41,8 +41,8 @@ class Target(NamedTuple):
     lead: bool
     ready: bool
     ending: bool
-    silent_to_peers: bool = False
-    """A peer can't reach it."""
+    silent_to_peers: bool
+    """A peer can't reach the worker."""
 
 
 class InvalidReportError(Exception):
@@ -98,7 +98,7 @@ class _Watch:
     listening: asyncio.Task[bool] | None = None
     listened_at: float = 0
     limit: asyncio.Timeout | None = None
-    """That of the poll under way."""
+    """The time limit of the poll under way."""
 
     def hasten(self) -> None:
         if self.limit and self.target.silent_to_peers and self.limit.when() is None:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import NamedTuple
 
 from mptj_api.protocol.down import Roster
 from mptj_api.status import JobStatus
+from mptj_api.status.conditions import ConditionReason
 from mptj_operator.config import Json
 from mptj_operator.state.pod import Pod
 
@@ -18,7 +20,7 @@ class CreatePod:
 class DeletePod:
     pod: Pod
     force: bool = False
-    """Without waiting for its kubelet."""
+    """Delete the pod without waiting for its kubelet."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,9 @@ class PatchPod:
 @dataclass(frozen=True)
 class ApplyPodGroup:
     body: Json
-    plural: str = "podgroups"
-    """Of the body's kind."""
-    if_missing: str = ""
+    plural: str
+    """The plural name of the body's kind."""
+    if_missing: str
     """What to tell the user if the cluster has no such kind."""
 
 
@@ -48,8 +50,6 @@ class DeleteGroup:
 
     gang_scheduler: str
     name: str
-    pod_uid: str | None = None
-    """If it is that of one pod, which queued alone. `name` is then the pod's."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,13 @@ Action = (
     | DeleteJob
     | LabelNode
 )
+
+
+class Why(NamedTuple):
+    """The reason and the message for one of the job's conditions."""
+
+    reason: ConditionReason
+    message: str
 
 
 @dataclass(frozen=True)

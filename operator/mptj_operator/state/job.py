@@ -1,7 +1,7 @@
 """A job, as the operator knows it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
@@ -42,9 +42,9 @@ class JobRef:
 class Job(JobRef):
     spec: AnyJobSpec
     status: JobStatus
-    labels: Mapping[str, str] = field(default_factory=dict)
-    retry: str | None = None
-    """The annotation that asks to run it again."""
+    labels: Mapping[str, str]
+    retry: str | None
+    """The annotation that asks to run the job again."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,9 +21,9 @@ class Node:
     boot_id: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     leaving_taints: frozenset[str] = frozenset()
-    """The keys of those that say that it is about to go."""
+    """The keys of the taints which say that the node is about to go."""
     sound_since: datetime | None = None
-    """When it was made, or was last marked as repaired."""
+    """When the node was made, or was last marked as repaired."""
 
     @classmethod
     def parse(cls, body: Json, config: Config) -> Self:
@@ -47,7 +47,10 @@ class Node:
         return self.sound_since is not None and self.sound_since > fault
 
     def leaving_taint_for(self, pod: Pod) -> str | None:
-        """A pod that tolerates the taint stays, or its replacement would come straight back."""
+        """Return a taint that makes the pod leave.
+
+        A pod that tolerates the taint stays, or its replacement would come straight back.
+        """
         return (
             None if "" in pod.tolerated else min(self.leaving_taints - pod.tolerated, default=None)
         )
@@ -60,7 +63,7 @@ def _sound_since(metadata: Json) -> datetime | None:
         with suppress(ValueError):
             time = datetime.fromisoformat(text)
             times.append(time if time.tzinfo else time.replace(tzinfo=UTC))
-    # A later one, as from a wrong time zone, would lift every ban as it is imposed.
+    # A time in the future, as from a wrong time zone, would lift every ban as it is imposed.
     latest = datetime.now(UTC) + timedelta(minutes=1)
     return max((time for time in times if time <= latest), default=None)
 
@@ -72,7 +75,7 @@ class BadNode(NamedTuple):
     since: datetime
     until: datetime
     barred_until: datetime | None = None
-    """Up to then no job may use it. Otherwise jobs only prefer other nodes."""
+    """Until then no job may use the node. Otherwise jobs only prefer other nodes."""
     namespaces: frozenset[str] = frozenset()
 
 
@@ -82,15 +85,13 @@ class Admission(NamedTuple):
     group: str
     message: str = ""
     stop: Explanation | None = None
-    """Why it does not even queue it."""
+    """Why the scheduler does not even queue the group."""
     under_way: bool = False
-    """It has found room, and is freeing or checking it."""
+    """The scheduler has found room, and is freeing or checking it."""
     over: bool = False
-    """It takes the group for finished."""
+    """The scheduler takes the group for finished."""
     reserved: bool = False
-    """The room is the group's."""
-    pods: frozenset[str] = frozenset()
-    """The UIDs of those that it has counted in the group."""
+    """The room is reserved for the group."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,21 +122,24 @@ class Rival(NamedTuple):
     pool: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Observation:
-    """Any of it may be out of date, but a member of the round that `pods` lacks is truly gone."""
+    """The input of one pass.
+
+    Any part may be out of date, but a member of the round that `pods` lacks is truly gone.
+    """
 
     now: datetime
     config: Config
     job: Job
-    pods: Mapping[str, Pod] = field(default_factory=dict)
-    """By name."""
-    contacts: Mapping[str, Contact] = field(default_factory=dict)
-    """By the pod's UID. A worker has none until it has been polled."""
-    nodes: Mapping[str, Node] = field(default_factory=dict)
-    rivals: Collection[Rival] = ()
-    refusal: Refusal | None = None
-    admission: Admission | None = None
-    bad_nodes: Mapping[str, BadNode] = field(default_factory=dict)
-    deleted_groups: Collection[str] = ()
-    """Those that the pass before has deleted."""
+    pods: Mapping[str, Pod]
+    """The job's pods, by name."""
+    contacts: Mapping[str, Contact]
+    """The results of polls, by the pod's UID. A worker has none until it has been polled."""
+    nodes: Mapping[str, Node]
+    rivals: Collection[Rival]
+    refusal: Refusal | None
+    admission: Admission | None
+    bad_nodes: Mapping[str, BadNode]
+    deleted_groups: Collection[str]
+    """The groups that the previous pass deleted."""

@@ -1,7 +1,7 @@
 """A worker's pod: the few facts of it that decisions rest on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import NamedTuple
 
@@ -29,10 +29,10 @@ class Exit:
     reason: str = ""
     report: Report | None = None
     last_words: str = ""
-    """The end of its log, if it left no report."""
+    """The end of the container's log, if it left no report."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Pod:
     name: str
     uid: str
@@ -41,59 +41,59 @@ class Pod:
     job_uid: str
     serial: int
     created: datetime
-    group: str = ""
-    gang_scheduler: str | None = None
-    retriable: bool = True
-    """Its gang scheduler still expects a replacement for it."""
-    roster: Roster | None = None
-    node: str = ""
-    placed_at: datetime | None = None
-    gated: bool = False
-    unschedulable: str | None = None
-    """The scheduler's explanation."""
-    address: str = ""
-    phase: str = "Pending"
-    waiting: Explanation | None = None
-    running: bool = False
-    importing: bool = False
-    """Its agent runs, and would keep a round waiting while it loads torch."""
-    ready: bool = False
-    exit: Exit | None = None
-    failure: Explanation | None = None
+    group: str
+    gang_scheduler: str | None
+    retriable: bool
+    """The gang scheduler still expects a replacement for the pod."""
+    roster: Roster | None
+    node: str
+    placed_at: datetime | None
+    gated: bool
+    unschedulable: str | None
+    """The scheduler's message, if it can't place the pod."""
+    address: str
+    phase: str
+    waiting: Explanation | None
+    running: bool
+    importing: bool
+    """The agent runs, and would keep a round waiting while it loads torch."""
+    ready: bool
+    exit: Exit | None
+    failure: Explanation | None
     """Why the kubelet gave up on the whole pod."""
-    disruption: Explanation | None = None
-    lingering: bool = False
+    disruption: Explanation | None
+    lingering: bool
     """Other containers still run, and no deadline is about to end them."""
-    deleting: bool = False
+    deleting: bool
     gone: bool = False
-    """Deleted. This is the last that was seen of it."""
-    pool: str = ""
-    finalizers: tuple[str, ...] = ()
-    grace_ends: datetime | None = None
-    deactivation: Explanation | None = None
-    """Why its gang scheduler has stopped its group, if not just to queue it again."""
-    queued_alone: str | None = None
-    """A gang scheduler holds it in this queue, or in none, though it is in no group."""
-    node_selector: Mapping[str, str] = field(default_factory=dict)
-    tolerated: frozenset[str] = frozenset()
-    """The keys of the taints. An empty one stands for all."""
-    unseen_by: str | None = None
-    """The scheduler that has yet to say anything of it."""
+    """The pod no longer exists. The other fields are its last known state."""
+    pool: str
+    finalizers: tuple[str, ...]
+    grace_ends: datetime | None
+    deactivation: Explanation | None
+    """Why the gang scheduler has stopped the pod's group, unless only to requeue it."""
+    queued_alone: str | None
+    """The queue, which may be empty, in which a gang scheduler holds the pod outside any group."""
+    node_selector: Mapping[str, str]
+    tolerated: frozenset[str]
+    """The keys of the tolerated taints. An empty key stands for all."""
+    unseen_by: str | None
+    """The scheduler that has yet to say anything of the pod."""
     ungated_at: datetime | None = None
-    """When this operator saw its gates lifted. The pod itself does not say."""
-    roster_time: datetime | None = None
-    """When its roster was last written."""
-    nominated: bool = False
-    """The scheduler has preempted other pods for it, and waits for them to go."""
+    """When this operator saw the pod's gates lifted. The pod itself does not say."""
+    roster_time: datetime | None
+    """When the pod's roster was last written."""
+    nominated: bool
+    """The scheduler has preempted other pods for this one, and waits for them to go."""
 
     @property
     def finished(self) -> bool:
-        """It holds no GPUs."""
+        """Whether the pod has ended, and so holds no GPUs."""
         return self.gone or self.phase in ("Succeeded", "Failed")
 
     @property
     def dead(self) -> bool:
-        """Its agent will never run again, whatever its sidecars do."""
+        """Whether the pod's agent will never run again, whatever its sidecars do."""
         return self.finished or self.exit is not None
 
     @property

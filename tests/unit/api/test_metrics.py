@@ -5,7 +5,8 @@ from prometheus_client import CollectorRegistry
 from mptj_api.metrics import METRICS, OPERATOR_METRICS, JobCollector, JobSample
 from mptj_api.protocol.figures import LayerFigures, Progress, Saved, Setup, Skips
 from mptj_api.protocol.up import Activity, Report, StorageWait
-from mptj_api.status import JobStatus, Totals
+from mptj_api.status import JobStatus
+from mptj_api.status.public import Totals
 from mptj_api.usage import Usage
 from mptj_operator.runtime import metrics
 from scripts.generate import ROOT

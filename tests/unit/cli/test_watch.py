@@ -8,7 +8,9 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from mptj_api.protocol.figures import Progress, Saved
-from mptj_api.status import CurrentRound, JobStatus, Phase, Totals
+from mptj_api.status import JobStatus, Phase
+from mptj_api.status.memory import CurrentRound
+from mptj_api.status.public import Totals
 from mptj_cli.watch import words
 from mptj_cli.watch.lines import news
 from mptj_cli.watch.plot import Plot
@@ -67,7 +69,7 @@ def test_a_waiting_job_says_why_and_has_no_eta():
 
 
 def test_a_round_says_what_it_does_before_its_first_step_and_shows_its_warning():
-    current = CurrentRound(members=[], lead_address="", start_time=START, asked_workers=2)
+    current = CurrentRound(members=[], lead_address="", start_time=START, target_workers=2)
     status = running(10).but(conditions=[condition("Running", "True", "Tokenizing")])
     assert words.reasons(watched(status.but(current=current))) == ["Tokenizing"]
     stepping = current.but(step=10, warnings=["skipped a damaged checkpoint"])

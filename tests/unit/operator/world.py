@@ -48,7 +48,7 @@ def make_config(**settings: object) -> Config:
 
 def make_job(**spec: object) -> Job:
     parsed = AnyJobSpec.model_validate(merge(SPEC, spec)).narrowed()
-    return Job(KEY, "abcde-uid", 1, 1, START, False, parsed, JobStatus())
+    return Job(KEY, "abcde-uid", 1, 1, START, False, parsed, JobStatus(), labels={}, retry=None)
 
 
 @dataclass(eq=False)
@@ -170,9 +170,19 @@ class World:
     ) -> Observation:
         if pods is None:
             pods = {name: worker.pod for name, worker in self.workers.items()}
-        cluster = self.contacts, self.nodes, self.rivals, self.refusal
-        cluster += self.admission, self.bad_nodes, set(self.deleted_groups)
-        return Observation(self.now, self.config, job or self.job, pods, *cluster)
+        return Observation(
+            now=self.now,
+            config=self.config,
+            job=job or self.job,
+            pods=pods,
+            contacts=self.contacts,
+            nodes=self.nodes,
+            rivals=self.rivals,
+            refusal=self.refusal,
+            admission=self.admission,
+            bad_nodes=self.bad_nodes,
+            deleted_groups=set(self.deleted_groups),
+        )
 
     def commit(self, plan: Plan) -> None:
         if plan.status != self.status:

@@ -7,7 +7,8 @@ import sys
 from scripts.generate import ROOT
 
 PROGRAM = """\
-from mptj_api.status import JobStatus, Totals
+from mptj_api.status import JobStatus
+from mptj_api.status.public import Totals
 from mptj_operator.planning.draft import Draft
 
 def change(status: JobStatus, draft: Draft) -> None:

@@ -26,7 +26,7 @@ _Label = tuple[str, str]
 def _labels_of(
     draft: Draft, pool: Pool, keys: Iterable[str], *, by_nodes: bool = True
 ) -> Iterator[_Label]:
-    """By the pool's terms, and by the nodes that it has."""
+    """Yield a pool's values for these label keys, from its selector terms and its nodes."""
     keys = set(keys)
     for test in (test for term in pool.node_selector_terms for test in term.match_expressions):
         if test.operator == "In" and test.key in keys:
@@ -48,6 +48,7 @@ def _by_key(labels: Iterable[_Label]) -> dict[str, list[str]]:
 
 
 def foreign_labels(draft: Draft, pool: Pool) -> dict[str, list[str]]:
+    """Return the labels that the pool's pods must rule out, since only other GPUs have them."""
     others = (p for p in draft.config.pools if pool.gpu and p.gpu not in (None, pool.gpu))
     # One instance type may come with several GPUs, and only the pool's own nodes would show that.
     by_nodes = any(pool.name in node.pools for node in draft.seen.nodes.values())
@@ -59,19 +60,19 @@ def foreign_labels(draft: Draft, pool: Pool) -> dict[str, list[str]]:
 
 
 def rule_out_own_nodes(draft: Draft, pool: Pool, foreign: dict[str, list[str]]) -> bool:
-    """Whether the pool has since got a node with such a label."""
+    """Whether the pool has since got a node with one of the `foreign` labels."""
     return bool(foreign) and not _pairs(foreign).isdisjoint(_labels_of(draft, pool, foreign))
 
 
 def chosen_labels(draft: Draft, pool: Pool, pod: Pod) -> dict[str, str]:
-    """The part of an admitted pod's node selector that no template gave it."""
+    """Return the labels that the gang scheduler added to an admitted pod's node selector."""
     template = merge(pool.pod_template, draft.spec.pod_template).get("spec") or {}
     own = template.get("nodeSelector") or {}
     return {key: value for key, value in pod.node_selector.items() if key not in own}
 
 
 def wrong_labels(draft: Draft, pool: Pool, pod: Pod) -> dict[str, str]:
-    """Those that none of the pool's nodes has. An autoscaler might yet add a node that does."""
+    """Return the chosen labels that no node of the pool has, unless an autoscaler may add one."""
     nodes = [node for node in draft.seen.nodes.values() if pool.name in node.pools]
     chosen = chosen_labels(draft, pool, pod) if nodes and not pool.autoscaled else {}
     return {k: value for k, value in chosen.items() if all(n.labels.get(k) != value for n in nodes)}

@@ -1,6 +1,7 @@
-"""Between rounds, under a scheduler that admits whole groups: keeping the job's place with it."""
+"""Keeping a job's place with a scheduler that admits whole groups, between rounds."""
 
 from mptj_api.status import Phase
+from mptj_api.status.conditions import ConditionType
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.resources import schedulers
 from mptj_operator.resources.schedulers.base import DEACTIVATED, queue_of
@@ -9,7 +10,7 @@ from mptj_operator.state.pod import Explanation, Pod
 
 
 def group_pods(draft: Draft) -> list[Pod]:
-    """Less a successor that queues alone."""
+    """Return the pods that the placement's scheduler counts in the placement's group."""
     placement = draft.status.placement
     own = (placement.gang_scheduler, placement.group) if placement else None
     return [pod for pod in draft.seen.pods.values() if (pod.gang_scheduler, pod.group) == own]
@@ -17,8 +18,7 @@ def group_pods(draft: Draft) -> list[Pod]:
 
 def is_broken(draft: Draft) -> bool:
     """Whether the scheduler will take no more pods into the group."""
-    assert draft.status.placement
-    scheduler = schedulers.named(draft.status.placement.gang_scheduler)
+    scheduler = schedulers.named(draft.placement.gang_scheduler)
     over = draft.admission is not None and draft.admission.over
     return over or not all(map(scheduler.group_survives_without, group_pods(draft)))
 
@@ -50,15 +50,16 @@ def heed_deactivation(draft: Draft) -> None:
     stop = _deactivation(draft, placement.deactivated)
     if stop and (stop.reason != DEACTIVATED or is_broken(draft)):
         cure = f"To queue it again, run `mptj retry {draft.job.key.name}`."
-        draft.finish(
-            Phase.FAILED, stop.reason, f"The queue stopped the job: {stop.message}. {cure}"
-        )
+        draft.fail(stop.reason, f"The queue stopped the job: {stop.message}. {cure}")
     else:
         draft.update_placement(deactivated=draft.clean(stop.message) if stop else None)
 
 
 def _deactivation(draft: Draft, known: str | None) -> Explanation | None:
-    """The stopped pods tell of it first, and the group once their replacements wait."""
+    """Return why the group is deactivated, if it is.
+
+    The stopped pods show that first, and the scheduler's object once their replacements wait.
+    """
     if draft.admission:
         return draft.admission.stop
     group = group_pods(draft)
@@ -69,8 +70,8 @@ def _deactivation(draft: Draft, known: str | None) -> Explanation | None:
 
 
 def hold(draft: Draft) -> None:
-    placement, clocks = draft.status.placement, draft.status.clocks
-    assert placement
+    """Suspend the job while its group is deactivated."""
+    placement, clocks = draft.placement, draft.status.clocks
     draft.update(
         phase=Phase.SUSPENDED,
         clocks=clocks.but(suspended_since=clocks.suspended_since or draft.now),
@@ -79,25 +80,29 @@ def hold(draft: Draft) -> None:
         f"The queue stopped the job: {placement.deactivated}. It goes on when spec.active of "
         f"Workload {placement.group} is true again."
     )
-    if draft.set_condition("Running", False, DEACTIVATED, message):
+    if draft.set_condition(ConditionType.RUNNING, False, DEACTIVATED, message):
         draft.event(DEACTIVATED, message, warning=True)
 
 
 def predecessors(draft: Draft) -> list[Pod]:
-    """Retired pods that still count in the group. A replacement would be deleted as excess."""
-    placement = draft.status.placement
-    assert placement
+    """Return the retired pods that still count in the group.
+
+    Kueue would delete their replacements as excess.
+    """
+    placement = draft.placement
     scheduler = schedulers.named(placement.gang_scheduler)
     retired = (pod for pod in group_pods(draft) if pod.serial not in placement.serials)
     return [pod for pod in retired if scheduler.holds_a_place(pod)]
 
 
 def remove_stuck(draft: Draft, held: list[Pod]) -> None:
-    """No kubelet will end a pod on a lost node. The output's fence makes its removal safe."""
+    """Force out deleted pods that are overdue or on a lost node.
+
+    No kubelet will end them, and the output's fence makes their removal safe.
+    """
     for pod in (pod for pod in held if pod.deleting):
         node = draft.seen.nodes.get(pod.node)
         overdue = pod.grace_ends and after(pod.grace_ends, draft.config.timing.ending)
-        draft.wake_at(overdue)
-        if draft.has_come(overdue) or not (node and node.ready):
+        if draft.is_due(overdue) or not (node and node.ready):
             freeing = schedulers.named(pod.gang_scheduler).disown(pod)
             draft.actions.append(freeing or DeletePod(pod, force=True))

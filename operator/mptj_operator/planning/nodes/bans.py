@@ -1,4 +1,4 @@
-"""Staying off a node, for a while: nodes are repaired and networks heal."""
+"""Banning a node for a limited time, since nodes are repaired and networks heal."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -8,11 +8,11 @@ from mptj_api.recovery.ledger import Ban
 from mptj_operator.planning.draft import Draft, after
 
 NO_GPU_OFFERED = "UnexpectedAdmissionError"
-"""The kubelet's word when it has no GPU to give, as after a reboot, until its plugin is back."""
+"""The kubelet's reason when it has no GPU to give, as after a reboot, until its plugin is back."""
 STUCK_POD = "PodStuck"
 _BARRED = "GpuFaultsInOtherJobs"
 _MOST_FROM_OTHERS = 32
-"""Each lengthens every pod's affinity."""
+"""How many of other jobs' bad nodes are heeded. Each lengthens every pod's affinity."""
 OLD_DRIVER = "DriverTooOld"
 """The node is sound for other images, so other jobs are not told."""
 _SECONDS = {
@@ -31,13 +31,17 @@ def impose(draft: Draft, nodes: Iterable[str], reason: str) -> None:
         Ban(node=node, reason=reason, since=draft.now, until=_end_of_term(draft, node, reason))
         for node in sorted({*nodes} - {ban.node for ban in ledger.bans})
     ]
-    draft.update(recovery=ledger.but(bans=[*ledger.bans, *fresh]))
+    if fresh:
+        draft.update(recovery=ledger.but(bans=[*ledger.bans, *fresh]))
     for ban in fresh:
         draft.wake_at(ban.until)
 
 
 def _end_of_term(draft: Draft, node: str, reason: str) -> datetime:
-    """It doubles each time that the node's GPUs fail again with no progress, up to the longest."""
+    """Return when a ban ends.
+
+    The term doubles with each GPU fault there since the last progress.
+    """
     repeats = max(draft.status.recovery.gpu_fault_nodes.count(node) - 1, 0)
     seconds = min(_SECONDS[reason] * 2**repeats, max(_SECONDS.values()))
     return after(draft.now.replace(microsecond=0), seconds)
@@ -47,9 +51,8 @@ def keep_time(draft: Draft) -> None:
     """Give each node with a GPU fault its term, and lift the bans whose term is over."""
     impose(draft, draft.status.recovery.faulty_nodes, Reason.GPU_FAULT.value)
     ledger = draft.status.recovery
-    for ban in ledger.bans:
-        draft.wake_at(ban.until)
-    if not (over := {ban.node for ban in ledger.bans if _is_over(draft, ban)}):
+    over = {ban.node for ban in ledger.bans if draft.is_due(ban.until) or _is_repaired(draft, ban)}
+    if not over:
         return
     draft.update(
         recovery=ledger.but(
@@ -58,20 +61,21 @@ def keep_time(draft: Draft) -> None:
             wrong_results={n: time for n, time in ledger.wrong_results.items() if n not in over},
         )
     )
-    # The ban is in their affinity.
+    # Pods that have no node yet carry the ban in their affinity.
     draft.retire(*(n for n, pod in draft.wanted_pods().items() if pod and not pod.node))
     draft.event("BanLifted", f"The job may use {', '.join(sorted(over))} again.")
 
 
-def _is_over(draft: Draft, ban: Ban) -> bool:
+def _is_repaired(draft: Draft, ban: Ban) -> bool:
     node = draft.seen.nodes.get(ban.node)
-    return draft.has_come(ban.until) or bool(
-        node and ban.since and node.is_repaired_after(ban.since)
-    )
+    return bool(node and ban.since and node.is_repaired_after(ban.since))
 
 
 def _known_to_others(draft: Draft, pool: str) -> list[str]:
-    """The job's own namespace's come first, so that another's can't crowd them out."""
+    """Return the pool's bad nodes that other jobs found, the most important first.
+
+    Those of the job's own namespace rank higher, so that another namespace can't crowd them out.
+    """
     bad, nodes, own = draft.seen.bad_nodes, draft.seen.nodes, draft.job.key.namespace
     here = (name for name in bad if name in nodes and pool in nodes[name].pools)
 
@@ -82,12 +86,12 @@ def _known_to_others(draft: Draft, pool: str) -> list[str]:
 
 
 def heed_others(draft: Draft, pool: str) -> list[str]:
-    """Before pods are made: take over the bars. Returns the nodes that are only avoided."""
+    """Ban the nodes that are barred for all jobs, and return those that are only avoided."""
     ledger, fresh, avoided = draft.status.recovery, [], []
     for name in _known_to_others(draft, pool):
         bad = draft.seen.bad_nodes[name]
         ban = Ban(node=name, reason=_BARRED, since=bad.since, until=bad.barred_until or bad.until)
-        if name in ledger.banned_nodes or _is_over(draft, ban):
+        if name in ledger.banned_nodes or ban.until <= draft.now or _is_repaired(draft, ban):
             continue
         if bad.barred_until:
             fresh.append(ban)
@@ -99,7 +103,7 @@ def heed_others(draft: Draft, pool: str) -> list[str]:
 
 
 def usable_nodes(draft: Draft, pool: str) -> set[str]:
-    """Those that a new pod of the job may be placed on. They may be full."""
+    """Return the pool's nodes that a new pod of the job may be placed on. They may be full."""
     barred = (name for name, bad in draft.seen.bad_nodes.items() if bad.barred_until)
     return {
         name

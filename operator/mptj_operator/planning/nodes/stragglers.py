@@ -4,21 +4,21 @@ from datetime import datetime
 
 from mptj_api.reasons import Reason
 from mptj_api.recovery.policy import replaces_stragglers
-from mptj_api.status import Member, Straggler
+from mptj_api.status.memory import Member, Straggler
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import bans
 from mptj_operator.planning.nodes.pace import WorkerPace, paces
 from mptj_operator.resources import schedulers
 
 LOOKS = 5
+"""A look compares the workers' latest paces. So many in a row must find a worker slow."""
 _PATIENCE_SECONDS = (30, 600)
 _FORGET_SECONDS = 3600
 
 
 def watch(draft: Draft) -> WorkerPace | None:
-    """The straggler's pace, if there is one and all workers have been heard."""
-    current = draft.status.current
-    assert current
+    """Compare the workers' paces. Returns a confirmed straggler's, if all were heard."""
+    current = draft.round
     if not (everyone := paces(draft)):
         return None
     watched = current.straggler
@@ -37,7 +37,8 @@ def watch(draft: Draft) -> WorkerPace | None:
         _watch_the_slowest(draft, everyone)
         return None
     watched = watched.but(looks=watched.looks + 1, step=max(steps))
-    if watched.looks >= LOOKS and draft.has_come(after(watched.since, _patience(draft, own))):
+    # No timer is set: only a new look can confirm a straggler.
+    if watched.looks >= LOOKS and draft.now >= after(watched.since, _patience(draft, own)):
         watched = watched.but(slowdown=round(own.slowdown, 1))
     draft.update_round(straggler=watched)
     return own if watched.slowdown else None
@@ -55,17 +56,16 @@ def _watch_the_slowest(draft: Draft, everyone: list[WorkerPace]) -> None:
 
 
 def _patience(draft: Draft, pace: WorkerPace) -> float:
-    """Until the job has lost what a pause would cost. A passing slowness is cheaper to bear."""
-    assert draft.status.current
+    """Return how long slowness is borne: until it has cost as much as a pause would."""
     least, most = _PATIENCE_SECONDS
-    return min(max((draft.status.current.startup_seconds or 0) / pace.lost_share, least), most)
+    return min(max((draft.round.startup_seconds or 0) / pace.lost_share, least), most)
 
 
 def _remembered_until(draft: Draft) -> datetime | None:
-    """None if the last replacement is long past."""
+    """Return when the last replacement of a straggler is forgotten, or None if it is already."""
     ends = [ended.end_time for ended in draft.status.rounds if ended.reason == Reason.STRAGGLER]
     until = after(ends[-1], _FORGET_SECONDS) if ends else None
-    return None if draft.has_come(until) else until
+    return until if until and until > draft.now else None
 
 
 def _forget_old_replacements(draft: Draft) -> None:
@@ -77,7 +77,7 @@ def _forget_old_replacements(draft: Draft) -> None:
 
 
 def no_room_until(draft: Draft, members: list[Member]) -> datetime | None:
-    """A worker that is back on a slow node shows that the pool is full. That holds for a while."""
+    """Return until when the pool counts as full, because a new pod landed on a slow node."""
     came_back = any(member.node in draft.status.recovery.slow_nodes for member in members)
     return _remembered_until(draft) if came_back else None
 
@@ -100,15 +100,14 @@ def has_spare_node(draft: Draft, members: list[Member]) -> bool:
 
 
 def is_one_gang(draft: Draft) -> bool:
-    """An admitted group keeps its quota, and has one size: a successor must queue beside it."""
-    assert draft.status.placement
-    return schedulers.named(draft.status.placement.gang_scheduler).admits
+    """Whether the job's pods are an admitted group, which has a fixed size and keeps its quota."""
+    return schedulers.named(draft.placement.gang_scheduler).admits
 
 
 def would_replace_at_once(draft: Draft, members: list[Member], least: int) -> bool:
-    """A worker that the preflight of a round with these members finds slow.
+    """Whether the operator would replace a member that the preflight finds slow.
 
-    Any pod may take the room that it frees, unless that is in the job's quota.
+    Any pod may take the room that the member frees, unless that room is in the job's quota.
     """
     allowed = replaces_stragglers(draft.spec, draft.status.recovery)
     can_spare_one = len(members) > (1 if is_one_gang(draft) else least)

@@ -5,16 +5,23 @@ from dataclasses import dataclass
 from datetime import datetime
 from http import HTTPStatus
 
+from mptj_api.status.conditions import ConditionReason
 from mptj_operator.config import Pool
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.gang import flavors, queueing
 from mptj_operator.planning.nodes import pools
 from mptj_operator.resources import schedulers
 from mptj_operator.resources.schedulers.base import queue_of
+from mptj_operator.state.actions import Why
 from mptj_operator.state.observation import Refusal
-from mptj_operator.state.pod import Explanation, Pod
+from mptj_operator.state.pod import Pod
 
-ROUTINE = ("Starting", "Queued", "Growing", "Upgrading")
+ROUTINE = (
+    ConditionReason.STARTING,
+    ConditionReason.QUEUED,
+    ConditionReason.GROWING,
+    ConditionReason.UPGRADING,
+)
 """Reasons that are no cause for a Warning."""
 
 _IMAGE = re.compile("Image|Registry|SignatureValidation")
@@ -33,9 +40,9 @@ class PlacementPods:
 
     up: list[Pod]
     coming: list[Pod]
-    """Neither up nor dead."""
+    """The pods that are neither up nor dead."""
     missing: int
-    """Not created yet."""
+    """How many pods have not been created yet."""
     refusal: Refusal | None
 
     @classmethod
@@ -58,7 +65,7 @@ class PlacementPods:
 
     @property
     def settled(self) -> bool:
-        """No more pods are about to come up."""
+        """Whether no more pods are about to come up."""
         stuck = all(is_stuck(pod) for pod in self.coming)
         return stuck and (not self.missing or self.refusal is not None)
 
@@ -72,12 +79,15 @@ def lacks_room(pod: Pod) -> bool:
 
 
 def waits_for_others(pod: Pod, wanted: PlacementPods) -> bool:
-    """Whether giving up would not help. Pods that queue one by one must not hold GPUs for ever."""
+    """Whether the pod waits for a claim or a queue, so that giving up would not help.
+
+    Pods that queue one by one are excepted once some hold GPUs.
+    """
     return lacks_claim(pod) or (pod.gated and (pod.queued_alone is None or not wanted.placed))
 
 
 def wrong_flavor(draft: Draft, pool: Pool, wanted: PlacementPods) -> dict[str, str]:
-    """The labels that a gang scheduler has confined the pods to, and that the pool lacks."""
+    """Return the labels that a gang scheduler has confined the pods to, and the pool lacks."""
     pod = next((pod for pod in wanted.coming if pod.unschedulable is not None), None)
     admitted = pod and not wanted.placed and schedulers.named(pod.gang_scheduler).admits
     return flavors.wrong_labels(draft, pool, pod) if pod and admitted else {}
@@ -88,7 +98,7 @@ def is_stuck(pod: Pod) -> bool:
 
 
 def starting_since(pod: Pod) -> datetime | None:
-    """When the start-up timeout began to run. Waiting for room has no limit; for a claim it has."""
+    """Return when the pod's start-up timeout began. It covers a wait for a claim, not for room."""
     return pod.created if lacks_claim(pod) else pod.placed_at
 
 
@@ -100,8 +110,8 @@ def is_invalid(refusal: Refusal) -> bool:
     return malformed or "violates PodSecurity" in refusal.message
 
 
-def explain(draft: Draft, pool: Pool, wanted: PlacementPods) -> Explanation:
-    """The obstacle that most needs the user's attention."""
+def explain(draft: Draft, pool: Pool, wanted: PlacementPods) -> Why:
+    """Return the obstacle that most needs the user's attention."""
     if note := next(filter(None, map(obstacle, wanted.coming)), None):
         return note
     if wanted.refusal:
@@ -110,8 +120,8 @@ def explain(draft: Draft, pool: Pool, wanted: PlacementPods) -> Explanation:
     if pod := next((pod for pod in wanted.coming if pod.gated), None):
         return _gated(draft, pod, queue)
     if wrong := wrong_flavor(draft, pool, wanted):
-        return Explanation(
-            "WrongFlavor",
+        return Why(
+            ConditionReason.WRONG_FLAVOR,
             f"Queue {queue} admitted the job for nodes with {_listed(wrong)}, and pool {pool.name} "
             "has none. It will queue again for another flavor. Name a pool that the queue covers.",
         )
@@ -120,18 +130,18 @@ def explain(draft: Draft, pool: Pool, wanted: PlacementPods) -> Explanation:
     if unseen := _unseen(draft, pool, wanted):
         return unseen
     if wanted.missing and (held := queueing.predecessors(draft)):
-        return Explanation("Starting", f"Replacing {held[0].name}, once it has ended.")
-    return Explanation("Starting", f"Starting {draft.spec.workers} pods in pool {pool.name}.")
+        return Why(ConditionReason.STARTING, f"Replacing {held[0].name}, once it has ended.")
+    return Why(ConditionReason.STARTING, f"Starting {draft.spec.workers} pods in pool {pool.name}.")
 
 
 def _listed(labels: dict[str, str]) -> str:
     return ", ".join(f"{key}={value}" for key, value in sorted(labels.items()))
 
 
-def _gated(draft: Draft, pod: Pod, queue: str) -> Explanation:
+def _gated(draft: Draft, pod: Pod, queue: str) -> Why:
     if pod.queued_alone is not None and draft.spec.workers > 1:
-        return Explanation(
-            "QueuedAlone",
+        return Why(
+            ConditionReason.QUEUED_ALONE,
             "Kueue queues this namespace's pods one by one, so the job may get only some of its "
             "workers. Set the chart's gangScheduler to kueue, and name a queue in "
             "spec.scheduling.queue.",
@@ -141,28 +151,28 @@ def _gated(draft: Draft, pod: Pod, queue: str) -> Explanation:
     return why._replace(message=f"{why.message} It says: {said}") if said else why
 
 
-def _unseen(draft: Draft, pool: Pool, wanted: PlacementPods) -> Explanation | None:
-    """A scheduler says of each pod, within seconds, where it goes or why it can't."""
+def _unseen(draft: Draft, pool: Pool, wanted: PlacementPods) -> Why | None:
+    """Blame the scheduler if it has said nothing of a pod. A working one answers in seconds."""
     pod = next((pod for pod in wanted.coming if pod.unseen_by), None)
     due = after(pod.ungated_at or pod.created, draft.config.timing.placement) if pod else None
-    draft.wake_at(due)
-    if pod is None or not draft.has_come(due):
+    if pod is None or not draft.is_due(due):
         return None
     cure = "Check that it is installed and running."
     if template := pool.resources.gpu_claim_template:
         cure = f"Check that it runs, and that the namespace has ResourceClaimTemplate {template}."
-    return Explanation(
-        "NoScheduler", f"Scheduler {pod.unseen_by} has not looked at the pods. {cure}"
+    return Why(
+        ConditionReason.NO_SCHEDULER,
+        f"Scheduler {pod.unseen_by} has not looked at the pods. {cure}",
     )
 
 
-def obstacle(pod: Pod) -> Explanation | None:
-    """What keeps one pod from starting, other than room."""
+def obstacle(pod: Pod) -> Why | None:
+    """Return what keeps one pod from starting, other than room."""
     if lacks_claim(pod):
         said = _CLAIM.search(pod.unschedulable or "")
         what = said[0] if said and said[1] else "a claim is not bound"
-        return Explanation(
-            "ClaimUnavailable",
+        return Why(
+            ConditionReason.CLAIM_UNAVAILABLE,
             f"The pods can't be placed: {what}. Create the claim in the job's namespace, with a "
             "ReadWriteMany class for several workers; `kubectl describe pvc` shows its state.",
         )
@@ -171,25 +181,25 @@ def obstacle(pod: Pod) -> Explanation | None:
     said_by_kubelet = f"{pod.name}: {pod.waiting.message or pod.waiting.reason}."
     if _IMAGE.search(pod.waiting.reason):
         cure = "Check spec.image or the chart's trainer.image, and the pull secrets."
-        return Explanation("ImageUnavailable", f"{said_by_kubelet} {cure}")
+        return Why(ConditionReason.IMAGE_UNAVAILABLE, f"{said_by_kubelet} {cure}")
     cure = "Create what is missing, or mend spec.env, spec.envFrom or spec.podTemplate."
-    return Explanation("ContainerConfig", f"{said_by_kubelet} {cure}")
+    return Why(ConditionReason.CONTAINER_CONFIG, f"{said_by_kubelet} {cure}")
 
 
-def _refused(draft: Draft, refusal: Refusal) -> Explanation:
+def _refused(draft: Draft, refusal: Refusal) -> Why:
     if "quota" not in refusal.message:
         cure = "Create what is missing, or change the spec; the operator keeps trying."
-        return Explanation("PodRefused", f"The API server says: {refusal.message}. {cure}")
+        return Why(ConditionReason.POD_REFUSED, f"The API server says: {refusal.message}. {cure}")
     # The figures in use change with every pod in the namespace, and would cost a write each time.
     said = refusal.message.partition("forbidden: ")[2].partition(", used:")[0] or refusal.message
-    return Explanation(
-        "QuotaExceeded",
+    return Why(
+        ConditionReason.QUOTA_EXCEEDED,
         f"A ResourceQuota in {draft.job.key.namespace} refuses a pod: {said}. Wait for other jobs, "
         "lower spec.workers or spec.minWorkers, set spec.resources, or have the quota raised.",
     )
 
 
-def _unplaced(draft: Draft, pool: Pool, wanted: PlacementPods, pod: Pod, queue: str) -> Explanation:
+def _unplaced(draft: Draft, pool: Pool, wanted: PlacementPods, pod: Pod, queue: str) -> Why:
     if not pools.has_nodes(draft, pool):
         cure = (
             "The autoscaler should add some; if it does not, see its Events."
@@ -200,7 +210,9 @@ def _unplaced(draft: Draft, pool: Pool, wanted: PlacementPods, pod: Pod, queue: 
         if refusal := pools.refusal_beside_nodes(draft):
             cure += f" Another pool has nodes, but can't run the job. {refusal}"
         cure += _hints(draft, pool, pod)
-        return Explanation("NoNodes", f"No usable node has the labels of pool {pool.name}. {cure}")
+        return Why(
+            ConditionReason.NO_NODES, f"No usable node has the labels of pool {pool.name}. {cure}"
+        )
     queued = schedulers.named(pod.gang_scheduler).why_none_placed(pod, queue)
     if queued and not wanted.placed:
         return queued
@@ -209,8 +221,8 @@ def _unplaced(draft: Draft, pool: Pool, wanted: PlacementPods, pod: Pod, queue: 
         f"{ban.node} ({ban.reason}) until {ban.until:%H:%M} UTC"
         for ban in draft.status.recovery.bans[-3:]
     )
-    return Explanation(
-        "NoRoom",
+    return Why(
+        ConditionReason.NO_ROOM,
         f"Pool {pool.name} has room for {wanted.placed} of {draft.spec.workers} workers. Wait, "
         f"lower spec.minWorkers, or add to spec.pools. The scheduler says: {said}"
         + (f" Staying off {banned}." if banned else "")

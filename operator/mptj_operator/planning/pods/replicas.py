@@ -5,7 +5,7 @@ from datetime import datetime
 from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import NODE_FAULTS, Outcome
-from mptj_api.status import Placement
+from mptj_api.status.memory import Placement
 from mptj_operator.config import Pool
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.gang import queueing
@@ -23,7 +23,7 @@ REFUSAL_RETRY_SECONDS = 5
 
 
 def spares(draft: Draft) -> dict[int, Pod | None]:
-    """The wanted pods that are in no round."""
+    """Return the wanted pods that are in no round, by serial."""
     current = draft.status.current
     members = {member.name for member in current.members} if current else set()
     return {
@@ -33,7 +33,7 @@ def spares(draft: Draft) -> dict[int, Pod | None]:
 
 def held_back(draft: Draft) -> bool:
     """Whether a back-off, or a rest between tries for room, is still running."""
-    return bool(draft.status.not_before) and not draft.has_come(draft.status.not_before)
+    return bool(draft.status.not_before) and not draft.is_due(draft.status.not_before)
 
 
 def clear_away(draft: Draft) -> None:
@@ -45,16 +45,14 @@ def clear_away(draft: Draft) -> None:
         # A pod with a roster was in a round, and its failure was counted with that round.
         if pod.dead and not (pod.roster or pod.deleting or pod.gone):
             never_started.append(pod)
-        elif pod.dead or pod.deleting or pod.node in banned or draft.has_come(replace_at):
+        elif pod.dead or pod.deleting or pod.node in banned or draft.is_due(replace_at):
             draft.retire(pod.serial)
-        else:
-            draft.wake_at(replace_at)
     if never_started:
         _judge_pods_that_never_started(draft, never_started)
 
 
 def _replacement_time(draft: Draft, pod: Pod) -> datetime | None:
-    """When to give up on a pod whose node is not ready, or is about to go.
+    """Return when to give up on a pod whose node is not ready, or is about to go.
 
     When all nodes seem lost, as after an outage of the control plane, Kubernetes taints none and
     goes on placing pods there. A new pod gets some time, or replacing it would never end.
@@ -70,7 +68,7 @@ def _replacement_time(draft: Draft, pod: Pod) -> datetime | None:
 
 
 def _outcome(draft: Draft, pod: Pod) -> Outcome:
-    why = members.disruption(pod) or members.death(pod, members.image_to_copy_from(draft.seen))
+    why = members.disruption(pod) or members.death(draft.seen, pod)
     reason, message = why or (Reason.CRASHED, "")
     if reason in (Reason.OUT_OF_MEMORY, Reason.STOPPED):
         # Before any round, a kill for memory or a clean exit counts as a crash.
@@ -131,15 +129,13 @@ def trim(draft: Draft) -> None:
 
 
 def want_enough(draft: Draft) -> None:
-    """Want pods under fresh names, up to `spec.workers`."""
-    assert draft.status.placement
-    want(draft, draft.spec.workers - len(draft.status.placement.serials))
+    """Add pods with fresh names to the placement, up to `spec.workers`."""
+    want(draft, draft.spec.workers - len(draft.placement.serials))
 
 
 def want(draft: Draft, count: int) -> range:
-    """Returns the serials of the further pods."""
-    placement = draft.status.placement
-    assert placement
+    """Add `count` pods to the placement, and return their serials."""
+    placement = draft.placement
     fresh = range(draft.status.next_serial, draft.status.next_serial + count)
     if fresh:
         draft.update_placement(serials=[*placement.serials, *fresh])
@@ -148,31 +144,25 @@ def want(draft: Draft, count: int) -> range:
 
 
 def may_ask_again(draft: Draft, refusal: Refusal) -> bool:
-    """If not, the job is looked at again when it may."""
-    retry_at = after(refusal.time, REFUSAL_RETRY_SECONDS)
-    draft.wake_at(retry_at)
-    return draft.has_come(retry_at)
+    """Whether the wait after the API server's refusal is over."""
+    return draft.is_due(after(refusal.time, REFUSAL_RETRY_SECONDS))
 
 
 def create_missing(draft: Draft, option: Option) -> None:
-    placement = draft.status.placement
-    assert placement
+    """Create the wanted pods that don't exist, and the gang scheduler's group for them."""
+    placement = draft.placement
     absent = [serial for serial, pod in spares(draft).items() if pod is None]
     if (refusal := PlacementPods.of(draft).refusal) and not may_ask_again(draft, refusal):
         absent = []
     held = queueing.predecessors(draft)
     queueing.remove_stuck(draft, held)
-    straggler = draft.status.current.straggler if draft.status.current else None
-    like = draft.seen.pods[straggler.worker] if straggler and placement.outsider in absent else None
     absent = absent[len(held) :]
     scheduler = schedulers.named(placement.gang_scheduler)
     if not (absent or (scheduler.name and _spec_changed(draft))):
         return
     avoided = bans.heed_others(draft, option.pool.name) if absent else []
     serials = absent or placement.serials[:1]
-    bodies = pods.build(
-        draft.job, draft.status, draft.config, option.pool, serials, avoided, alone_like=like
-    )
+    bodies = pods.build(draft.job, draft.status, draft.config, option.pool, serials, avoided)
     if group := scheduler.pod_group(draft.job, draft.config, placement, option.least, bodies[0]):
         draft.actions.append(group)
     if absent:
@@ -203,4 +193,4 @@ def current_option(draft: Draft) -> Option | None:
 
 def is_as_asked(draft: Draft, placement: Placement, pool: Pool) -> bool:
     """Whether a pod made now would be like the placement's others."""
-    return placement.shape == pods.shape(draft.spec, draft.status, draft.config, pool)
+    return placement.pod_digest == pods.pod_digest(draft.spec, draft.status, draft.config, pool)

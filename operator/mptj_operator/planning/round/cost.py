@@ -15,7 +15,7 @@ def count_held(draft: Draft) -> None:
 
 
 def count_kept(draft: Draft) -> None:
-    """During a round."""
+    """Add the current round's kept steps to the job's usage."""
     status = draft.status
     if status.pool and _has_gpus(draft, status.pool):
         gpus = status.workers * draft.spec.gpus_per_worker
@@ -29,7 +29,7 @@ def _has_gpus(draft: Draft, name: str) -> bool:
 
 
 def _holds_gpus(draft: Draft, pod: Pod) -> bool:
-    """A deleted pod stays for as long as its node is lost."""
+    """Whether the pod holds GPUs. A deleted pod on a lost node does not, though it stays listed."""
     node = draft.seen.nodes.get(pod.node)
     is_there = node is not None and (node.ready or not pod.deleting)
     return is_there and not pod.finished and _has_gpus(draft, pod.pool)

@@ -9,17 +9,25 @@ from mptj_api.reasons import Reason
 from mptj_api.recovery import policy
 from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.policy import Decision
-from mptj_api.status import EndedRound, Phase
+from mptj_api.status import EndedRound
+from mptj_api.status.conditions import ConditionType
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.nodes import bans, marks
-from mptj_operator.planning.round import progress
 
 ROUNDS_KEPT = 10
 _ROUTINE = (Reason.COMPLETED, Reason.SCALED, Reason.SUSPENDED, Reason.STOPPED)
+_CONDITIONS_OF_A_ROUND = (
+    ConditionType.FULL_SIZE,
+    ConditionType.REACHABLE,
+    ConditionType.STORAGE_AVAILABLE,
+    ConditionType.EVEN_PACE,
+    ConditionType.UP_TO_DATE,
+)
 _ECHOES_MAY_EXPLAIN = (Reason.CRASHED, Reason.STALLED, Reason.UNREACHABLE)
 
 
 def decide(draft: Draft, outcomes: list[Outcome]) -> Decision:
+    """Return the recovery policy's decision on these outcomes."""
     status = draft.status
     on_cpus = any(pool.name == status.pool and not pool.gpu for pool in draft.config.pools)
     return policy.decide(
@@ -35,24 +43,25 @@ def decide(draft: Draft, outcomes: list[Outcome]) -> Decision:
 
 
 def describe_cause(cause: Outcome) -> str:
-    """Who, where and what, in a sentence."""
+    """Return a sentence that names the cause's reason, worker, node and message."""
     where = f" on {cause.node}" if cause.node else ""
     who = f" ({cause.worker}{where})" if cause.worker else ""
-    # Short enough that the response still fits after it.
+    # The message is cut so that the response still fits after it.
     message = cause.ending.message[:800].rstrip(". ")
     return f"{cause.ending.reason}{who}{f': {message}' if message else ''}."
 
 
 def carry_out(draft: Draft, decision: Decision) -> None:
+    """Finish the job as decided, or set its back-off and retire the pods that must leave."""
     draft.update(recovery=decision.ledger)
     cause = decision.cause
     if not cause.ending.echo and cause.ending.reason not in _ROUTINE:
         marks.renew(draft, [cause.node, *decision.leave_nodes])
     if decision.verdict == "succeed":
-        draft.finish(Phase.SUCCEEDED, cause.ending.reason.value, decision.response)
+        draft.succeed(cause.ending.reason, decision.response)
     elif decision.verdict == "fail":
         message = f"{describe_cause(cause)} {decision.response}"
-        draft.finish(Phase.FAILED, cause.ending.reason.value, message)
+        draft.fail(cause.ending.reason, message)
     else:
         delay = timedelta(seconds=decision.delay_seconds)
         draft.update(not_before=draft.now + delay if delay else None)
@@ -64,9 +73,11 @@ def carry_out(draft: Draft, decision: Decision) -> None:
 
 
 def _log(draft: Draft, cause: Outcome, outcomes: list[Outcome]) -> str | None:
-    """That of the worker to blame, or else of the first to fail, by itself if any did."""
-    assert draft.status.current
-    places = {member.name: place for place, member in enumerate(draft.status.current.members)}
+    """Return the URI of the most useful log.
+
+    That is the blamed worker's, or else the first to fail, preferring an error to an echo.
+    """
+    places = {member.name: place for place, member in enumerate(draft.round.members)}
     logged = [each for each in outcomes if each.ending.logged and each.worker in places]
     if cause.ending.reason not in _ECHOES_MAY_EXPLAIN:
         logged = [each for each in logged if not each.ending.echo]
@@ -79,10 +90,10 @@ def _log(draft: Draft, cause: Outcome, outcomes: list[Outcome]) -> str | None:
 
 
 def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
+    """Record how the round ended, and carry out the policy's decision."""
     if any(outcome.ending.reason is Reason.DIVERGED for outcome in outcomes):
         draft.update(last_snapshot=None)
-    status, current = draft.status, draft.status.current
-    assert current
+    status, current = draft.status, draft.round
     decision = decide(draft, outcomes)
     cause, reason = decision.cause, decision.cause.ending.reason
     reached = current.step or (current.setup.resumed_from_step if current.setup else None)
@@ -90,7 +101,7 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
         draft.spec, reason, step=current.step, step_seconds=current.step_seconds
     )
     draft.status = status
-    if lost and reason is not Reason.STORAGE_UNAVAILABLE and (away := progress.storage_away(draft)):
+    if lost and reason is not Reason.STORAGE_UNAVAILABLE and (away := current.storage_outage):
         message = draft.clean(f"{cause.ending.message} {away}")
         cause = replace(cause, ending=cause.ending.but(message=message))
     blamed = reason is not Reason.COMPLETED
@@ -116,7 +127,7 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
         rounds=[*status.rounds, ended][-ROUNDS_KEPT:],
         totals=status.totals.with_round(reason.value),
     )
-    draft.drop_conditions("FullSize", "Reachable", "StorageAvailable", "EvenPace", "UpToDate")
+    draft.drop_conditions(*_CONDITIONS_OF_A_ROUND)
     if blamed:
         why = describe_cause(cause)
         text = f"Round {status.round} ended. {why} Steps lost: {lost}. {ended.response}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from mptj_api.protocol.up import MAX_UNREACHABLE, Ending, Report
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import NODE_FAULTS, Outcome
-from mptj_api.status import Member
+from mptj_api.status.memory import Member
 from mptj_operator.state.observation import Contact, Node, Observation
 from mptj_operator.state.pod import Exit, Pod
 
@@ -20,6 +20,7 @@ _UNSEEN_ENDS = ("Unknown", "ContainerStatusUnknown")
 _OWN_USAGE = re.compile(
     "exceeds the (total )?limit|exceeded its local ephemeral|has larger consumption|exceeds its req"
 )
+_KUBELET_LOW_ON_MEMORY = "low on resource: memory"
 _LACKS = {
     "no mptj": r"No module named '?mptj_trainer",
     "no `python` on its PATH": r'"python": executable file not found',
@@ -34,11 +35,11 @@ class MemberState:
     pod: Pod | None
     contact: Contact | None
     report: Report | None
-    """Its latest, if that is of this round."""
+    """The member's latest report, if that is of this round."""
     fate: Ending | None
-    """The ending that its pod or node shows, such as an eviction."""
+    """The ending that the member's pod or node shows, such as an eviction."""
     over: bool
-    """Nothing more will be heard from it in this round."""
+    """Nothing more will be heard from the member in this round."""
 
     @property
     def ending(self) -> Ending | None:
@@ -52,7 +53,7 @@ class MemberState:
 
 
 def called_silent(seen: Observation) -> set[str]:
-    """The members that a peer, which itself answers the operator, can't reach.
+    """Return the members that a peer can't reach, if that peer answers the operator.
 
     A peer that can't reach most nodes is not believed: it may be cut off, and the operator with it.
     """
@@ -68,7 +69,7 @@ def called_silent(seen: Observation) -> set[str]:
     return silent
 
 
-def state_of(seen: Observation, member: Member, silent_to_peers: bool = False) -> MemberState:
+def state_of(seen: Observation, member: Member, *, silent_to_peers: bool) -> MemberState:
     number = seen.job.status.round
     pod = seen.pods.get(member.name)
     if pod and pod.uid != member.uid:
@@ -84,7 +85,7 @@ def state_of(seen: Observation, member: Member, silent_to_peers: bool = False) -
     silent = dead or bool(contact and contact.failing_since)
     rebooted = bool(node and node.boot_id and member.boot_id not in (None, node.boot_id))
     away = rebooted or (silent and not (node and node.ready))
-    # It takes both a peer and the operator, since either may be the one that is cut off.
+    # Both a peer and the operator must fail to reach it, since either may itself be cut off.
     unheard = silent and silent_to_peers and not (dead or (pod and pod.deleting))
     lost = not ended and (away or unheard)
     why: tuple[Reason, str] | None
@@ -96,28 +97,30 @@ def state_of(seen: Observation, member: Member, silent_to_peers: bool = False) -
     elif pod is None:
         why = Reason.POD_DELETED, "The pod was deleted."
     else:
-        why = (
-            disruption(pod)
-            or (None if ended else death(pod, image_to_copy_from(seen)))
-            or _notice(pod, node)
-        )
+        why = disruption(pod) or (None if ended else death(seen, pod)) or _notice(pod, node)
     fate = why and Ending(round=number, reason=why[0], message=why[1], time=seen.now.timestamp())
     if fate and fate.reason is Reason.OUT_OF_MEMORY:
         fate = fate.but(host_memory=True)  # OOMKilled is always about the host.
-    elif fate and fate.reason is Reason.EVICTED_FOR_USAGE:
-        fate = fate.but(host_memory="low on resource: memory" in fate.message)
+    elif fate and fate.reason is Reason.EVICTED_FOR_USAGE and pod and pod.failure:
+        fate = fate.but(host_memory=_KUBELET_LOW_ON_MEMORY in pod.failure.message)
     return MemberState(member, pod, contact, report, fate, over=ended or dead or lost)
 
 
 def _notice(pod: Pod, node: Node | None) -> tuple[Reason, str] | None:
-    """The pod's mark against disruption holds back the eviction until it is too late to save."""
+    """Return an eviction if the pod's node is about to go.
+
+    The real eviction would come too late to save, since the pod is marked against disruption.
+    """
     if not (taint := node and node.leaving_taint_for(pod)):
         return None
     return Reason.EVICTED, f"Node {pod.node} is about to go: it has the taint {taint}."
 
 
 def disruption(pod: Pod) -> tuple[Reason, str] | None:
-    """Why the cluster is taking a pod away. A condition alone may be of an attempt that failed."""
+    """Return why the cluster is taking a pod away, if it is.
+
+    A condition on the pod is not enough, since it may be left from an attempt that failed.
+    """
     if pod.failure and pod.failure.reason == "UnexpectedAdmissionError":
         # A pod that has run is admitted a second time only by a kubelet that has started anew.
         if pod.roster:
@@ -136,14 +139,11 @@ def disruption(pod: Pod) -> tuple[Reason, str] | None:
     return None
 
 
-def image_to_copy_from(seen: Observation) -> str | None:
-    """Only a script's image can get mptj by one line: our trainer needs much more."""
-    return seen.config.image if seen.job.spec.script else None
-
-
-def death(pod: Pod, our_image: str | None = None) -> tuple[Reason, str] | None:
-    """Why a pod is dead that nobody took away, and whose agent left no ending for the round."""
-    if our_image and pod.exit and (lack := _what_the_image_lacks(pod.exit)):
+def death(seen: Observation, pod: Pod) -> tuple[Reason, str] | None:
+    """Return why a pod died, if nobody took it away and its agent left no ending for the round."""
+    # Only a script's image can get mptj with one line. The trainer needs much more.
+    our_image = seen.config.image
+    if seen.job.spec.script and pod.exit and (lack := _what_the_image_lacks(pod.exit)):
         line = f"RUN --mount=from={our_image},source=/opt/mptj,target=/w pip install /w/*.whl"
         cure = f"Add this line to its Dockerfile, after torch for Python 3.11 or later: {line}"
         return Reason.BAD_INPUT, f"The image has {lack}. {cure}"
@@ -157,7 +157,7 @@ def death(pod: Pod, our_image: str | None = None) -> tuple[Reason, str] | None:
 
 
 def early_fault(pod: Pod) -> Ending | None:
-    """What the preflight found while the pod waited for its first round."""
+    """Return the node fault that the preflight found while the pod waited for its first round."""
     report = pod.exit.report if pod.exit else None
     ending = report.ending if report and not report.round else None
     return ending if ending and ending.reason in NODE_FAULTS else None

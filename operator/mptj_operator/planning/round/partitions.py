@@ -11,7 +11,7 @@ from mptj_operator.planning.round.members import MemberState
 
 
 def cut_off(draft: Draft, states: list[MemberState]) -> list[Outcome]:
-    """One end of each broken link, or none if that would be most nodes.
+    """Return an outcome for one end of each broken link, or none if that would be most nodes.
 
     A member whose pod or node has gone explains its own links.
     """
@@ -54,7 +54,10 @@ def _outcome(draft: Draft, state: MemberState, peers: list[MemberState]) -> Outc
 
 
 def ban_repeaters(draft: Draft, cut: list[Outcome], states: list[MemberState]) -> None:
-    """The first time it may be the pod alone. A node with a worker that stays is never banned."""
+    """Ban the nodes that are cut off a second time, unless a worker stays there.
+
+    The first time, the fault may be the pod's alone.
+    """
     leaving = {outcome.worker for outcome in cut}
     in_use = {state.member.node for state in states if state.member.name not in leaving}
     again = {outcome.node for outcome in cut}.intersection(draft.status.recovery.avoided_nodes)

@@ -3,7 +3,9 @@
 from mptj_api.protocol.figures import Progress
 from mptj_api.protocol.up import Report
 from mptj_api.spec import Mode
-from mptj_api.status import JobProgress, JobStatus, Totals
+from mptj_api.status import JobProgress, JobStatus
+from mptj_api.status.conditions import ConditionReason, ConditionType
+from mptj_api.status.public import Totals
 from mptj_api.usage import Usage
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.round import cost, snapshots
@@ -27,14 +29,8 @@ def record(draft: Draft, states: list[MemberState]) -> None:
     _record_storage(draft, states)
 
 
-def storage_away(draft: Draft) -> str:
-    """What the round is waiting for, if it is. Ending it now would lose steps."""
-    condition = draft.condition("StorageAvailable")
-    return condition.message if condition and condition.status == "False" else ""
-
-
 def without_progress(status: JobStatus) -> JobStatus:
-    """Status less what changes with every step. A difference only in that can wait."""
+    """Return the status without the fields that change at every step, whose writes can wait."""
     current = status.current
     watched = current.straggler if current else None
     found = watched if watched and watched.slowdown else None
@@ -60,8 +56,7 @@ def set_precision(draft: Draft, mode: Mode) -> None:
 
 
 def _record_start(draft: Draft, reports: list[Report]) -> None:
-    current = draft.status.current
-    assert current
+    current = draft.round
     if not current.setup and (setup := next((r.setup for r in reports if r.setup), None)):
         draft.update_round(setup=setup)
         set_precision(draft, setup.precision)
@@ -74,20 +69,18 @@ def _record_start(draft: Draft, reports: list[Report]) -> None:
 
 
 def _record_steps(draft: Draft, reports: list[Report]) -> None:
-    current = draft.status.current
-    assert current
+    current = draft.round
     logged = [report.progress for report in reports if report.progress]
     if latest := max(logged, key=lambda progress: progress.step, default=None):
         _tell_of_moved_layers(draft, latest)
         draft.status = draft.status.with_progress(latest)
-        draft.update_round(step_seconds=latest.step_seconds if draft.spec.script else None)
+        draft.update_round(step_seconds=latest.step_seconds)
     steps = [step for step in (current.step, *(r.step for r in reports)) if step is not None]
     draft.update_round(step=max(steps, default=None))
 
 
 def _tell_of_moved_layers(draft: Draft, latest: Progress) -> None:
-    assert draft.status.current
-    told = draft.status.current.layer_moves_told
+    told = draft.round.layer_moves_told
     if told >= LAYER_MOVES_TOLD_A_ROUND or not (latest.layers and latest.layers.bf16_layer_count):
         return
     known = draft.status.bf16_layers or ()
@@ -100,8 +93,7 @@ def _tell_of_moved_layers(draft: Draft, latest: Progress) -> None:
 
 
 def _record_checkpoint(draft: Draft, reports: list[Report]) -> None:
-    current = draft.status.current
-    assert current
+    current = draft.round
     # A report keeps the previous round's checkpoint, which this round may have found damaged.
     reached = (r.checkpoint for r in reports if r.checkpoint and r.checkpoint.step <= _step_of(r))
     saved = max(reached, key=lambda checkpoint: checkpoint.step, default=None)
@@ -115,8 +107,7 @@ def _step_of(report: Report) -> int:
 
 
 def _record_warnings(draft: Draft, reports: list[Report]) -> None:
-    assert draft.status.current
-    told = draft.status.current.warnings
+    told = draft.round.warnings
     said = (
         text for report in reports for text in (*(report.earlier_warnings or ()), report.warning)
     )
@@ -136,33 +127,42 @@ def _record_reach(draft: Draft, states: list[MemberState]) -> None:
         for state in live
         if state.contact and state.contact.failing_since
     ]
-    for _, _, deadline in failing:
-        draft.wake_at(deadline)
-    if silent := [(name, error) for name, error, deadline in failing if draft.has_come(deadline)]:
+    if silent := [(name, error) for name, error, deadline in failing if draft.is_due(deadline)]:
         message = (
             f"{len(silent)} of {len(states)} workers don't answer the operator, such as "
             f"{silent[0][0]} ({silent[0][1]}). Training may well go on, unseen. Let the operator "
             "reach the workers' port mptj-agent; the chart's networkPolicy.enabled does."
         )
-        if draft.set_condition("Reachable", False, "Unreachable", message):
+        if draft.set_condition(
+            ConditionType.REACHABLE, False, ConditionReason.UNREACHABLE, message
+        ):
             draft.event("Unreachable", message, warning=True)
-    elif not failing and all(state.contact for state in live) and draft.condition("Reachable"):
-        draft.set_condition("Reachable", True, "Answering")
+    elif (
+        not failing
+        and all(state.contact for state in live)
+        and draft.condition(ConditionType.REACHABLE)
+    ):
+        draft.set_condition(ConditionType.REACHABLE, True, ConditionReason.ANSWERING)
 
 
 def _record_storage(draft: Draft, states: list[MemberState]) -> None:
-    """Only the first error of an outage is told. A round that is ending keeps it, for its story."""
-    current = draft.status.current
-    assert current
+    """Record a storage outage by its first error, or record its end.
+
+    A round that is ending keeps the error, which then explains its lost steps.
+    """
+    current = draft.round
     waits = (state.report.storage for state in states if state.report and not state.over)
     if wait := next(filter(None, waits), None):
-        if not storage_away(draft):
-            message = f"Waiting for storage: {wait.message}"
-            draft.set_condition("StorageAvailable", False, "StorageUnavailable", message)
-            draft.update_round(outages=current.outages + 1)
+        if not current.storage_outage:
+            message = draft.clean(f"Waiting for storage: {wait.message}")
+            draft.set_condition(
+                ConditionType.STORAGE_AVAILABLE, False, ConditionReason.STORAGE_UNAVAILABLE, message
+            )
+            draft.update_round(outages=current.outages + 1, storage_outage=message)
             if current.outages < OUTAGES_TOLD_A_ROUND:
                 draft.event("StorageUnavailable", message, warning=True)
-    elif storage_away(draft) and all(state.report and not state.over for state in states):
-        draft.set_condition("StorageAvailable", True, "Answering")
-        if current.outages <= OUTAGES_TOLD_A_ROUND:
+    elif current.outages and all(state.report and not state.over for state in states):
+        draft.set_condition(ConditionType.STORAGE_AVAILABLE, True, ConditionReason.ANSWERING)
+        draft.update_round(storage_outage=None)
+        if current.storage_outage and current.outages <= OUTAGES_TOLD_A_ROUND:
             draft.event("StorageAvailable", "Storage is back.")

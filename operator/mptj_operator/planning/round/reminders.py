@@ -14,11 +14,9 @@ _LONGEST = timedelta(seconds=15)
 
 
 def is_due(draft: Draft, pod: Pod, awaited_since: datetime) -> bool:
-    """The waits double, since the agent may have heard and only be slow."""
+    """Whether to write the pod's roster again. The waits double, as the agent may only be slow."""
     if (written := pod.roster_time) is None:
         return False
-    if written > draft.now:  # By another clock.
+    if written > draft.now:  # Another leader's clock was ahead of ours.
         return True
-    due = written + min(max(written - awaited_since, _SHORTEST), _LONGEST)
-    draft.wake_at(due)
-    return draft.has_come(due)
+    return draft.is_due(written + min(max(written - awaited_since, _SHORTEST), _LONGEST))

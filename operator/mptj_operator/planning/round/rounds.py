@@ -1,4 +1,4 @@
-"""The life of a round: begun, followed, asked to end, and judged once."""
+"""The life of a round: it is begun, followed, asked to end, and closed once."""
 
 import math
 from datetime import datetime
@@ -9,7 +9,9 @@ from mptj_api.protocol.up import Activity, Ending
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome, first_cause
 from mptj_api.recovery.policy import reconsider
-from mptj_api.status import Cause, CurrentRound, Member, Phase, Search
+from mptj_api.status import Phase
+from mptj_api.status.conditions import ConditionReason, ConditionType
+from mptj_api.status.memory import Cause, CurrentRound, Member, Search
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import stragglers
 from mptj_operator.planning.nodes.pools import Option
@@ -42,14 +44,14 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
         members=chosen,
         lead_address=workers[0].address,
         start_time=draft.now,
-        asked_workers=draft.spec.workers,
+        target_workers=draft.spec.workers,
         snapshots=draft.spec.recovery.snapshots,
         preflight=draft.spec.recovery.preflight,
         replaces_stragglers=stragglers.would_replace_at_once(draft, chosen, option.least),
         known_checkpoint=status.known_checkpoint(),
         known_snapshot=status.last_snapshot.saved if status.last_snapshot else None,
         holders=snapshots.holders(draft, chosen),
-        kept_seconds=status.clocks.kept_seconds if draft.spec.script else None,
+        kept_seconds=status.clocks.kept_seconds,
     )
     draft.update(
         phase=Phase.RUNNING,
@@ -82,17 +84,21 @@ def _reconsider_remedies(draft: Draft, pool: str, nodes: list[str]) -> None:
         message = "Trying without some of the remedies for earlier faults: the workers differ now."
         draft.event("RemediesLifted", message)
     if ledger.omissions.left_out:
-        draft.set_condition("Optimised", False, "OptimisationFailed", ledger.omissions.describe())
+        draft.set_condition(
+            ConditionType.OPTIMISED,
+            False,
+            ConditionReason.OPTIMISATION_FAILED,
+            ledger.omissions.describe(),
+        )
     else:
-        draft.drop_conditions("Optimised")
+        draft.drop_conditions(ConditionType.OPTIMISED)
 
 
 def ask_to_stop(
     draft: Draft, reason: Reason, message: str, worker: str = "", node: str = ""
 ) -> None:
     """End the round at a checkpoint, unless it is ending already."""
-    assert draft.status.current
-    if not draft.status.current.cause:
+    if not draft.round.cause:
         cause = Cause(ending=_ending(draft, reason, message), worker=worker, node=node)
         draft.update_round(
             cause=cause, ending_since=draft.now, stop=True, hand_over=reason in _HAND_OVERS
@@ -101,11 +107,12 @@ def ask_to_stop(
 
 
 def follow(draft: Draft) -> None:
-    """Take in the members' news. Once the round is over for all of them, judge it."""
-    current = draft.status.current
-    assert current
+    """Take in the members' reports, and close the round once it is over for all of them."""
+    current = draft.round
     silent = members.called_silent(draft.seen)
-    states = [members.state_of(draft.seen, m, m.name in silent) for m in current.members]
+    states = [
+        members.state_of(draft.seen, m, silent_to_peers=m.name in silent) for m in current.members
+    ]
     progress.record(draft, states)
     wrong_results.record(draft, [state.report for state in states if state.report])
     outcomes = [Outcome(c.ending, c.worker, c.node) for c in [current.cause] if c]
@@ -127,7 +134,7 @@ def follow(draft: Draft) -> None:
     ]
     # Only a worker that said its ranks are gone can be trusted with another round.
     unfit |= {s.member.name for s in states if s.fate or not s.ending}
-    # With no node yet, a successor is harder to place than the pod that would be made for it.
+    # A successor with no node yet rules out slow nodes, so a plain new pod is easier to place.
     if (serial := draft.status.successor) is not None:
         successor = draft.wanted_pods().get(serial)
         unfit |= set() if successor and successor.node else {draft.job.pod_name(serial)}
@@ -138,22 +145,23 @@ def follow(draft: Draft) -> None:
 
 
 def describe(draft: Draft) -> None:
-    current = draft.status.current
-    assert current
+    """Set the phase and the `Running` condition from the state of the round."""
+    current = draft.round
     if current.cause:
         cause = Outcome(current.cause.ending, current.cause.worker, current.cause.node)
         message = f"Round {draft.status.round} is ending. {decisions.describe_cause(cause)}"
         orderly = current.abort_time is None
         draft.update(phase=Phase.RUNNING if orderly else Phase.RECOVERING)
-        draft.set_condition("Running", orderly, "Stopping" if orderly else "Aborting", message)
+        reason = ConditionReason.STOPPING if orderly else ConditionReason.ABORTING
+        draft.set_condition(ConditionType.RUNNING, orderly, reason, message)
     else:
         has_begun = current.step is not None or draft.status.activity == Activity.RUNNING
-        reason = "Training" if has_begun else "Starting"
-        draft.set_condition("Running", True, reason, _headline(draft))
+        reason = ConditionReason.TRAINING if has_begun else ConditionReason.STARTING
+        draft.set_condition(ConditionType.RUNNING, True, reason, _headline(draft))
 
 
 def rosters(draft: Draft) -> list[WriteRoster]:
-    """Writes that bring each member's roster in line with status."""
+    """Return the writes that bring each member's roster in line with status."""
     status, current = draft.status, draft.status.current
     if not current:
         return []
@@ -191,13 +199,13 @@ def rosters(draft: Draft) -> list[WriteRoster]:
 
 
 def _needs_reminding(draft: Draft, current: CurrentRound, pod: Pod) -> bool:
-    """Whether a worker that answers has for too long neither begun nor ended, as it was told to."""
+    """Whether a worker answers, but is late in beginning or ending the round as it was told."""
     contact = draft.seen.contacts.get(pod.uid)
     if not (contact and (report := contact.report)) or contact.failing_since:
         return False
     if report.round < draft.status.round:
         return reminders.is_due(draft, pod, current.start_time)
-    # Ranks that train vote on a stop, so one worker need hear of it. Until then each stops alone.
+    # Training ranks vote on a stop, so only the lead must hear it. Before that, each worker must.
     must_hear = pod.uid == current.members[0].uid or report.setup is None
     is_to_stop = must_hear and report.activity is not Activity.SAVING
     told = current.abort_time or (current.ending_since if current.stop and is_to_stop else None)
@@ -216,18 +224,16 @@ def _ending(draft: Draft, reason: Reason, message: str, *, echo: bool = False) -
 
 
 def _yet_to_begin(current: CurrentRound, states: list[MemberState]) -> list[MemberState]:
-    """Workers that answer, but have not taken up their roster. No watchdog covers them."""
+    """Return the workers that answer but have not taken up their roster. They have no watchdog."""
     if current.setup:
         return []
     return [s for s in states if s.contact and not (s.report or s.contact.failing_since)]
 
 
 def _time_the_start(draft: Draft, late: list[MemberState]) -> list[Outcome]:
-    assert draft.status.current
+    """Return outcomes for the late workers, once the start-up timeout has passed."""
     timeout = draft.spec.recovery.startup_timeout_seconds
-    deadline = after(draft.status.current.start_time, timeout)
-    draft.wake_at(deadline)
-    if not draft.has_come(deadline):
+    if not draft.is_due(after(draft.round.start_time, timeout)):
         return []
 
     def outcome(state: MemberState) -> Outcome:
@@ -245,8 +251,8 @@ def _time_the_start(draft: Draft, late: list[MemberState]) -> list[Outcome]:
 
 
 def _wind_down(draft: Draft, states: list[MemberState], cause: Outcome) -> None:
-    current = draft.status.current
-    assert current
+    """Record why the round is ending, and ask the remaining workers to stop or to abort."""
+    current = draft.round
     since = current.ending_since or draft.now
     ending = cause.ending.but(message=draft.clean(cause.ending.message))
     draft.update_round(
@@ -262,9 +268,7 @@ def _wind_down(draft: Draft, states: list[MemberState], cause: Outcome) -> None:
         patience = min(patience, _VANISHED_SECONDS)
     if any(map(_left_without_saving, states)) or ending.reason is Reason.STALLED:
         patience = 0
-    abort_at = after(since, patience)
-    draft.wake_at(abort_at)
-    if draft.has_come(abort_at):
+    if draft.is_due(after(since, patience)):
         draft.update_round(abort_time=draft.now)
     elif not (completed or current.stop):
         draft.update_round(stop=True, hand_over=not draft.spec.suspend)
@@ -282,19 +286,18 @@ def _left_without_saving(state: MemberState) -> bool:
 
 
 def _give_up_time(draft: Draft) -> datetime | None:
-    """When an aborted round is judged, though some members have not given their endings."""
-    assert draft.status.current
-    aborted = draft.status.current.abort_time
+    """Return when an aborted round is closed, even if some members have given no ending."""
+    aborted = draft.round.abort_time
     return aborted and after(aborted, draft.config.timing.ending)
 
 
 def _out_of_time(draft: Draft, waiting: list[MemberState]) -> bool:
     # An operator that has just started asks everyone once before it gives up on anyone.
-    return draft.has_come(_give_up_time(draft)) and all(state.contact for state in waiting)
+    return draft.is_due(_give_up_time(draft)) and all(state.contact for state in waiting)
 
 
 def _unaccounted(draft: Draft, state: MemberState, everyone: list[MemberState]) -> Outcome:
-    """The outcome of a member that never gave its ending."""
+    """Return the outcome of a member that never gave its ending."""
 
     def answers(other: MemberState) -> bool:
         return bool(other.contact and not other.contact.failing_since)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from mptj_api.protocol.down import MAX_MIRRORED_PEERS
 from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Report
-from mptj_api.status import Member
+from mptj_api.status.conditions import ConditionReason, ConditionType
+from mptj_api.status.memory import Member
 from mptj_operator.planning.draft import Draft
 
 
@@ -61,10 +62,12 @@ def record(draft: Draft, reports: Sequence[Report]) -> None:
         draft.status = draft.status.with_snapshot(taken)
     is_working = taken and len(reports) == draft.status.workers
     if trouble := next(filter(None, (report.snapshot_trouble for report in reports)), None):
-        if draft.set_condition("Snapshots", False, "SnapshotsImpaired", trouble):
+        if draft.set_condition(
+            ConditionType.SNAPSHOTS, False, ConditionReason.SNAPSHOTS_IMPAIRED, trouble
+        ):
             draft.event("SnapshotsImpaired", trouble, warning=True)
     elif is_working or not draft.spec.recovery.snapshots:
-        draft.drop_conditions("Snapshots")
+        draft.drop_conditions(ConditionType.SNAPSHOTS)
 
 
 def record_stored(draft: Draft) -> None:

@@ -1,4 +1,4 @@
-"""Suspect steps: telling of each, and leaving a node the second time that it is behind one."""
+"""Reporting suspect steps, and leaving a node the second time that it computes a step wrongly."""
 
 from collections import Counter
 
@@ -6,24 +6,22 @@ from mptj_api.protocol.up import Ending, Report, SuspectStep
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY
-from mptj_api.status import Cause, Member
+from mptj_api.status.memory import Cause, Member
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.nodes import bans, pools
 from mptj_operator.planning.nodes.pools import Option
-from mptj_operator.planning.round import progress
 
 TOLD_A_ROUND = 10
-"""As many again are told if they name a worker, so that noisy data can't hide those."""
+"""Events for suspect steps. Those that blame a worker get twice this, so noise can't hide any."""
 MOST_BANNED = 3
-"""With so many banned for wrong results, no more are left for steps that were healed."""
+"""Once so many nodes are banned for wrong results, the job leaves no more for healed steps."""
 _NODES_REMEMBERED = 32
 
 
 def record(draft: Draft, reports: list[Report]) -> None:
-    assert draft.status.current
-    last, members = draft.status.current.last_suspect_step, draft.status.current.members
+    last, members = draft.round.last_suspect_step, draft.round.members
     heard = dict.fromkeys(each for report in reports for each in report.suspect_steps or ())
-    # Each worker's word is the same, and one worker's word twice is no second fault.
+    # Every worker reports the same steps, and a step that is heard twice is one fault.
     fresh = {(s.step, s.worker): s for s in heard if last is None or s.step > last}
     for suspect in sorted(fresh.values(), key=lambda each: each.step):
         place = suspect.worker
@@ -34,8 +32,7 @@ def record(draft: Draft, reports: list[Report]) -> None:
 
 
 def _tell(draft: Draft, suspect: SuspectStep, member: Member | None) -> None:
-    assert draft.status.current
-    told = draft.status.current.suspect_steps_told
+    told = draft.round.suspect_steps_told
     if told < TOLD_A_ROUND * (2 if member else 1):
         who = f", {member.name} on {member.node}" if member else ""
         message = f"Step {suspect.step} ({suspect.verdict}{who}): {suspect.message}"
@@ -44,8 +41,7 @@ def _tell(draft: Draft, suspect: SuspectStep, member: Member | None) -> None:
 
 
 def _blame(draft: Draft, suspect: SuspectStep, member: Member) -> None:
-    ledger, current = draft.status.recovery, draft.status.current
-    assert current
+    ledger, current = draft.status.recovery, draft.round
     if any(each.node == member.node for each in current.wrong_workers):
         return
     first, node = ledger.wrong_results.get(member.node), draft.seen.nodes.get(member.node)
@@ -69,10 +65,12 @@ def _blame(draft: Draft, suspect: SuspectStep, member: Member) -> None:
 
 
 def _reason_to_stay(draft: Draft, member: Member) -> str:
-    """Healed steps do the run no harm, so they must not keep it from finishing."""
-    assert draft.status.current
+    """Return why the job stays on the member's node, or "" if it can leave.
+
+    Healed steps do the run no harm, so they must not keep it from finishing.
+    """
     left = {ban.node for ban in draft.status.recovery.bans if ban.reason == Reason.WRONG_RESULT}
-    left |= {each.node for each in draft.status.current.wrong_workers}
+    left |= {each.node for each in draft.round.wrong_workers}
     if len(left) >= MOST_BANNED:
         return f"it has left {len(left)} nodes for that already. {IF_ALL_COMPUTE_WRONGLY}"
     able = pools.options(draft.spec, draft.config)
@@ -82,17 +80,18 @@ def _reason_to_stay(draft: Draft, member: Member) -> str:
 
 
 def _would_do(draft: Draft, option: Option, without: set[str]) -> bool:
-    """A node is taken to hold as many workers as one does in this round or, on CPUs, all."""
-    assert draft.status.current
-    pool, sharing = option.pool, Counter(each.node for each in draft.status.current.members)
+    """Whether the pool has enough nodes for the job besides `without`.
+
+    A node is taken to hold as many workers as one does in this round or, on CPUs, all.
+    """
+    pool, sharing = option.pool, Counter(each.node for each in draft.round.members)
     each = max(sharing.values()) if pool.name == draft.status.pool else 1
     nodes = len(bans.usable_nodes(draft, pool.name) - without)
     return pool.autoscaled or nodes * (each if pool.gpu else option.least) >= option.least
 
 
 def _warn_of_staying(draft: Draft, member: Member, why: str) -> None:
-    assert draft.status.current
-    told = draft.status.current.wrong_nodes_kept
+    told = draft.round.wrong_nodes_kept
     if member.node not in told and len(told) < TOLD_A_ROUND:
         found = f"{member.node} has computed another step wrongly."
         draft.event("WrongNodeKept", f"{found} The job stays there, since {why}", warning=True)
@@ -100,9 +99,8 @@ def _warn_of_staying(draft: Draft, member: Member, why: str) -> None:
 
 
 def among(draft: Draft, outcomes: list[Outcome]) -> list[Outcome]:
-    """The round's outcomes with these faults, which explain why its workers stop."""
-    assert draft.status.current
-    faults = [Outcome(c.ending, c.worker, c.node) for c in draft.status.current.wrong_workers]
-    if not faults or (progress.storage_away(draft) and not outcomes):
+    """Return the outcomes with the round's wrong results, in place of the stops that they cause."""
+    faults = [Outcome(c.ending, c.worker, c.node) for c in draft.round.wrong_workers]
+    if not faults or (draft.round.storage_outage and not outcomes):
         return outcomes
     return [*faults, *(each for each in outcomes if each.ending.reason is not Reason.STOPPED)]

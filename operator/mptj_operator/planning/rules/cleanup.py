@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from mptj_api.status import Group
+from mptj_api.status.memory import Group
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.round import reminders
 from mptj_operator.resources import schedulers
@@ -18,7 +18,7 @@ from mptj_operator.state.pod import Pod
 
 
 def retired_pods(draft: Draft) -> list[Action]:
-    """Delete the pods that the job once wanted and wants no more."""
+    """Return deletions for the pods that the job once wanted and wants no more."""
     wanted = draft.wanted_pods()
     leaving = [
         pod
@@ -30,44 +30,37 @@ def retired_pods(draft: Draft) -> list[Action]:
 
 
 def give_up_groups(draft: Draft) -> None:
-    """Status names a group until it is deleted, since it holds quota even with no pods."""
+    """Delete unwanted groups. Status names each until it is gone, since it holds quota."""
     before, now = draft.job.status.placement, draft.status.placement
     deleted = draft.seen.deleted_groups
     earlier = (each for each in draft.status.given_up or () if each.name not in deleted)
     going = (action.pod for action in draft.actions if isinstance(action, DeletePod))
-    groups = [DeleteGroup(each.gang_scheduler, each.name, each.pod_uid) for each in earlier]
+    groups = [DeleteGroup(each.gang_scheduler, each.name) for each in earlier]
     groups += schedulers.abandoned_groups(going, now)
     if before and before.gang_scheduler:
-        own = None if draft.status.phase.finished else before.group  # Its pods keep their logs.
+        own = None if draft.status.phase.finished else before.group  # A finished group keeps logs.
         names = filter(None, (own, before.asking))
         groups += [DeleteGroup(before.gang_scheduler, name) for name in names]
-    if before and before.outsider is not None and before.outsider != draft.status.outsider:
-        pod = draft.seen.pods.get(draft.job.pod_name(before.outsider))
-        if pod and pod.gang_scheduler:  # Until it has joined, its own ends with it.
-            groups.append(DeleteGroup(pod.gang_scheduler, pod.name, pod.uid))
     wanted = (now.group, now.asking) if now else ()
     groups = [each for each in dict.fromkeys(groups) if each.name not in wanted]
-    named = [Group(gang_scheduler=g.gang_scheduler, name=g.name, pod_uid=g.pod_uid) for g in groups]
+    named = [Group(gang_scheduler=g.gang_scheduler, name=g.name) for g in groups]
     draft.update(given_up=named or None)
     draft.actions[:0] = [each for each in groups if each not in draft.actions]
 
 
 def after_finish(draft: Draft) -> list[Action]:
-    """Free every GPU but keep the logs, and delete the job when its time to live is over."""
+    """Return actions that free every GPU but keep the logs, or delete an expired job."""
     finished = draft.status.completion_time or draft.now
     ttl = draft.spec.ttl_seconds_after_finished
     expiry = None if ttl is None else after(finished, ttl)
-    draft.wake_at(expiry)
-    if draft.has_come(expiry):
+    if draft.is_due(expiry):
         return [DeleteJob()]
     pods = [pod for pod in draft.seen.pods.values() if not pod.gone]
     holding = [pod for pod in pods if not (pod.finished or pod.deleting)]
     last = draft.status.last_checkpoint
     storing = draft.status.kept_step > (last.step if last else 0)
     patience = draft.config.timing.exit + storing * draft.spec.recovery.grace_period_seconds
-    exit_by = after(finished, patience) if holding else None
-    draft.wake_at(exit_by)
-    is_late = draft.has_come(exit_by)
+    is_late = bool(holding) and draft.is_due(after(finished, patience))
     releases = [DeletePod(pod) if is_late else _release(draft, pod, finished) for pod in holding]
     deleted = {release.pod.uid for release in releases if isinstance(release, DeletePod)}
     leaving = [pod for pod in pods if pod.deleting or pod.uid in deleted]

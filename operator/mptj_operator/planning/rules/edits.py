@@ -1,5 +1,6 @@
-"""Changes to a live job that wait for the next round."""
+"""Telling the user of changes to a live job that wait for the next round."""
 
+from mptj_api.status.conditions import ConditionReason, ConditionType
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.nodes import pools
 from mptj_operator.planning.pods import replicas
@@ -10,12 +11,13 @@ _AT_ONCE = "To apply that now, set spec.suspend to true and back."
 
 def tell(draft: Draft) -> None:
     """During a round, keep the condition `UpToDate` false while a change waits."""
-    assert draft.status.current
-    if not draft.status.current.cause and (message := upgrades.notice(draft) or _waiting(draft)):
-        if draft.set_condition("UpToDate", False, "WaitsForNextRound", message):
+    if not draft.round.cause and (message := upgrades.notice(draft) or _waiting(draft)):
+        if draft.set_condition(
+            ConditionType.UP_TO_DATE, False, ConditionReason.WAITS_FOR_NEXT_ROUND, message
+        ):
             draft.event("WaitsForNextRound", message)
     else:
-        draft.drop_conditions("UpToDate")
+        draft.drop_conditions(ConditionType.UP_TO_DATE)
 
 
 def _waiting(draft: Draft) -> str:
@@ -24,9 +26,7 @@ def _waiting(draft: Draft) -> str:
 
 
 def _waiting_change(draft: Draft) -> str:
-    placement, current, spec = draft.status.placement, draft.status.current, draft.spec
-    assert placement
-    assert current
+    placement, current, spec = draft.placement, draft.round, draft.spec
     if (pool := pools.if_still_requested(draft, placement.pool)) is None:
         return f"The job leaves pool {placement.pool} when this round ends."
     if not replicas.is_as_asked(draft, placement, pool):

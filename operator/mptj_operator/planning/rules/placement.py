@@ -4,9 +4,10 @@ from mptj_api import uris
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import NODE_FAULTS
 from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY
-from mptj_api.status import Phase, Placement
+from mptj_api.status.conditions import ConditionReason
+from mptj_api.status.memory import Placement
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.gang import flavors, outsiders, queueing
+from mptj_operator.planning.gang import flavors, queueing
 from mptj_operator.planning.nodes import pools
 from mptj_operator.planning.nodes.pools import Option
 from mptj_operator.planning.pods import pending_reasons, replicas, stuck_pods
@@ -14,15 +15,15 @@ from mptj_operator.planning.pods.pending_reasons import PlacementPods
 from mptj_operator.planning.round import progress, rounds
 from mptj_operator.planning.rules import scale_ups, upgrades
 from mptj_operator.resources import mounts, pods, schedulers
+from mptj_operator.state.actions import Why
 from mptj_operator.state.job import name_prefix
-from mptj_operator.state.pod import Explanation
 
 _LONGEST_TIMEOUT = 10
 """The longest wait for room in one pool, in multiples of that pool's timeout."""
 _LONGEST_REST = 6
 """The longest pause after giving pods back, in thirds of `timing.placement`."""
 _ADMITTED_PATIENCE_SECONDS = 3600
-"""For a group that has trained. Kueue by default requeues it in half that, and keeps its place."""
+"""How long a group that has trained waits for nodes. By default Kueue requeues it in half that."""
 
 
 def place(draft: Draft) -> None:
@@ -33,7 +34,7 @@ def place(draft: Draft) -> None:
     upgrades.take_over(draft)
     spec = scale_ups.spec_to_start_with(draft)
     able = upgrades.obstacle(draft) or pools.options(spec, draft.config)
-    if isinstance(able, Explanation):
+    if isinstance(able, Why):
         if _let_go(draft):
             draft.wait(able, warning=able.reason not in pending_reasons.ROUTINE)
         return
@@ -45,14 +46,12 @@ def place(draft: Draft) -> None:
     if not (option or _let_go(draft)):
         return
     replicas.trim(draft)
-    outsiders.drop_unless_of_use(draft)
     if option and draft.status.placement and draft.status.placement.deactivated is not None:
         queueing.hold(draft)
         replicas.want_enough(draft)
         replicas.create_missing(draft, option)
         return
     if replicas.held_back(draft):
-        draft.wake_at(draft.status.not_before)
         _explain_pause(draft)
         return
     option = option or _open(draft, choices)
@@ -88,7 +87,7 @@ def _refuse_ephemeral_output(draft: Draft, option: Option) -> bool:
         f"output.uri, {path[:200]}, would be deleted with the pod. Use a claim (pvc://) or a "
         "bucket (s3://, gs://), or mount a lasting volume there with spec.podTemplate."
     )
-    draft.finish(Phase.FAILED, "OutputNotOnVolume", message)
+    draft.fail(ConditionReason.OUTPUT_NOT_ON_VOLUME, message)
     return True
 
 
@@ -104,17 +103,17 @@ def _fail_for_gpus(draft: Draft) -> None:
             f"Have them tested, then run the job again. {last.message[:400] if last else ''} "
             + IF_ALL_COMPUTE_WRONGLY
         )
-        draft.finish(Phase.FAILED, Reason.WRONG_RESULT.value, message)
+        draft.fail(Reason.WRONG_RESULT, message)
         return
     message = (
         f"Every node of the job's pools has a missing or faulty GPU: {nodes}. Check the driver and "
         f"the device plugin, then run the job again. {last.message if last else ''}"
     )
-    draft.finish(Phase.FAILED, Reason.GPU_FAULT.value, message)
+    draft.fail(Reason.GPU_FAULT, message)
 
 
 def _option_to_keep(draft: Draft, able: list[Option], choices: list[Option]) -> Option | None:
-    """The placement's pool, if the placement is still of use."""
+    """Return the option for the placement's pool, if the placement is still of use."""
     placement = draft.status.placement
     if not placement:
         return None
@@ -131,6 +130,7 @@ def _option_to_keep(draft: Draft, able: list[Option], choices: list[Option]) -> 
 
 
 def _open(draft: Draft, choices: list[Option]) -> Option:
+    """Make a placement in the next pool that this search has not tried, and return its option."""
     search = draft.status.search
     option = next((o for o in choices if o.pool.name not in search.tried), None)
     if option is None:
@@ -141,7 +141,7 @@ def _open(draft: Draft, choices: list[Option]) -> Option:
         group=f"{name_prefix(draft.job.key.name, draft.job.uid)}-g{draft.status.next_serial}",
         gang_scheduler=scheduler.name,
         foreign_labels=flavors.foreign_labels(draft, option.pool) if scheduler.admits else {},
-        shape=pods.shape(draft.spec, draft.status, draft.config, option.pool),
+        pod_digest=pods.pod_digest(draft.spec, draft.status, draft.config, option.pool),
         spec_digest=pods.spec_digest(draft.spec) if scheduler.admits else None,
     )
     if draft.status.next_serial == 0:
@@ -164,37 +164,38 @@ def _explain_pause(draft: Draft) -> None:
     status = draft.status
     assert status.not_before
     if status.search.tried and not status.placement:
-        return  # It rests after giving its pods back, and the reason for that still stands.
+        return  # The job rests after giving its pods back, and the condition still says why.
     when = f"{status.not_before:%H:%M:%S} UTC"
     draft.wait(
-        Explanation("BackOff", f"Attempts keep ending without progress. The next is at {when}.")
+        Why(
+            ConditionReason.BACK_OFF,
+            f"Attempts keep ending without progress. The next is at {when}.",
+        )
     )
 
 
 def _gather(draft: Draft, option: Option, choices: list[Option]) -> None:
+    """Begin a round if enough pods are up. Otherwise fail the job, or say why it waits."""
     wanted = PlacementPods.of(draft)
     timeout = draft.spec.recovery.startup_timeout_seconds
-    deadlines = [
-        (pod, after(since, timeout))
+    overdue = [
+        pod
         for pod in wanted.coming
-        if (since := pending_reasons.starting_since(pod))
+        if (since := pending_reasons.starting_since(pod)) and draft.is_due(after(since, timeout))
     ]
-    for _, deadline in deadlines:
-        draft.wake_at(deadline)
-    overdue = [pod for pod, deadline in deadlines if draft.has_come(deadline)]
     warm = sum(pod.roster is not None for pod in wanted.up)
     if wanted.refusal and pending_reasons.is_invalid(wanted.refusal):
         cure = "Mend spec.podTemplate, env or resources, and run `mptj retry`."
-        draft.finish(Phase.FAILED, "InvalidPod", f"{wanted.refusal.message[:1000]}. {cure}")
+        draft.fail(ConditionReason.INVALID_POD, f"{wanted.refusal.message[:1000]}. {cure}")
     elif len(wanted.up) >= option.least and (wanted.settled or overdue or warm >= option.least):
         rounds.begin(draft, option, wanted.up)
     elif overdue:
         if stuck_pods.try_elsewhere(draft, option, overdue, wanted.up):
             return
         look = f"`kubectl describe pod {overdue[0].name}` lists volumes that won't mount."
-        why = pending_reasons.obstacle(overdue[0]) or Explanation("StartupTimeout", look)
+        why = pending_reasons.obstacle(overdue[0]) or Why(ConditionReason.STARTUP_TIMEOUT, look)
         late = f"A worker did not start within recovery.startupTimeoutSeconds ({timeout})."
-        draft.finish(Phase.FAILED, why.reason, f"{late} {why.message}")
+        draft.fail(why.reason, f"{late} {why.message}")
     else:
         why = pending_reasons.explain(draft, option.pool, wanted)
         is_routine = why.reason in pending_reasons.ROUTINE
@@ -205,8 +206,8 @@ def _gather(draft: Draft, option: Option, choices: list[Option]) -> None:
 def _time_the_wait(
     draft: Draft, option: Option, choices: list[Option], wanted: PlacementPods
 ) -> None:
-    placement = draft.status.placement
-    assert placement
+    """Give the pods back if too few of them have had a node for too long."""
+    placement = draft.placement
     if wanted.placed < option.least and scale_ups.tries_a_larger_gang(draft):
         scale_ups.time_the_larger_gang(draft, wanted, draft.config.timeout_of(option.pool))
         return
@@ -231,9 +232,7 @@ def _time_the_wait(
     patience = turns * draft.config.timeout_of(option.pool)
     if draft.status.size and draft.status.size.group == placement.group and not wrong:
         patience = max(patience, _ADMITTED_PATIENCE_SECONDS)
-    deadline = after(since, patience)
-    draft.wake_at(deadline)
-    if draft.has_come(deadline):
+    if draft.is_due(after(since, patience)):
         if wrong:
             flavors.remember(draft, option.pool, wrong)
         _give_back(
@@ -242,14 +241,14 @@ def _time_the_wait(
 
 
 def _rivals(draft: Draft, option: Option) -> tuple[int, int]:
-    """How many older jobs, and how many younger, are waiting for this pool."""
+    """Return how many older jobs, and how many younger, are waiting for this pool."""
     me = (draft.job.created, draft.job.uid)
     others = [(r.created, r.uid) for r in draft.seen.rivals if r.pool == option.pool.name]
     return sum(other < me for other in others), sum(other > me for other in others)
 
 
 def _give_back(draft: Draft, option: Option, wanted: PlacementPods, *, rest: int) -> None:
-    """Drop the placement. If others wait for the room, stay away for longer the younger we are."""
+    """Drop the placement, and stay away for `rest` thirds of `timing.placement`."""
     search = draft.status.search
     pause = rest * draft.config.timing.placement / 3 if wanted.placed else 0
     draft.update(

@@ -3,35 +3,34 @@
 from datetime import datetime
 
 from mptj_api.reasons import Reason
+from mptj_api.status.conditions import ConditionReason, ConditionType
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes.pools import Option
 from mptj_operator.planning.pods import pending_reasons, replicas, stuck_pods
 from mptj_operator.planning.pods.pending_reasons import PlacementPods
 from mptj_operator.planning.round import rounds
 from mptj_operator.planning.rules import scale_ups
-from mptj_operator.state.pod import Explanation
+from mptj_operator.state.actions import Why
 
 PAYBACK = 5
 """A round lasts this many times its own start-up before it is ended for pods that found room."""
 _SILENT_STARTUP_SECONDS = 120
 """What a new round is taken to cost a script that reports no step."""
 _AFTER_PARTITIONS_SECONDS = (0, 60, 120, 240, 600)
-"""And at least this long, by how many of the last rounds a partition ended."""
+"""The least time before a round grows, by how many of the last rounds a partition ended."""
 
 
 def resize(draft: Draft) -> None:
-    current, placement = draft.status.current, draft.status.placement
-    assert current
-    assert placement
-    size, asked = len(current.members), draft.spec.workers
+    current = draft.round
+    size, target = len(current.members), draft.spec.workers
     replicas.trim(draft)
-    if asked < size:
-        rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {asked} workers.")
-    if asked <= size and scale_ups.is_withheld(draft):
+    if target < size:
+        rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {target} workers.")
+    if target <= size and scale_ups.is_withheld(draft):
         scale_ups.ask(draft)
         return
-    if asked <= size:
-        draft.set_condition("FullSize", True, "AllWorkersTrain")
+    if target <= size:
+        draft.set_condition(ConditionType.FULL_SIZE, True, ConditionReason.ALL_WORKERS_TRAIN)
         return
     replicas.clear_away(draft)
     option = replicas.current_option(draft)
@@ -41,83 +40,78 @@ def resize(draft: Draft) -> None:
     # No pod that is made now could join these. They are all replaced, but only if the user asks.
     draft.retire(*replicas.spares(draft))
     note = "The pods' settings have changed, so all are replaced when this round ends."
-    draft.set_condition("FullSize", False, "PodsOutdated", note)
-    if asked > current.asked_workers:
-        rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {asked} workers.")
+    draft.set_condition(ConditionType.FULL_SIZE, False, ConditionReason.PODS_OUTDATED, note)
+    if target > current.target_workers:
+        rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {target} workers.")
 
 
 def _grow(draft: Draft, option: Option) -> None:
-    current = draft.status.current
-    assert current
+    current = draft.round
     timeout = draft.spec.recovery.startup_timeout_seconds
-    stuck = []
-    for pod in filter(None, replicas.spares(draft).values()):
-        if pod.placed_at and not (pod.up or pod.dead):
-            deadline = after(pod.placed_at, timeout)
-            draft.wake_at(deadline)
-            if draft.has_come(deadline):
-                stuck.append(pod)
+    stuck = [
+        pod
+        for pod in filter(None, replicas.spares(draft).values())
+        if pod.placed_at
+        and not (pod.up or pod.dead)
+        and draft.is_due(after(pod.placed_at, timeout))
+    ]
     started = [pod for pod in draft.seen.pods.values() if pod.up]
     if stuck and not stuck_pods.try_elsewhere(draft, option, stuck, started):
         draft.retire(*(pod.serial for pod in stuck))
     _give_back_too_few(draft, option)
     if replicas.held_back(draft):
-        draft.wake_at(draft.status.not_before)
         return
     replicas.want_enough(draft)
     replicas.create_missing(draft, option)
     pods, size = PlacementPods.of(draft), len(current.members)
     why = _why_not_full(draft, option, pods, size)
-    if draft.set_condition("FullSize", False, *why) and why.reason not in pending_reasons.ROUTINE:
+    if (
+        draft.set_condition(ConditionType.FULL_SIZE, False, *why)
+        and why.reason not in pending_reasons.ROUTINE
+    ):
         draft.event(*why, warning=True)
     gathered = pods.settled and not any(pod.importing for pod in pods.up)
-    if len(pods.up) >= max(size + 1, option.least) and gathered:
-        grow_at = _time_to_grow(draft)
-        draft.wake_at(grow_at)
-        if draft.has_come(grow_at):
-            message = f"Growing from {size} to {len(pods.up)} workers."
-            rounds.ask_to_stop(draft, Reason.SCALED, message)
+    is_larger = len(pods.up) >= max(size + 1, option.least)
+    if is_larger and gathered and draft.is_due(_time_to_grow(draft)):
+        rounds.ask_to_stop(draft, Reason.SCALED, f"Growing from {size} to {len(pods.up)} workers.")
 
 
-def _why_not_full(draft: Draft, option: Option, pods: PlacementPods, size: int) -> Explanation:
+def _why_not_full(draft: Draft, option: Option, pods: PlacementPods, size: int) -> Why:
     if pods.coming or pods.missing:
         return pending_reasons.explain(draft, option.pool, pods)
     if len(pods.up) > size and any(pod.importing for pod in pods.up):
-        return Explanation("Growing", "More workers join once they have loaded torch.")
+        return Why(ConditionReason.GROWING, "More workers join once they have loaded torch.")
     if len(pods.up) > size and (healing := _healing_seconds(draft)):
         message = f"After a partition, more workers join once this round has lasted {healing} s."
-        return Explanation("Growing", message)
+        return Why(ConditionReason.GROWING, message)
     if len(pods.up) > size:
-        return Explanation(
-            "Growing", "More workers join once this round has paid for its start-up."
+        return Why(
+            ConditionReason.GROWING, "More workers join once this round has paid for its start-up."
         )
-    return Explanation(
-        "WorkerFailed", "A spare worker failed to start; see its log. It is tried later."
+    return Why(
+        ConditionReason.WORKER_FAILED,
+        "A spare worker failed to start; see its log. It is tried later.",
     )
 
 
 def _give_back_too_few(draft: Draft, option: Option) -> None:
-    """After a scale-up, spares that can't make up `minWorkers` would hold GPUs for nothing."""
-    placement = draft.status.placement
-    assert placement
+    """Retire a scale-up's spares if they can't make up `minWorkers`: they hold idle GPUs."""
+    placement = draft.placement
     if not draft.status.workers < PlacementPods.of(draft).placed < option.least:
         draft.update_placement(short_since=None)
         return
     since, timeout = placement.short_since or draft.now, draft.config.timeout_of(option.pool)
     draft.update_placement(short_since=since)
-    deadline = after(since, timeout)
-    draft.wake_at(deadline)
-    if draft.has_come(deadline):
+    if draft.is_due(after(since, timeout)):
         draft.retire(*replicas.spares(draft))
         draft.update_placement(short_since=None)
         draft.update(not_before=after(draft.now, timeout))
 
 
 def _time_to_grow(draft: Draft) -> datetime | None:
-    """At once if the user asked for more. Otherwise once the round has paid for its start-up."""
-    current = draft.status.current
-    assert current
-    if draft.spec.workers > current.asked_workers:
+    """Return when to grow: now if the user asked, or else once the start-up is paid for."""
+    current = draft.round
+    if draft.spec.workers > current.target_workers:
         return draft.now
     cost, healing = current.startup_seconds, _healing_seconds(draft)
     if cost is None and draft.spec.script:

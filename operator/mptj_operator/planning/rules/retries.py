@@ -2,12 +2,14 @@
 
 from mptj_api.protocol.down import Remedies
 from mptj_api.recovery.ledger import Ledger
-from mptj_api.status import Phase, Search
+from mptj_api.status import Phase
+from mptj_api.status.conditions import ConditionType
+from mptj_api.status.memory import Search
 from mptj_operator.planning.draft import Draft
 
 
 def heed(draft: Draft) -> None:
-    """Each value counts once, and only if the job has failed by then."""
+    """Run a failed job again if its annotation has a new value. Each value counts once."""
     status, asked = draft.status, draft.job.retry
     if asked is None or asked == status.last_retry:
         return
@@ -34,6 +36,6 @@ def heed(draft: Draft) -> None:
             training_since=clocks.training_since and clocks.training_since + idle,
         ),
     )
-    failure = draft.condition(Phase.FAILED.value)
-    draft.drop_conditions(Phase.FAILED.value)
+    failure = draft.condition(ConditionType.FAILED)
+    draft.drop_conditions(ConditionType.FAILED)
     draft.event("Retried", f"Running the job again. It had failed: {failure and failure.message}")

@@ -5,55 +5,55 @@ its admission only when there is room for them.
 """
 
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import Placement, Size
+from mptj_api.status.conditions import ConditionReason, ConditionType
+from mptj_api.status.memory import Placement, Size
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import pools
 from mptj_operator.planning.pods import pending_reasons, replicas
 from mptj_operator.planning.pods.pending_reasons import PlacementPods
 from mptj_operator.resources import pods, schedulers
-from mptj_operator.state.actions import AskForMore
-from mptj_operator.state.pod import Explanation
+from mptj_operator.state.actions import AskForMore, Why
 
 
 def remember(draft: Draft) -> None:
+    """Record the size that the job last had room for, and withdraw an outdated request."""
     status, spec, current = draft.status, draft.spec, draft.status.current
-    size, placement, wanted = status.size, status.placement, draft.seen.job.spec.workers
+    size, placement, wanted = status.size, status.placement, draft.asked_workers
     if size and wanted not in (size.granted, size.refused):
         size = size.but(granted=None, refused=None)
-    if current and current.asked_workers == spec.workers and status.workers >= spec.least_workers:
-        assert placement
+    if current and current.target_workers == spec.workers and status.workers >= spec.least_workers:
+        is_gang = schedulers.named(draft.placement.gang_scheduler).admits
         size = Size(
             workers=spec.workers,
             least=spec.least_workers,
-            group=placement.group if schedulers.named(placement.gang_scheduler).admits else None,
+            group=draft.placement.group if is_gang else None,
             granted=size and size.granted,
             refused=size and size.refused,
         )
     draft.update(size=size)
     if placement and placement.asking:
-        # It could take some of the room that the job needs to be admitted again.
+        # The request could take some of the room that the job needs to be admitted again.
         is_evicted = draft.admission and not draft.admission.reserved
         if is_evicted or placement.asking != _name_of_request(draft):
             draft.update_placement(asking=None)
 
 
 def _name_of_request(draft: Draft) -> str:
-    assert draft.status.placement
-    return f"{draft.status.placement.group}-to-{draft.seen.job.spec.workers}"
+    return f"{draft.placement.group}-to-{draft.asked_workers}"
 
 
 def is_withheld(draft: Draft) -> bool:
-    return draft.seen.job.spec.workers > draft.spec.workers
+    """Whether the user has asked for more workers than the job is trying to get now."""
+    return draft.asked_workers > draft.spec.workers
 
 
 def ask(draft: Draft) -> None:
-    """During a round whose scale-up is withheld."""
-    size, placement, wanted = draft.status.size, draft.status.placement, draft.seen.job.spec.workers
+    """Ask the gang scheduler for the further workers of a withheld scale-up, during a round."""
+    size, placement, wanted = draft.status.size, draft.placement, draft.asked_workers
     assert size
-    assert placement
     assert placement.gang_scheduler
     if size.refused:
-        draft.set_condition("FullSize", False, *_refusal(size))
+        draft.set_condition(ConditionType.FULL_SIZE, False, *_refusal(size))
         return
     name, said = _name_of_request(draft), draft.seen.admission
     answer = said if said and said.group == name else None
@@ -61,23 +61,25 @@ def ask(draft: Draft) -> None:
         draft.update(size=size.but(granted=wanted))
         draft.go_on()
         return
-    draft.update_placement(spec_digest=pods.spec_digest(draft.spec))  # Any edit was harmless.
+    draft.update_placement(spec_digest=pods.spec_digest(draft.spec))  # No edit changed the pods.
     if placement.asking != name:
         draft.update_placement(asking=name)
         draft.go_on()
     message = f"Training on {size.workers} workers until the queue has room for {wanted}."
     if answer:
         says = f" It says: {answer.message}" if answer.message else ""
-        draft.set_condition("FullSize", False, "Queued", message + says)
+        draft.set_condition(ConditionType.FULL_SIZE, False, ConditionReason.QUEUED, message + says)
         return
     refusal = draft.seen.refusal
     if refusal and refusal.group == name:
         says = f"The API server refuses Workload {name}, which asks for it: {refusal.message}"
-        draft.set_condition("FullSize", False, "RequestRefused", f"{message} {says}")
+        draft.set_condition(
+            ConditionType.FULL_SIZE, False, ConditionReason.REQUEST_REFUSED, f"{message} {says}"
+        )
         if not replicas.may_ask_again(draft, refusal):
             return
     else:
-        draft.set_condition("FullSize", False, "Queued", message)
+        draft.set_condition(ConditionType.FULL_SIZE, False, ConditionReason.QUEUED, message)
     pod = next(filter(None, draft.wanted_pods().values()), None)
     more, selector = wanted - size.workers, dict(pod.node_selector if pod else {})
     draft.actions.append(
@@ -86,9 +88,10 @@ def ask(draft: Draft) -> None:
 
 
 def _is_outdated(draft: Draft, placement: Placement) -> bool:
-    """Room beside this group would say nothing of another queue, pool or kind of pod.
+    """Whether the user's edits would put the larger job in another queue, pool or kind of pod.
 
-    A change to the chart alone is no reason to risk the job's admission.
+    Room beside this group would then prove nothing. A change to the chart alone is no reason to
+    risk the job's admission.
     """
     if placement.spec_digest == pods.spec_digest(draft.spec):
         return False
@@ -96,12 +99,12 @@ def _is_outdated(draft: Draft, placement: Placement) -> bool:
     return pool is None or not replicas.is_as_asked(draft, placement, pool)
 
 
-def noting_the_rest(draft: Draft, why: Explanation) -> Explanation:
-    """Why the job waits, between rounds."""
+def noting_the_rest(draft: Draft, why: Why) -> Why:
+    """Add a note on a withheld scale-up to the message that says why the job waits."""
     size = draft.status.size
     if not (size and is_withheld(draft)):
         return why
-    later = f"It asks for the rest of {draft.seen.job.spec.workers} workers once it trains again."
+    later = f"It asks for the rest of {draft.asked_workers} workers once it trains again."
     return why._replace(
         message=f"{why.message} {_refusal(size).message if size.refused else later}"
     )
@@ -113,7 +116,7 @@ def _before_scale_up(draft: Draft) -> Size | None:
 
 
 def spec_to_start_with(draft: Draft) -> AnyJobSpec:
-    """Until a scale-up has found room, the job may start as small as it could before."""
+    """Return the spec with the old least size, which holds until a scale-up has found room."""
     spec, size = draft.spec, _before_scale_up(draft)
     return spec.but(min_workers=min(spec.least_workers, size.least)) if size else spec
 
@@ -124,9 +127,11 @@ def tries_a_larger_gang(draft: Draft) -> bool:
 
 
 def time_the_larger_gang(draft: Draft, wanted: PlacementPods, timeout: float) -> None:
-    """The room may have gone since, or be in quota alone."""
-    placement, size, admission = draft.status.placement, draft.status.size, draft.admission
-    assert placement
+    """Go back to the old size if the larger gang has no room in time.
+
+    The room that was granted may have gone since, or have been quota without nodes.
+    """
+    placement, size, admission = draft.placement, draft.status.size, draft.admission
     assert size
     if wanted.missing or any(pod.gated for pod in wanted.coming):
         is_short = not (admission and admission.under_way)
@@ -134,18 +139,16 @@ def time_the_larger_gang(draft: Draft, wanted: PlacementPods, timeout: float) ->
         is_short = any(map(pending_reasons.lacks_room, wanted.coming))
     since = (placement.short_since or draft.now) if is_short else None
     draft.update_placement(short_since=since)
-    deadline = since and after(since, timeout)
-    draft.wake_at(deadline)
-    if draft.has_come(deadline):
+    if since and draft.is_due(after(since, timeout)):
         size = size.but(granted=None, refused=draft.spec.workers)
         draft.update(placement=None, size=size)
         draft.event(*_refusal(size), warning=True)
         draft.go_on()
 
 
-def _refusal(size: Size) -> Explanation:
-    return Explanation(
-        "ScaleUpRefused",
+def _refusal(size: Size) -> Why:
+    return Why(
+        ConditionReason.SCALE_UP_REFUSED,
         f"There was no room for {size.refused} workers, so the job goes on with "
         f"{size.workers}. To wait for all {size.refused}, set spec.suspend to true and back.",
     )

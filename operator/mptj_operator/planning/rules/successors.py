@@ -1,165 +1,148 @@
-"""During a round: start a pod in a straggler's place, and end the round once it is warm."""
+"""Replacing a straggler during a round.
+
+Its successor starts first, and the round ends once the successor is warm. An admitted gang has no
+quota for a further pod, so there the straggler goes first.
+"""
 
 from mptj_api.reasons import Reason
 from mptj_api.recovery.policy import MAX_STRAGGLERS, replaces_stragglers
-from mptj_api.status import Straggler
+from mptj_api.status.conditions import ConditionReason, ConditionType
+from mptj_api.status.memory import Straggler
 from mptj_operator.planning.draft import Draft, after
-from mptj_operator.planning.gang import outsiders
 from mptj_operator.planning.nodes import stragglers
 from mptj_operator.planning.nodes.pace import WorkerPace, paces
 from mptj_operator.planning.nodes.pools import Option
 from mptj_operator.planning.pods import pending_reasons, replicas
 from mptj_operator.planning.pods.pending_reasons import PlacementPods
 from mptj_operator.planning.round import members, rounds
-from mptj_operator.state.pod import Explanation, Pod
+from mptj_operator.state.actions import Why
+from mptj_operator.state.pod import Pod
 
 REST_SECONDS = 600
-"""After a successor that came to nothing. It doubles with each further one."""
+"""The wait after a successor is withdrawn. It doubles with each further withdrawal."""
 _MOST_DOUBLINGS = 5
 _PAYBACK = 2
 """The steps that are left must save this many times the pause."""
 _POD_START_SECONDS = 120
-"""A guess, for the pause in which a pod is made only once the straggler has gone."""
+"""A guess at how much longer the pause is when the new pod is made after the straggler has gone."""
 _BY_HAND = "To replace it yourself, cordon its node and delete the pod: no step is lost."
 
 
 def replace_straggler(draft: Draft) -> None:
-    assert draft.status.current
-    if draft.spec.workers < len(draft.status.current.members):
-        return  # The round is about to end for that.
+    if draft.spec.workers < len(draft.round.members):
+        return  # The scale-down is about to end the round.
     successor = draft.wanted_pods().get(draft.status.successor or -1)
     if successor and members.early_fault(successor):
-        replicas.clear_away(draft)  # So that the next stays off its node.
-    before = draft.status.current.straggler
+        replicas.clear_away(draft)  # This bans its node, for the next successor.
+    before = draft.round.straggler
     pace = stragglers.watch(draft)
-    straggler = draft.status.current.straggler
+    straggler = draft.round.straggler
     if not (straggler and straggler.slowdown):
         if before and before.slowdown:
             _withdraw(draft, before)
-            draft.drop_conditions("EvenPace")
+            draft.drop_conditions(ConditionType.EVEN_PACE)
             if not straggler:
                 message = f"{before.worker} keeps up with its peers again."
                 draft.event("StragglerRecovered", message)
         return
     option = replicas.current_option(draft)
-    obstacle = _obstacle(draft, pace, option)
-    lack = option and not obstacle and _lack_of_successor(draft, straggler, option)
-    may_go_first = lack and _may_go_first(draft, straggler, pace)
-    if may_go_first and pace:
-        draft.retire(*replicas.spares(draft))
-        _stop(draft, straggler)
-    elif may_go_first and _wait_for_reports(draft):
-        return
-    elif why := obstacle or lack:
+    if why := _obstacle(draft, pace, option) or (
+        option and _lack_of_room(draft, straggler, option)
+    ):
         _withdraw(draft, straggler)
         _tell(draft, straggler, why)
+    elif stragglers.is_one_gang(draft):
+        if pace:
+            note = "It is deleted after this round, and a new pod takes its place."
+            _tell(draft, straggler, Why(ConditionReason.REPLACING, note))
+            _stop(draft, straggler)
     elif option and (pace or straggler.successor is not None):
         _bring_successor(draft, straggler, option, may_stop=pace is not None)
 
 
-def _obstacle(draft: Draft, pace: WorkerPace | None, option: Option | None) -> Explanation | None:
+def _obstacle(draft: Draft, pace: WorkerPace | None, option: Option | None) -> Why | None:
+    """Return why the straggler should not be replaced, if there is a reason."""
     if draft.spec.recovery.stragglers == "report":
-        return Explanation("ReportOnly", f"recovery.stragglers is `report`. {_BY_HAND}")
+        return Why(ConditionReason.REPORT_ONLY, f"recovery.stragglers is `report`. {_BY_HAND}")
     if not replaces_stragglers(draft.spec, draft.status.recovery):
-        return Explanation(
-            "TooManyReplaced",
+        return Why(
+            ConditionReason.TOO_MANY_REPLACED,
             f"{MAX_STRAGGLERS} were replaced in a row, so the nodes may not be the cause. Compare "
             "the pods' CPUs, and the pool's kinds of node.",
         )
     if option is None:
         note = "The pods' settings have changed, so all are replaced when this round ends."
-        return Explanation("PodsOutdated", note)
+        return Why(ConditionReason.PODS_OUTDATED, note)
     if pace and (slow := _about_as_slow(draft, pace)) > (left := _replacements_left(draft)):
         note = f"It stays, since {slow} workers are slow and only {left} more may be replaced."
-        return Explanation("DoesNotPay", note)
+        return Why(ConditionReason.DOES_NOT_PAY, note)
     if not _pays(draft, pace):
-        return Explanation("DoesNotPay", "Too few steps are left to pay for a pause, so it stays.")
+        return Why(
+            ConditionReason.DOES_NOT_PAY, "Too few steps are left to pay for a pause, so it stays."
+        )
     return None
-
-
-def _may_go_first(draft: Draft, straggler: Straggler, pace: WorkerPace | None) -> bool:
-    """A group keeps its quota, so it can replace a pod though none is left for a successor."""
-    assert draft.status.current
-    if straggler.successor is None or straggler.successor != draft.status.outsider:
-        return False
-    pod = draft.wanted_pods()[straggler.successor]
-    lacks_quota = pod is None or (pod.gated and not pod.deleting) or outsiders.is_misadmitted(draft)
-    has_node = stragglers.has_spare_node(draft, draft.status.current.members)
-    return lacks_quota and has_node and _pays(draft, pace, _POD_START_SECONDS)
-
-
-def _wait_for_reports(draft: Draft) -> bool:
-    """Whether to: an operator that has just started has none, and a poll may fail now and then."""
-    assert draft.status.current
-    contacts = [draft.seen.contacts.get(member.uid) for member in draft.status.current.members]
-    failing = [each.failing_since for each in contacts if each and each.failing_since]
-    if not failing:
-        return None in contacts
-    draft.wake_at(until := after(min(failing), draft.config.timing.placement))
-    return not draft.has_come(until)
 
 
 def _replacements_left(draft: Draft) -> int:
     return MAX_STRAGGLERS - draft.status.recovery.stragglers_replaced
 
 
-def _did_not_pay(draft: Draft) -> bool:
-    said = draft.condition("EvenPace")
-    return said is not None and said.reason == "DoesNotPay"
+def _has_said(draft: Draft, reason: ConditionReason) -> bool:
+    """Whether this is the last response that was given for the straggler."""
+    straggler = draft.round.straggler
+    return straggler is not None and straggler.response == reason
 
 
 def _about_as_slow(draft: Draft, pace: WorkerPace) -> int:
-    """The workers that must all go before a step is much faster."""
-    did_not = _did_not_pay(draft)
-    slow = (each for each in paces(draft) if each.is_slow or (did_not and not each.keeps_up))
+    """Return how many workers must all go before a step is much faster."""
+    was_declined = _has_said(draft, ConditionReason.DOES_NOT_PAY)
+    slow = (each for each in paces(draft) if each.is_slow or (was_declined and not each.keeps_up))
     return sum(not pace.is_far_behind(each) for each in slow)
 
 
-def _pays(draft: Draft, pace: WorkerPace | None, longer_by: float = 0) -> bool:
-    """An earlier no needs twice as much to overturn, or noise would do it at every step."""
-    assert draft.status.current
-    did_not = _did_not_pay(draft)
+def _pays(draft: Draft, pace: WorkerPace | None) -> bool:
+    """Whether the remaining steps pay for the pause.
+
+    Overturning an earlier no takes twice the gain, or noise would do it at every step.
+    """
+    was_declined = _has_said(draft, ConditionReason.DOES_NOT_PAY)
     if pace is None:
-        return not did_not
-    pause = (draft.status.current.startup_seconds or 0) + longer_by
+        return not was_declined
+    pause = (draft.round.startup_seconds or 0) + _POD_START_SECONDS * stragglers.is_one_gang(draft)
     progress = pace.progress
     left = (progress.total_steps - progress.step) * progress.step_seconds
-    return left * pace.lost_share > _PAYBACK * pause * (1 + did_not)
+    return left * pace.lost_share > _PAYBACK * pause * (1 + was_declined)
 
 
-def _lack_of_successor(draft: Draft, straggler: Straggler, option: Option) -> Explanation | None:
-    assert draft.status.current
-    workers, until = draft.status.current.members, draft.status.recovery.no_successor_until
+def _lack_of_room(draft: Draft, straggler: Straggler, option: Option) -> Why | None:
+    """Return why no pod can take the straggler's place now, if none can."""
+    workers, until = draft.round.members, draft.status.recovery.no_successor_until
     if len(workers) < draft.spec.workers:
-        return Explanation("NoSuccessor", "It stays until the job has all its workers.")
-    if draft.status.outsider not in (None, straggler.successor):
-        return Explanation("NoSuccessor", "It stays until the last successor has joined the group.")
-    # Such a scheduler would preempt others for the successor's quota, node or no node.
-    needs_node = stragglers.is_one_gang(draft) and not option.pool.autoscaled
-    if needs_node and not stragglers.has_spare_node(draft, workers):
-        if again := stragglers.no_room_until(draft, workers):
-            draft.wake_at(again)
+        return Why(ConditionReason.NO_SUCCESSOR, "It stays until the job has all its workers.")
+    if stragglers.is_one_gang(draft):
+        if stragglers.has_spare_node(draft, workers):
+            return None
+        if (again := stragglers.no_room_until(draft, workers)) and not draft.is_due(again):
             note = f"The last new pod found only a slow node. It stays until {again:%H:%M} UTC."
-            return Explanation("CameBack", note)
-        return Explanation("NoSuccessor", "It stays until the pool has a node to spare.")
+            return Why(ConditionReason.CAME_BACK, note)
+        return Why(ConditionReason.NO_SUCCESSOR, "It stays until the pool has a node to spare.")
     if straggler.successor is not None and (failure := _failure(draft, straggler, option)):
-        return Explanation("NoSuccessor", f"It stays for now: its successor {failure}")
-    draft.wake_at(until)
-    if until and not draft.has_come(until):
-        return Explanation("NoSuccessor", f"The next try at a successor is at {until:%H:%M} UTC.")
+        return Why(ConditionReason.NO_SUCCESSOR, f"It stays for now: its successor {failure}")
+    if until and not draft.is_due(until):
+        return Why(
+            ConditionReason.NO_SUCCESSOR, f"The next try at a successor is at {until:%H:%M} UTC."
+        )
     return None
 
 
 def _failure(draft: Draft, straggler: Straggler, option: Option) -> str:
-    """What has become of the successor, if it is not worth waiting for."""
+    """Return what has become of the successor, or "" if it is still worth waiting for."""
     assert straggler.successor is not None
     assert straggler.successor_since
     wanted = draft.wanted_pods()
     pod = wanted.get(straggler.successor)
     if straggler.successor not in wanted or (pod and _is_lost(draft, pod)):
         return "failed or was taken away."
-    if outsiders.is_misadmitted(draft):
-        return "was admitted to another flavor. Make room in the job's own for one more worker."
     if pod and _is_warm(pod):
         return ""
     patience = draft.spec.recovery.startup_timeout_seconds
@@ -167,12 +150,6 @@ def _failure(draft: Draft, straggler: Straggler, option: Option) -> str:
         deadline = after(pod.placed_at, patience)
         why = pending_reasons.obstacle(pod)
         failure = f"did not start in time. {why.message if why else ''}"
-    elif pod and pod.gated and straggler.successor == draft.status.outsider:
-        admission = outsiders.admission(draft)
-        more = patience if admission and admission.under_way else 0
-        deadline = after(straggler.successor_since, draft.config.timing.placement + more)
-        said = admission.message if admission else ""
-        failure = f"was not admitted. Make room in the queue for one more worker. {said[:600]}"
     else:
         # Pods that were preempted for it take their grace period to go.
         timeout = draft.config.timeout_of(option.pool) + (patience if pod and pod.nominated else 0)
@@ -180,8 +157,7 @@ def _failure(draft: Draft, straggler: Straggler, option: Option) -> str:
         refusal = PlacementPods.of(draft).refusal
         said = refusal.message if refusal else (pod and pod.unschedulable) or ""
         failure = f"found no room. Make room for one more worker, on another node. {said[:600]}"
-    draft.wake_at(deadline)
-    return failure if draft.has_come(deadline) else ""
+    return failure if draft.is_due(deadline) else ""
 
 
 def _is_warm(pod: Pod) -> bool:
@@ -199,25 +175,23 @@ def _bring_successor(draft: Draft, straggler: Straggler, option: Option, *, may_
         draft.retire(*replicas.spares(draft))
         (serial,) = replicas.want(draft, 1)
         draft.update_round(straggler=straggler.but(successor=serial, successor_since=draft.now))
-        if stragglers.is_one_gang(draft):
-            draft.update_placement(outsider=serial)
         draft.wake_at(after(draft.now, draft.config.timeout_of(option.pool)))
         note = "A pod is starting on another node, and takes its place once it is warm."
-        _tell(draft, straggler, Explanation("Replacing", note))
+        _tell(draft, straggler, Why(ConditionReason.REPLACING, note))
     replicas.create_missing(draft, option)
     if may_stop and (pod := draft.wanted_pods()[serial]) and _is_warm(pod):
         _stop(draft, straggler)
 
 
 def _withdraw(draft: Draft, straggler: Straggler) -> None:
-    assert draft.status.current
+    """Give up the straggler's successor, if it has one, and put off the next."""
     if straggler.successor is None:
         return
-    if draft.status.current.straggler:
+    if draft.round.straggler:
         draft.update_round(straggler=straggler.but(successor=None, successor_since=None))
     pod = draft.wanted_pods().get(straggler.successor)
-    if pod and pod.node and draft.spec.workers > len(draft.status.current.members):
-        return  # It is one of the further workers now.
+    if pod and pod.node and draft.spec.workers > len(draft.round.members):
+        return  # The successor is now one of a scale-up's further workers.
     draft.retire(straggler.successor)
     ledger = draft.status.recovery
     count = ledger.successors_withdrawn
@@ -230,12 +204,12 @@ def _finding(straggler: Straggler) -> str:
     return f"computes for {straggler.slowdown} times as long as its peers."
 
 
-def _tell(draft: Draft, straggler: Straggler, response: Explanation) -> None:
-    message = f"{straggler.worker} on {straggler.node} {_finding(straggler)} {response.message}"
-    said = draft.condition("EvenPace")
-    # The first message for a reason has the cause.
-    if not (said and said.reason == response.reason):
-        draft.set_condition("EvenPace", False, response.reason, message)
+def _tell(draft: Draft, straggler: Straggler, why: Why) -> None:
+    """Set `EvenPace` and post an Event, once for each reason: the first message has the cause."""
+    if (watched := draft.round.straggler) and not _has_said(draft, why.reason):
+        message = f"{straggler.worker} on {straggler.node} {_finding(straggler)} {why.message}"
+        draft.update_round(straggler=watched.but(response=why.reason))
+        draft.set_condition(ConditionType.EVEN_PACE, False, why.reason, message)
         draft.event("Straggler", message, warning=True)
 
 

@@ -7,12 +7,13 @@ made, from the chart's image. A job whose image still has a lower number waits f
 
 from mptj_api.protocol import PROTOCOL_VERSION
 from mptj_api.reasons import Reason
+from mptj_api.status.conditions import ConditionReason
 from mptj_operator.planning.draft import Draft
 from mptj_operator.planning.nodes import pools
 from mptj_operator.planning.round import rounds
 from mptj_operator.resources import pods
-from mptj_operator.state.actions import WriteRoster
-from mptj_operator.state.pod import Explanation, Pod
+from mptj_operator.state.actions import Why, WriteRoster
+from mptj_operator.state.pod import Pod
 
 
 def _is_inherited(draft: Draft) -> bool:
@@ -59,8 +60,7 @@ def rosters_to_write(draft: Draft, writes: list[WriteRoster]) -> list[WriteRoste
 
 def stop_outdated_agents(draft: Draft) -> None:
     """Stop a round that this operator began, if an agent answers with a lower number."""
-    assert draft.status.current
-    contacts = (draft.seen.contacts.get(member.uid) for member in draft.status.current.members)
+    contacts = (draft.seen.contacts.get(member.uid) for member in draft.round.members)
     versions = (each.report.version for each in contacts if each and each.report)
     if not _is_inherited(draft) and any(version < PROTOCOL_VERSION for version in versions):
         draft.update(outdated_image=draft.status.image, pinned_images={})
@@ -81,18 +81,17 @@ def _may_be_saving(draft: Draft, pod: Pod) -> bool:
     node = draft.seen.nodes.get(pod.node)
     if not pod.roster or pod.dead or not (node and node.ready):
         return False
-    draft.wake_at(pod.grace_ends)
-    return not draft.has_come(pod.grace_ends)
+    return not draft.is_due(pod.grace_ends)
 
 
-def obstacle(draft: Draft) -> Explanation | None:
+def obstacle(draft: Draft) -> Why | None:
     """Return why the job may have no pods now, if the reason is an upgrade."""
     if _is_inherited(draft):
         message = "The workers from before the upgrade are saving. New pods follow when they exit."
-        return Explanation("Upgrading", message)
+        return Why(ConditionReason.UPGRADING, message)
     outdated = draft.status.outdated_image
     pool = outdated and pools.if_still_requested(draft, draft.status.pool or "")
     if pool and pods.image_for(draft.spec, draft.status, draft.config, pool) == outdated:
         message = f"The image {outdated} is too old for the operator. {_cure(draft)}"
-        return Explanation("ImageOutdated", message)
+        return Why(ConditionReason.IMAGE_OUTDATED, message)
     return None

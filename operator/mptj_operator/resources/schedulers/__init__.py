@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import Placement
-from mptj_operator.config import Config, Json
+from mptj_api.status.memory import Placement
+from mptj_operator.config import Config
 from mptj_operator.resources.schedulers.base import Scheduler
 from mptj_operator.resources.schedulers.kueue import KUEUE
 from mptj_operator.resources.schedulers.volcano import VOLCANO
@@ -16,22 +16,18 @@ _DEFAULT = Scheduler()
 
 
 def named(name: str | None) -> Scheduler:
-    """The one that a placement or a pod was made for."""
+    """Return the scheduler that a placement or a pod was made for."""
     return next((each for each in GANG_SCHEDULERS if each.name == name), _DEFAULT)
 
 
 def for_job(spec: AnyJobSpec, config: Config) -> Scheduler:
-    """The one that a pod made now would be for."""
+    """Return the scheduler that a pod made now would be for."""
     scheduler = named(config.gang_scheduler)
     return scheduler if scheduler.takes(spec, config) else _DEFAULT
 
 
-def pod_marks(spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
-    return named(placement.gang_scheduler).pod_marks(spec, config, placement)
-
-
 def abandoned_groups(leaving: Iterable[Pod], live: Placement | None) -> list[DeleteGroup]:
-    """A gang scheduler keeps a group's quota, and may keep its pods, until it is deleted."""
+    """Return deletions for the groups of leaving pods, which would otherwise keep their quota."""
     groups = {
         (pod.gang_scheduler, pod.group)
         for pod in leaving
@@ -41,5 +37,5 @@ def abandoned_groups(leaving: Iterable[Pod], live: Placement | None) -> list[Del
 
 
 def close_group(kept: Iterable[Pod]) -> list[PatchPod]:
-    """Free the quota of a finished job's pods, and leave their logs."""
+    """Return patches that free the quota of a finished job's pods, and leave their logs."""
     return [patch for pod in kept if (patch := named(pod.gang_scheduler).release(pod))]

@@ -3,14 +3,16 @@
 from typing import NamedTuple
 
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import JobStatus, Placement
+from mptj_api.status import JobStatus
+from mptj_api.status.conditions import ConditionReason
+from mptj_api.status.memory import Placement
 from mptj_operator.config import Config, Json, Pool
-from mptj_operator.state.actions import ApplyPodGroup, AskForMore, PatchPod
+from mptj_operator.state.actions import ApplyPodGroup, AskForMore, PatchPod, Why
 from mptj_operator.state.job import Job
 from mptj_operator.state.observation import Admission
 from mptj_operator.state.pod import Explanation, Pod
 
-DEACTIVATED = "Deactivated"
+DEACTIVATED = ConditionReason.DEACTIVATED
 """The reason of a group that a person has stopped, and may start again."""
 
 
@@ -20,7 +22,7 @@ class GroupResource(NamedTuple):
     api_group: str
     plural: str
     version: str | None = None
-    """None for whichever the API server prefers."""
+    """None stands for whichever the API server prefers."""
 
 
 def queue_of(spec: AnyJobSpec, config: Config) -> str:
@@ -28,49 +30,37 @@ def queue_of(spec: AnyJobSpec, config: Config) -> str:
 
 
 class Scheduler:
-    """Kubernetes' own, which places pods one by one. A gang scheduler overrides what differs."""
+    """Kubernetes' scheduler, which places pods one by one. A gang scheduler overrides parts."""
 
     name: str | None = None
-    """As in the chart's `gangScheduler`."""
+    """The name in the chart's `gangScheduler`."""
     group_resource: GroupResource | None = None
     elastic = True
     """Whether a round may have fewer workers than the job has pods."""
     admits = False
-    """Whether it gates a group's pods until it has chosen quota and a kind of node for them."""
+    """Whether the scheduler gates a group's pods until it has chosen their quota and flavor."""
 
     def takes(self, spec: AnyJobSpec, config: Config) -> bool:
-        """Whether it schedules this job, given that the chart selects it."""
+        """Whether this scheduler takes the job, given that the chart selects it."""
         return True
 
     def pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
-        """What hands a pod to it, to merge over the pod."""
+        """Return the labels and fields that hand a pod to this scheduler."""
         return {}
 
-    def lone_pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
-        """The same for a pod that queues beside an admitted group, to join it later."""
-        raise NotImplementedError
-
-    def join(self, pod: Pod, size: int) -> PatchPod:
-        """What puts such a pod in its group."""
-        raise NotImplementedError
-
-    def lone_group_selector(self, pod_uid: str) -> str:
-        """By which labels to find the object that it made for such a pod."""
-        raise NotImplementedError
-
     def pod_group(
-        self, job: Job, config: Config, placement: Placement, least: int, pod: Json | None = None
+        self, job: Job, config: Config, placement: Placement, least: int, pod: Json
     ) -> ApplyPodGroup | None:
-        """An object that must exist before the pods do. `pod` is one of those."""
+        """Return an object that must exist before the pods do. `pod` is one of the pods."""
         return None
 
     def fixed_settings(
         self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
     ) -> list[object]:
-        """Further settings in which the pods of one group must not differ."""
+        """Return further settings in which the pods of one group must not differ."""
         return []
 
-    def group_survives_without(self, pod: Pod | None) -> bool:
+    def group_survives_without(self, pod: Pod) -> bool:
         """Whether the group lives on when this pod is retired from it."""
         return True
 
@@ -79,15 +69,15 @@ class Scheduler:
         return False
 
     def disown(self, pod: Pod) -> PatchPod | None:
-        """What lets a deleted pod vanish without its consent."""
+        """Return a patch that lets a deleted pod vanish without the scheduler's consent."""
         return None
 
     def release(self, pod: Pod) -> PatchPod | None:
-        """What frees the quota of a finished job's pod."""
+        """Return a patch that frees the quota of a finished job's pod."""
         return None
 
     def group_of(self, metadata: Json) -> str | None:
-        """The group that a pod's marks put it in."""
+        """Return the group that a pod's marks put it in."""
         return None
 
     def awaits_replacement(self, metadata: Json) -> bool:
@@ -95,30 +85,31 @@ class Scheduler:
         return True
 
     def preemption(self, conditions: Json) -> Explanation | None:
-        """What a pod's conditions say, if it is preempting the pod, as `PreemptionByScheduler`."""
+        """Return the scheduler's preemption in a pod's conditions, as `PreemptionByScheduler`."""
         return None
 
     def deactivation(self, conditions: Json) -> Explanation | None:
-        """What they say, if it has stopped the group and will not queue it again."""
+        """Return why the scheduler has stopped a pod's group, if it will not requeue the group."""
         return None
 
     def queue_of_lone_pod(self, metadata: Json) -> str | None:
-        """The queue, which may be empty, of a pod that it manages outside any group."""
+        """Return the queue, which may be empty, of a pod that is managed outside any group."""
         return None
 
     def admission(self, group: Json) -> Admission | None:
-        """What its object for the group says."""
+        """Return what the scheduler's object for a group says."""
         return None
 
     def request_for_more(self, group: Json, ask: AskForMore) -> Json:
-        """An object like the group's, that queues for further workers and has no pods."""
+        """Return an object like the group's that queues for further workers, and has no pods."""
         raise NotImplementedError
 
-    def why_gated(self, pod: Pod, queue: str) -> Explanation:
-        return Explanation(
-            "Queued", "The pods have scheduling gates. Ask the owner of the gates to lift them."
+    def why_gated(self, pod: Pod, queue: str) -> Why:
+        return Why(
+            ConditionReason.QUEUED,
+            "The pods have scheduling gates. Ask the owner of the gates to lift them.",
         )
 
-    def why_none_placed(self, pod: Pod, queue: str) -> Explanation | None:
-        """None where the pod's own condition tells."""
+    def why_none_placed(self, pod: Pod, queue: str) -> Why | None:
+        """Return why no pod has a node. None if the pod's own condition tells that."""
         return None

@@ -1,20 +1,23 @@
 """Kueue, which admits a group of plain pods through a Workload that it makes itself."""
 
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import JobStatus, Placement
+from mptj_api.status import JobStatus
+from mptj_api.status.conditions import ConditionReason
+from mptj_api.status.memory import Placement
 from mptj_operator.config import Config, Json, Pool
 from mptj_operator.resources.merge import merge
 from mptj_operator.resources.schedulers.base import DEACTIVATED, GroupResource, Scheduler, queue_of
-from mptj_operator.state.actions import AskForMore, PatchPod
+from mptj_operator.state.actions import AskForMore, PatchPod, Why
 from mptj_operator.state.observation import Admission
 from mptj_operator.state.pod import Explanation, Pod
 
 GROUP_NAME_LABEL = "kueue.x-k8s.io/pod-group-name"
 RETRIABLE_ANNOTATION = "kueue.x-k8s.io/retriable-in-group"
 _ROLE_ANNOTATION = "kueue.x-k8s.io/role-hash"
+_SIZE_ANNOTATION = "kueue.x-k8s.io/pod-group-total-count"
 _QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 _MANAGED = "kueue.x-k8s.io/managed"
-"""Both its label and its finalizer."""
+"""The name of both Kueue's label and its finalizer."""
 
 
 class Kueue(Scheduler):
@@ -28,22 +31,10 @@ class Kueue(Scheduler):
         return bool(queue_of(spec, config))
 
     def pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
-        alone = self.lone_pod_marks(spec, config, placement)
-        marks: Json = merge(alone, _group_marks(placement.group, spec.workers))
-        return marks
-
-    def lone_pod_marks(self, spec: AnyJobSpec, config: Config, placement: Placement) -> Json:
-        labels = {_QUEUE_LABEL: queue_of(spec, config)}
-        # Its own hash covers the affinity, so no replacement could stay off a bad node.
-        annotations = {_ROLE_ANNOTATION: placement.shape}
+        labels = {_QUEUE_LABEL: queue_of(spec, config), GROUP_NAME_LABEL: placement.group}
+        # Kueue's own role hash covers the affinity, so no replacement could stay off a bad node.
+        annotations = {_ROLE_ANNOTATION: placement.pod_digest, _SIZE_ANNOTATION: str(spec.workers)}
         return {"metadata": {"labels": labels, "annotations": annotations}}
-
-    def join(self, pod: Pod, size: int) -> PatchPod:
-        """Kueue lets a pod be given a group, though never another one."""
-        return PatchPod(pod, _group_marks(pod.group, size))
-
-    def lone_group_selector(self, pod_uid: str) -> str:
-        return f"kueue.x-k8s.io/job-uid={pod_uid}"
 
     def fixed_settings(
         self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
@@ -52,9 +43,9 @@ class Kueue(Scheduler):
         own = pool.model_dump(mode="json", exclude_defaults=True)
         return [spec.workers, queue_of(spec, config), own]
 
-    def group_survives_without(self, pod: Pod | None) -> bool:
+    def group_survives_without(self, pod: Pod) -> bool:
         """Kueue takes back the quota of a pod that succeeded, so no pod can replace that one."""
-        return pod is None or pod.phase != "Succeeded"
+        return pod.phase != "Succeeded"
 
     def holds_a_place(self, pod: Pod) -> bool:
         return not (pod.gone or pod.phase == "Failed" or (pod.deleting and not pod.node))
@@ -105,7 +96,6 @@ class Kueue(Scheduler):
             reserved=quota.get("status") == "True",
             under_way=quota.get("status") == "True" or "Pending the preemption" in message,
             over=finished.get("status") == "True",
-            pods=frozenset(each["uid"] for each in group["metadata"].get("ownerReferences", ())),
         )
 
     def request_for_more(self, group: Json, ask: AskForMore) -> Json:
@@ -118,21 +108,16 @@ class Kueue(Scheduler):
             "spec": group["spec"] | {"podSets": [merge(group["spec"]["podSets"][0], more)]},
         }
 
-    def why_gated(self, pod: Pod, queue: str) -> Explanation:
-        return Explanation(
-            "Queued",
+    def why_gated(self, pod: Pod, queue: str) -> Why:
+        return Why(
+            ConditionReason.QUEUED,
             f"Waiting for Kueue to admit the job from queue {queue}. "
             f"`kubectl describe workload {pod.group}` says what it lacks.",
         )
 
 
-def _group_marks(group: str, size: int) -> Json:
-    annotations = {"kueue.x-k8s.io/pod-group-total-count": str(size)}
-    return {"metadata": {"labels": {GROUP_NAME_LABEL: group}, "annotations": annotations}}
-
-
 def _deactivation(condition: Json) -> Explanation | None:
-    """From a reason such as `WorkloadEvictedDueToDeactivatedDueToMaximumExecutionTimeExceeded`."""
+    """Read a reason such as `WorkloadEvictedDueToDeactivatedDueToMaximumExecutionTimeExceeded`."""
     _, found, cause = condition.get("reason", "").partition(DEACTIVATED)
     if not found or condition.get("status") != "True":
         return None

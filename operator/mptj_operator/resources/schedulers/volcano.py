@@ -2,13 +2,14 @@
 
 from mptj_api import names
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import Placement
+from mptj_api.status.conditions import ConditionReason
+from mptj_api.status.memory import Placement
 from mptj_operator.config import Config, Json
 from mptj_operator.resources.requests import requests_of
 from mptj_operator.resources.schedulers.base import GroupResource, Scheduler, queue_of
-from mptj_operator.state.actions import ApplyPodGroup
+from mptj_operator.state.actions import ApplyPodGroup, Why
 from mptj_operator.state.job import Job, owner_reference
-from mptj_operator.state.pod import Explanation, Pod
+from mptj_operator.state.pod import Pod
 
 GROUP_NAME_ANNOTATION = "scheduling.k8s.io/group-name"
 _POD_GROUPS = GroupResource("scheduling.volcano.sh", "podgroups", "v1beta1")
@@ -26,11 +27,11 @@ class Volcano(Scheduler):
         }
 
     def pod_group(
-        self, job: Job, config: Config, placement: Placement, least: int, pod: Json | None = None
+        self, job: Job, config: Config, placement: Placement, least: int, pod: Json
     ) -> ApplyPodGroup:
         spec: Json = {"minMember": least, "queue": queue_of(job.spec, config) or "default"}
         # Without this, Volcano skips the checks of the queue's and the namespace's quota.
-        if pod and (amounts := requests_of(pod)):
+        if amounts := requests_of(pod):
             spec["minResources"] = {name: f"{least * each:f}" for name, each in amounts.items()}
         if priority := job.spec.scheduling.priority_class_name:
             spec["priorityClassName"] = priority
@@ -40,15 +41,15 @@ class Volcano(Scheduler):
             "ownerReferences": [owner_reference(job)],
         }
         body = {"apiVersion": API_VERSION, "kind": "PodGroup", "metadata": metadata, "spec": spec}
-        return ApplyPodGroup(body, if_missing="Volcano's PodGroup API is not installed")
+        return ApplyPodGroup(body, _POD_GROUPS.plural, "Volcano's PodGroup API is not installed")
 
     def group_of(self, metadata: Json) -> str | None:
         group: str | None = metadata.get("annotations", {}).get(GROUP_NAME_ANNOTATION)
         return group
 
-    def why_none_placed(self, pod: Pod, queue: str) -> Explanation:
-        return Explanation(
-            "Queued",
+    def why_none_placed(self, pod: Pod, queue: str) -> Why:
+        return Why(
+            ConditionReason.QUEUED,
             f"Waiting for Volcano to place the job from queue {queue}. "
             f"`kubectl describe podgroup {pod.group}` says what it lacks.",
         )

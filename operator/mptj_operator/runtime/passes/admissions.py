@@ -1,10 +1,10 @@
-"""Asking a gang scheduler about a group whose pods it holds back. The pods themselves don't say."""
+"""Reading a gang scheduler's object for a group, since the gated pods don't say why they wait."""
 
 import logging
 import time
 from collections.abc import Iterable
 
-from mptj_api.status import Placement
+from mptj_api.status.memory import Placement
 from mptj_operator.config import Config
 from mptj_operator.resources import schedulers
 from mptj_operator.runtime.cache import ClusterCache
@@ -17,17 +17,17 @@ from mptj_operator.state.pod import Pod
 log = logging.getLogger(__name__)
 
 READS_A_SECOND = 5
-"""Over all jobs that only wait their turn."""
+"""The limit over all jobs that only wait their turn."""
 
 
 class Admissions:
     def __init__(self, config: Config, cache: ClusterCache, effects: Effects) -> None:
         self._config, self._cache, self._effects = config, cache, effects
         self._answers: dict[Key, tuple[str, float, Admission | None]] = {}
-        """The group, when to ask again, and what was said."""
+        """By job: the group, when to ask again, and what was said."""
 
     async def of(self, job: Job, pods: Iterable[Pod]) -> Admission | None:
-        placement, pods = job.status.placement, list(pods)
+        placement = job.status.placement
         if not (placement and (name := _in_question(placement, pods))):
             self.forget(job.key)
             return None
@@ -35,20 +35,13 @@ class Admissions:
         if group == name and time.monotonic() < due:
             return admission
         scheduler = schedulers.named(placement.gang_scheduler)
-        alone = next((pod for pod in pods if pod.name == name), None)
         try:
-            if alone:
-                body = await self._effects.read_lone_group(job.key.namespace, scheduler, alone.uid)
-            else:
-                body = await self._effects.read_group(job.key.namespace, scheduler, name)
+            body = await self._effects.read_group(job.key.namespace, scheduler, name)
         except ApiError as error:
             log.warning("Can't ask why the job is queued: %s", error, extra={"job": job.key})
-            # A successor's wait has a limit, and must not end for one lost answer.
-            admission = admission if alone and group == name else None
-        else:
-            admission = scheduler.admission(body) if body else None
-            admission = admission and admission._replace(group=name)
-        is_awaited = placement.short_since or placement.asking or placement.outsider is not None
+            body = None
+        admission = scheduler.admission(body) if body else None
+        is_awaited = placement.short_since or placement.asking
         # A first question may come before the group exists.
         is_urgent = is_awaited or (group != name and not admission)
         share = 0 if is_urgent else len(self._cache.rivals) / READS_A_SECOND
@@ -57,7 +50,7 @@ class Admissions:
         return admission
 
     def delay(self, key: Key) -> float | None:
-        """Seconds until the next question, if there is one."""
+        """Return the seconds until the job's group is read again, if it will be."""
         answer = self._answers.get(key)
         return max(answer[1] - time.monotonic(), 0) if answer else None
 
@@ -65,13 +58,10 @@ class Admissions:
         self._answers.pop(key, None)
 
 
-def _in_question(placement: Placement, pods: list[Pod]) -> str | None:
-    """A group, or a pod that queues alone."""
+def _in_question(placement: Placement, pods: Iterable[Pod]) -> str | None:
+    """Return the name of the group whose admission the planner needs, if any."""
     if not schedulers.named(placement.gang_scheduler).admits:
         return None
     live = [pod for pod in pods if pod.group == placement.group and not (pod.deleting or pod.gone)]
-    outsider = next((pod for pod in live if pod.serial == placement.outsider), None)
     is_held = any(pod.gated and pod.gang_scheduler for pod in live)
-    if is_held or placement.deactivated is not None or (outsider and outsider.gang_scheduler):
-        return placement.group
-    return outsider.name if outsider and outsider.gated else placement.asking
+    return placement.group if is_held or placement.deactivated is not None else placement.asking

@@ -1,4 +1,4 @@
-"""Deleting gang schedulers' groups. One that a policy protects must not hold up its job."""
+"""Deleting gang schedulers' groups, so that a group which a policy protects holds up no job."""
 
 import asyncio
 import logging
@@ -18,7 +18,7 @@ REST_SECONDS = 10
 
 
 class Disposal:
-    """`carry_out` and `clear` return the seconds after which the job needs another pass, if any."""
+    """Deletes groups. `carry_out` and `clear` return the delays until the job needs a pass."""
 
     def __init__(self, effects: Effects) -> None:
         self._effects = effects
@@ -26,7 +26,7 @@ class Disposal:
         self._resting_until: dict[tuple[Key, str], float] = {}
 
     def deleted(self, key: Key) -> set[str]:
-        """By the last plan alone: a request for more may be made again under its old name."""
+        """Return the groups that the last plan deleted. Older names may be in use again."""
         return self._deleted.get(key, set())
 
     def forget(self, key: Key) -> None:
@@ -42,7 +42,7 @@ class Disposal:
         return self._rests(key, {group.name for group in groups} - deleted)
 
     async def clear(self, key: Key, groups: Sequence[DeleteGroup]) -> list[float]:
-        """Those of a job that is gone."""
+        """Delete the groups of a job that is gone."""
         deleted = await self._delete_due(key, groups)
         return self._rests(key, {group.name for group in groups} - deleted)
 
@@ -51,7 +51,7 @@ class Disposal:
         return [max(self._resting_until.get((key, name), now) - now, 0) for name in names]
 
     async def _delete_due(self, key: Key, groups: Sequence[DeleteGroup]) -> set[str]:
-        """A group that could not be deleted is left alone for a while."""
+        """Delete the groups that have not failed lately, and return the names that are gone."""
         now = time.monotonic()
         self._resting_until = {each: end for each, end in self._resting_until.items() if end > now}
         due = [group for group in groups if (key, group.name) not in self._resting_until]

@@ -34,7 +34,7 @@ from mptj_operator.state.pod import Pod
 log = logging.getLogger(__name__)
 _BATCH = 32
 _GRACE_SECONDS_WITH_NO_ROUND = 3
-"""Such a pod has nothing to save, and misses a SIGTERM that comes while Python is starting."""
+"""A pod with no round has nothing to save, and misses a SIGTERM while Python is starting."""
 
 
 class RefusedError(ApiError):
@@ -47,7 +47,7 @@ class Effects:
         self._cache = cache
 
     async def write_status(self, job: JobRef, status: JobStatus) -> bool:
-        """False if the job has changed since it was read."""
+        """Write the status. Returns False if the job has changed since it was read."""
         patch = [
             {"op": "replace", "path": "/metadata/resourceVersion", "value": str(job.version)},
             {"op": "add", "path": "/status", "value": status.to_dict()},
@@ -76,7 +76,7 @@ class Effects:
         return self._cache.put_pod(body) if body else None
 
     async def act(self, job: JobRef, actions: Sequence[Action]) -> None:
-        """Kinds of action go in order; those of one kind go together."""
+        """Take the actions. Kinds go in order, and actions of one kind go together."""
         for kind, group in itertools.groupby(actions, type):
             left = list(group)
             # What refuses one pod usually refuses all, so the first goes alone.
@@ -114,34 +114,17 @@ class Effects:
         url = await self._group_path(namespace, scheduler, name)
         return await self._api.get(url) if url else None
 
-    async def read_lone_group(self, namespace: str, scheduler: Scheduler, uid: str) -> Json | None:
-        """That of the pod with this UID."""
-        if not (url := await self._group_path(namespace, scheduler, "")):
-            return None
-        query = {"labelSelector": scheduler.lone_group_selector(uid)}
-        return next(iter((await self._api.request("GET", url, query=query))["items"]), None)
-
     async def delete_group(self, namespace: str, group: DeleteGroup) -> None:
         scheduler = schedulers.named(group.gang_scheduler)
-        if not (url := await self._group_path(namespace, scheduler, "")):
+        if not (url := await self._group_path(namespace, scheduler, group.name)):
             return
-        name = f"the one of pod {group.name}" if group.pod_uid else group.name
         try:
-            if group.pod_uid:
-                if not (found := await self.read_lone_group(namespace, scheduler, group.pod_uid)):
-                    return
-                name = found["metadata"]["name"]
-                # The scheduler follows its pod as one of a group now, and would never let it go.
-                free = {"metadata": {"finalizers": None, "ownerReferences": None}}
-                await self._api.request(
-                    "PATCH", f"{url}/{name}", free, content_type=kube.MERGE_PATCH
-                )
-            await self._api.delete(f"{url}/{name}")
+            await self._api.delete(url)
         except ApiError as error:
             if error.code != 403:
                 raise
             # The chart's gangScheduler has changed since. The pods must go all the same.
-            log.warning("In %s, delete %s by hand: %s", url, name, error)
+            log.warning("Delete %s by hand: %s", url, error)
 
     async def _group_path(self, namespace: str, scheduler: Scheduler, name: str) -> str | None:
         resource = scheduler.group_resource
@@ -210,7 +193,7 @@ class Effects:
         self._cache.put_pod(made)
 
     async def _patch_pod(self, pod: Pod, patch: Json) -> None:
-        """Only if the pod is as we saw it, so that an old roster never replaces a newer one."""
+        """Patch a pod only if it is as we saw it, so an old roster never replaces a newer one."""
         metadata = patch.get("metadata", {}) | {"resourceVersion": str(pod.version)}
         url = kube.pod_path(pod.job.namespace, pod.name)
         try:
@@ -241,6 +224,6 @@ class Effects:
 
 
 def _as_refusal(error: ApiError) -> ApiError:
-    """Too many requests, or an expired token, is the operator's trouble. The rest is the job's."""
+    """Return the error as a `RefusedError`, unless it is passing trouble of the operator's."""
     passing = error.code in (0, 401, 429) or (error.code >= 500 and "webhook" not in error.message)
     return error if passing else RefusedError(error.code, error.message)

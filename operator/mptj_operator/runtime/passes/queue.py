@@ -23,7 +23,7 @@ class WorkQueue:
                 self._ready.put_nowait(key)
 
     def add_after(self, key: Key, seconds: float) -> None:
-        """Of several such calls, the soonest counts."""
+        """Add the job after a delay. Of several such calls, the soonest counts."""
         loop = asyncio.get_running_loop()
         when = loop.time() + seconds
         if timer := self._timers.get(key):
@@ -33,7 +33,7 @@ class WorkQueue:
         self._timers[key] = loop.call_at(when, self._ring, key)
 
     async def get(self) -> Key:
-        """The next job. Its timer is dropped, since each pass sets its own."""
+        """Return the next job, and drop its timer, since each pass sets its own."""
         key = await self._ready.get()
         self._dirty.remove(key)
         self._busy[key] = time.monotonic()
@@ -47,7 +47,7 @@ class WorkQueue:
             self._ready.put_nowait(key)
 
     def longest_pass(self) -> float:
-        """For how many seconds the oldest unfinished pass has run."""
+        """Return for how many seconds the oldest unfinished pass has run."""
         now = time.monotonic()
         return now - min(self._busy.values(), default=now)
 

@@ -25,7 +25,7 @@ from mptj_operator.state.pod import Pod
 log = logging.getLogger(__name__)
 
 PROGRESS_WRITES_A_SECOND = 5
-"""Over all jobs. A write is costly for the API server, and must not crowd out those that matter."""
+"""The limit over all jobs. Writes are costly, and progress must not crowd out the urgent ones."""
 
 
 class Reconciler:
@@ -35,7 +35,7 @@ class Reconciler:
         cache: ClusterCache,
         effects: Effects,
         poller: Poller,
-        bad_nodes: BadNodes | None = None,
+        bad_nodes: BadNodes,
     ) -> None:
         self._config = config
         self._cache = cache
@@ -48,13 +48,13 @@ class Reconciler:
         self._last_writes: dict[Key, float] = {}
 
     def progress_delay(self, key: Key) -> float:
-        """Seconds until a job's status may be written for progress alone."""
+        """Return the seconds until a job's status may be written for progress alone."""
         interval = max(self._config.timing.progress, self._poller.jobs / PROGRESS_WRITES_A_SECOND)
         last = self._last_writes.get(key)
         return 0 if last is None else max(last + interval - time.monotonic(), 0)
 
     async def reconcile(self, key: Key) -> float | None:
-        """Returns the seconds after which the job needs another pass, though nothing changes."""
+        """Make a pass. Returns the seconds after which the job needs another, if it does."""
         delays = await self._clear_orphans(key)
         job = self._cache.jobs.get(key)
         if isinstance(job, Job):
@@ -81,7 +81,7 @@ class Reconciler:
             rivals=self._cache.rivals.values(),
             refusal=self._refusals.get(job.key),
             admission=admission,
-            bad_nodes=self._bad_nodes.current if self._bad_nodes else {},
+            bad_nodes=self._bad_nodes.current,
             deleted_groups=self._disposal.deleted(job.key),
         )
         plan = planner.plan(seen)
@@ -90,7 +90,7 @@ class Reconciler:
             delays.append(delay)
         elif not await self._commit(job, plan):
             return [0]
-        # Before acting, so that a write which keeps failing can't leave a round unwatched.
+        # Polling is set up before acting, so that a failing write can't leave a round unwatched.
         targets = _targets(plan.status, self._pods(job), members.called_silent(seen))
         self._poller.track(job.key, targets)
         try:
@@ -135,14 +135,14 @@ class Reconciler:
             self._refusals.pop(job.key, None)
 
     async def _confirm_absences(self, job: Job) -> None:
-        """A new leader's cache may lag behind status, and a missing member ends a round."""
+        """Read the members that the cache lacks. A new leader's cache may lag behind status."""
         known = self._cache.pods.get(job.key, {})
         members = job.status.current.members if job.status.current else ()
         absent = [member.name for member in members if member.name not in known]
         await asyncio.gather(*(self._effects.read_pod(job.key.namespace, name) for name in absent))
 
     async def _clear_orphans(self, key: Key) -> list[float]:
-        """The garbage collector deletes a deleted job's pods, but finalizers may keep them."""
+        """Delete the groups of a deleted job, whose finalizers may keep its pods."""
         job = self._cache.jobs.get(key)
         owner = job.uid if job and not job.deleting else None
         orphans = [pod for pod in self._cache.pods.get(key, {}).values() if pod.job_uid != owner]

@@ -1,8 +1,11 @@
 """Seeded fault sequences, with stale reads and an operator that dies between any two writes."""
 
+import gc
 import random
 from collections import Counter
 from datetime import timedelta
+
+import pytest
 
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import NODE_FAULTS
@@ -15,6 +18,8 @@ from mptj_operator.state.pod import Explanation
 from tests.unit.operator.world import World, make_job
 
 SEQUENCES = 2000
+BATCHES = 4
+"""Each is a test of its own, so that several processes can share the sequences."""
 STEPS = 28
 FAULTS = [Reason.CRASHED, Reason.STALLED, Reason.OUT_OF_MEMORY, Reason.DIVERGED, *NODE_FAULTS]
 
@@ -329,9 +334,19 @@ def weather(seed):
     return [outcome, *final.totals.rounds]
 
 
-def test_no_fault_sequence_breaks_a_promise():
+@pytest.fixture
+def _frozen_heap():
+    """Keep the collector from walking, again and again, all that other tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("_frozen_heap")
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_no_fault_sequence_breaks_a_promise(batch):
     seen = set()
-    for seed in range(SEQUENCES):
+    for seed in range(batch, SEQUENCES, BATCHES):
         try:
             seen.update(weather(seed))
         except Exception as error:

@@ -8,7 +8,8 @@ import pytest
 from mptj_api.protocol.figures import Progress, Saved
 from mptj_api.protocol.up import Activity, Ending, Report
 from mptj_api.reasons import Reason
-from mptj_api.status import STATUS_VERSION, Phase
+from mptj_api.status import Phase
+from mptj_api.status.public import STATUS_VERSION
 from mptj_operator.planning import planner
 from mptj_operator.planning.round import members
 from mptj_operator.state.actions import DeleteJob, DeletePod, PatchPod, Plan, WriteRoster
@@ -42,7 +43,8 @@ PRESSURE = "The node was low on resource: memory."
 def test_a_members_fate_is_read_from_its_pod(changes, reason):
     world = training(1)
     world.members()[0].set(**changes)
-    fate = members.state_of(world.observation(), world.status.current.members[0]).fate
+    (member,) = world.status.current.members
+    fate = members.state_of(world.observation(), member, silent_to_peers=False).fate
     assert (fate and fate.reason) is reason
 
 

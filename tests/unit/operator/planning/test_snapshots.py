@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mptj_api.protocol.down import MAX_MIRRORED_PEERS
 from mptj_api.protocol.figures import Saved
 from mptj_api.reasons import Reason
-from mptj_api.status import Member
+from mptj_api.status.memory import Member
 from mptj_operator.planning.round.snapshots import mirrored_peers
 from mptj_operator.state.pod import Explanation
 from tests.unit.operator.world import training

@@ -19,7 +19,7 @@ OLD, NEW = "trainer:1", "trainer:2"
 def upgrade(world, image=NEW):
     """Make all that is in the world the work of protocol 1, and give the chart another image."""
     status = world.status
-    placement = status.placement and status.placement.but(shape="of protocol 1")
+    placement = status.placement and status.placement.but(pod_digest="of protocol 1")
     world.job = replace(world.job, status=status.but(protocol=1, placement=placement))
     world.old_images = {worker.image for worker in world.workers.values()}
     for worker in world.present():

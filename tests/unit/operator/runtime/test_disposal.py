@@ -2,7 +2,8 @@
 
 import asyncio
 
-from mptj_api.status import Group, JobStatus
+from mptj_api.status import JobStatus
+from mptj_api.status.memory import Group
 from mptj_operator.runtime.passes import disposal
 from mptj_operator.state.actions import DeleteGroup, Plan
 from tests.unit.operator.world import KEY

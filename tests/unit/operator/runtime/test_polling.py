@@ -35,7 +35,7 @@ async def polled():
     await web.TCPSite(runner, address, names.AGENT_PORT).start()
     async with polling.open_session() as session, asyncio.timeout(60):
         poller = Poller(session, 3600, lambda *_: heard.put_nowait(poller.contacts["uid"]))
-        poller.track(KEY, {"uid": (target := Target(address, 1, False, True, False))})
+        poller.track(KEY, {"uid": (target := Target(address, 1, False, True, False, False))})
         assert (await heard.get()).report == agent.report
         assert [await agent.asked.get() for _ in range(2)] == [names.REPORT_PATH, names.NEWS_PATH]
         yield agent, heard, lambda **change: poller.track(KEY, {"uid": target._replace(**change)})
