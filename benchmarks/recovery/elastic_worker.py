@@ -58,6 +58,7 @@ def run_rank(assignment: str) -> None:
     launch = Launch(
         assignment=Assignment.model_validate_json(assignment),
         roster=roster,
+        entry=rank.__file__,
         socket_path=str(folder / "agent"),
     )
     (folder / "launch.json").write_text(launch.to_json())

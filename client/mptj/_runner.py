@@ -1,7 +1,7 @@
 """Runs a script as Python would: `python -m mptj._runner FD FD path|module TARGET ARGUMENTS...`.
 
-The first descriptor is the line to the rank's runner. The second is only held open, which tells the
-agent that this process, and its share of a GPU, is still there.
+The first descriptor is the pipe to the rank's script runner. The second is only held open, which
+tells the agent that this process, and its share of a GPU, is still there.
 """
 
 import os
@@ -21,7 +21,7 @@ _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectory
 
 
 def _run(kind: str, target: str) -> None:
-    """`runpy`'s public calls take `__main__` away again, under threads and exit handlers."""
+    """Run the script as `__main__`, which must outlast its threads and exit handlers."""
     script = sys.modules["__main__"] = ModuleType("__main__")
     if kind == "module":
         runpy._run_module_as_main(target)  # type: ignore[attr-defined]
@@ -32,7 +32,7 @@ def _run(kind: str, target: str) -> None:
 
 
 def _tell(error: BaseException) -> None:
-    """At once: the exit can take long, or hang, and by then peers have failed too."""
+    """Send an error at once. The exit can take long, and by then peers have failed too."""
     frames = traceback.extract_tb(error.__traceback__)
     has_run = any(frame.name == "<module>" for frame in frames)
     if isinstance(error, SystemExit) and error.__context__:

@@ -24,9 +24,9 @@ LLAMA_8B = {
 }
 
 
-def test_every_example_is_valid():
+def test_every_example_is_valid(mptj_here):
     examples = sorted((ROOT / "examples").glob("*.yaml"))
-    result = mptj("validate", *examples)
+    result = mptj_here("validate", *examples)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("is valid") == len(examples) > 2
     assert "warning" not in result.stdout
@@ -46,24 +46,26 @@ def test_validate_names_the_field_in_every_bad_file(tmp_path):
         assert words in result.stderr
 
 
-def test_a_terminal_escape_in_a_fields_name_is_printed_as_text(tmp_path):
-    result = mptj("validate", write_job(tmp_path / "job.yaml", LLAMA_8B | {"\x1b[2J": 1}))
+def test_a_terminal_escape_in_a_fields_name_is_printed_as_text(mptj_here, tmp_path):
+    result = mptj_here("validate", write_job(tmp_path / "job.yaml", LLAMA_8B | {"\x1b[2J": 1}))
     assert "spec.\\x1b[2J" in result.stderr
     assert "\x1b" not in result.stderr
 
 
-def test_a_terminal_escape_in_a_files_name_is_printed_as_text(tmp_path):
+def test_a_terminal_escape_in_a_files_name_is_printed_as_text(mptj_here, tmp_path):
     surprising = merged(LLAMA_8B, {"training": {"learningRate": 3e4}})
-    result = mptj("validate", write_job(tmp_path / "\x1b[2J.yaml", surprising))
+    result = mptj_here("validate", write_job(tmp_path / "\x1b[2J.yaml", surprising))
     assert result.stdout.count("\\x1b[2J.yaml") == 2
     assert "\x1b" not in result.stdout
 
 
 @pytest.mark.parametrize("command", ["validate", "plan"])
-def test_a_surprising_manifest_is_valid_and_gets_a_word_for_each_surprise(tmp_path, command):
+def test_a_surprising_manifest_is_valid_and_gets_a_word_for_each_surprise(
+    mptj_here, tmp_path, command
+):
     training = {"learningRate": 3e4, "warmupSteps": 11, "evalEverySteps": 5}
     job = write_job(tmp_path / "job.yaml", merged(LLAMA_8B, {"training": training}))
-    result = mptj(command, job)
+    result = mptj_here(command, job)
     assert result.returncode == 0
     assert re.findall(r"arning:\s+training\.(\w+)", result.stdout) == list(training)
 
@@ -85,8 +87,8 @@ def plan_rows(result):
     return rows
 
 
-def test_plan_shows_each_pool_with_fp32_beside_it(tmp_path):
-    rows = plan_rows(mptj("plan", write_job(tmp_path / "job.yaml", LLAMA_8B)))
+def test_plan_shows_each_pool_with_fp32_beside_it(mptj_here, tmp_path):
+    rows = plan_rows(mptj_here("plan", write_job(tmp_path / "job.yaml", LLAMA_8B)))
     assert {pool for pool, _ in rows} >= {"h100", "a100-40gb", "a100-80gb"}
     shard = 8_030_261_248 * 4 / 16 / 2**30
     assert rows["h100", "bf16"][:3] == [f"{n * shard:.1f}" for n in (1, 1, 2)]
@@ -96,12 +98,12 @@ def test_plan_shows_each_pool_with_fp32_beside_it(tmp_path):
     assert rows["a100-40gb", "fp32"][-2] != "none", "FP32 needs recomputation there"
 
 
-def test_plan_says_what_cannot_run_and_takes_your_own_gpus(tmp_path):
+def test_plan_says_what_cannot_run_and_takes_your_own_gpus(mptj_here, tmp_path):
     spec = merged(
         LLAMA_8B, {"workers": 1, "model": {"preset": "70b"}, "precision": {"mode": "fp8"}}
     )
     job = write_job(tmp_path / "job.yaml", spec)
-    said = " ".join(mptj("plan", job).stdout.split())
+    said = " ".join(mptj_here("plan", job).stdout.split())
     assert "a100-80gb: no FP8" in said
     assert re.search(r"h100: Weights.*? It needs at least 3 workers", said)
 
@@ -110,15 +112,16 @@ def test_plan_says_what_cannot_run_and_takes_your_own_gpus(tmp_path):
         "gpus: [{name: big, memoryGib: 288, fp8: true}]\nextraPools: [{name: rack, gpu: big}]"
     )
     assert (
-        plan_rows(mptj("plan", job, "--values", values, "--pool", "rack"))["rack", "fp8"][-1] == "1"
+        plan_rows(mptj_here("plan", job, "--values", values, "--pool", "rack"))["rack", "fp8"][-1]
+        == "1"
     )
-    assert "No pool or GPU is called rack" in mptj("plan", job, "--pool", "rack").stderr
+    assert "No pool or GPU is called rack" in mptj_here("plan", job, "--pool", "rack").stderr
 
 
-def planned(tmp_path, changes, *options):
+def planned(mptj_here, tmp_path, changes, *options):
     """The exit code with `--check`, and what was said."""
     job = write_job(tmp_path / "job.yaml", merged(LLAMA_8B, changes))
-    result = mptj("plan", job, "--check", *options)
+    result = mptj_here("plan", job, "--check", *options)
     return result.returncode, " ".join((result.stdout + result.stderr).split())
 
 
@@ -168,15 +171,17 @@ OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffl
         "no-snapshots",
     ],
 )
-def test_plan_checks_what_a_job_needs_and_advises(tmp_path, changes, options, code, words):
-    found, said = planned(tmp_path, changes, *options)
+def test_plan_checks_what_a_job_needs_and_advises(
+    mptj_here, tmp_path, changes, options, code, words
+):
+    found, said = planned(mptj_here, tmp_path, changes, *options)
     assert (found, "The job does not fit." in said) == (code, code == 1)
     assert words in said
 
 
-def test_plan_fails_only_when_asked_to_check(tmp_path):
+def test_plan_fails_only_when_asked_to_check(mptj_here, tmp_path):
     spec = merged(LLAMA_8B, {"workers": 1, "model": {"preset": "70b"}, "pools": ["h100"]})
-    result = mptj("plan", write_job(tmp_path / "job.yaml", spec))
+    result = mptj_here("plan", write_job(tmp_path / "job.yaml", spec))
     assert (result.returncode, "The job does not fit." in result.stdout) == (0, True)
 
 
@@ -193,18 +198,20 @@ def test_plan_reads_only_the_config_of_a_hub_model(tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_plan_asks_the_hub_for_the_revision_that_the_uri_names(tmp_path):
+def test_plan_asks_the_hub_for_the_revision_that_the_uri_names(mptj_here, tmp_path, monkeypatch):
     model = {"preset": None, "uri": "hf://distilbert/distilgpt2@no-such-branch"}
     spec = merged(LLAMA_8B, {"model": model, "data": {"sequenceLength": 512}})
-    result = mptj("plan", write_job(tmp_path / "job.yaml", spec), env={"HF_HOME": str(tmp_path)})
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    result = mptj_here("plan", write_job(tmp_path / "job.yaml", spec))
     assert (result.returncode, model["uri"] in result.stderr) == (2, True), result.stderr
 
 
-def test_prepare_fills_the_cache_and_shows_what_is_trained(tmp_path):
+def test_prepare_fills_the_cache_and_shows_what_is_trained(mptj_here, tmp_path, monkeypatch):
     (tmp_path / "rows.jsonl").write_text('{"instruction": "Add 2 and 2.", "output": "Four."}\n{}\n')
     data = {"train": [{"uri": "rows.jsonl"}], "sequenceLength": 128}
     job = write_job(tmp_path / "job.yaml", spec_fields("out", "cache", data=data))
-    result = mptj("prepare", job, cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    result = mptj_here("prepare", job)
     assert result.returncode == 0, result.stderr
     assert "Four." in result.stdout
     assert "dropped" in result.stdout.lower()
@@ -242,18 +249,18 @@ def test_plan_knows_the_charts_default_pools():
     assert [pool for pool in values.pools if pool.gpu] == plan.SHIPPED_POOLS
 
 
-def test_commands_that_need_our_trainer_say_that_they_do_not_apply_to_a_script(tmp_path):
+def test_commands_that_need_our_trainer_say_that_they_do_not_apply_to_a_script(mptj_here, tmp_path):
     job = ROOT / "examples/dpo-trl.yaml"
     (tmp_path / "checkpoint-20").mkdir()
     for command in (("plan", job), ("prepare", job), ("export", tmp_path, "--to", tmp_path / "to")):
-        result = mptj(*command)
+        result = mptj_here(*command)
         assert result.returncode == 2
         assert f"`mptj {command[0]}` does not apply to a job with a script" in result.stderr
 
 
-def test_what_only_our_trainer_obeys_is_refused_beside_a_script():
+def test_what_only_our_trainer_obeys_is_refused_beside_a_script(mptj_here):
     changes = ("--set", "output.keepBest=true", "--set", "sharding.strategy=none")
-    result = mptj("validate", ROOT / "examples/dpo-trl.yaml", *changes)
+    result = mptj_here("validate", ROOT / "examples/dpo-trl.yaml", *changes)
     assert result.returncode == 2
     for field in ("output.keepBest", "sharding.strategy"):
         assert f"only mptj's own trainer obeys {field}, so remove it" in result.stderr

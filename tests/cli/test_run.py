@@ -9,12 +9,14 @@ import subprocess
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from mptj_api.spec import JobSpec
-from tests.cli.command import mptj, start, write_job
+from mptj_cli.run import stopping
+from tests.cli.command import start, write_job
 from tests.cluster.machine import loopback
 from tests.cluster.machine.daemon import free_ports
 from tests.cluster.machine.waiting import wait_for
@@ -75,16 +77,30 @@ def kill_during(job, spec, step, ranks, *, mid_checkpoint):
     wait_for("the ranks to end with their agent", lambda: not any(map(runs, family)))
 
 
-def test_killed_at_any_moment_it_goes_on_to_the_same_history(tmp_path, undisturbed):
+def ctrl_c_that_ends_the_reader(process):
+    process.stdout.close()
+    os.killpg(process.pid, signal.SIGINT)
+
+
+def interrupt_after(job, spec, step):
+    """With no periodic checkpoint, so that only the stop can save the last step."""
+    options = "--ranks", 2, "--set", f"output.checkpointEverySteps={STEPS}"
+    with start("run", job, *options, start_new_session=True) as process:
+        read_until(process, f"step {step}/")
+        ctrl_c_that_ends_the_reader(process)
+    assert (process.returncode, checkpoint_steps(spec)[-1]) == (130, len(history(spec)))
+
+
+def test_killed_or_interrupted_it_goes_on_to_the_same_history(mptj_here, tmp_path, undisturbed):
     job, spec = long_job(tmp_path)
     draw = random.Random(0)
     kill_during(job, spec, draw.randint(5, 20), ranks=2, mid_checkpoint=False)
     kill_during(job, spec, len(history(spec)) + draw.randint(4, 15), ranks=2, mid_checkpoint=True)
-    kill_during(job, spec, len(history(spec)) + draw.randint(4, 15), ranks=2, mid_checkpoint=False)
+    interrupt_after(job, spec, len(history(spec)) + draw.randint(4, 15))
     so_far = curve(spec)
     assert so_far == curve(undisturbed)[: len(so_far)]
 
-    finished = mptj("run", job, "--ranks", 1)
+    finished = mptj_here("run", job, "--ranks", 1)
     assert finished.returncode == 0, finished.stderr
     assert "Resuming after step" in finished.stdout
     assert "\x1b" not in finished.stdout
@@ -97,11 +113,13 @@ def test_sigterm_saves_the_last_step_and_metrics_are_served_meanwhile(tmp_path):
     job, spec = long_job(tmp_path, training={"steps": 10**6}, output={})
     (port,) = free_ports(1)
     few_files = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (256, 1000))
-    with start("run", job, "--ranks", 2, "--metrics-port", port, preexec_fn=few_files) as process:
+    options = {"preexec_fn": few_files, "start_new_session": True}
+    with start("run", job, "--ranks", 2, "--metrics-port", port, **options) as process:
         read_until(process, "step 3/")
         limits = {resource.prlimit(pid, resource.RLIMIT_NOFILE) for pid in descendants(process.pid)}
         text = loopback.get(f"http://127.0.0.1:{port}/metrics")
         process.terminate()
+        os.killpg(process.pid, signal.SIGTERM)  # As `timeout` does next.
         said = process.stdout.read()
     assert process.returncode == 143
     assert limits == {(1000, 1000)}
@@ -136,63 +154,43 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_saves(tmp_path):
     assert checkpoint_steps(spec) == [len(history(spec))]
 
 
-def test_a_missing_data_file_is_exit_2_with_its_path(tmp_path):
+def test_a_missing_data_file_is_exit_2_with_its_path(mptj_here, tmp_path):
     job, _ = long_job(tmp_path, data={"train": [{"uri": "pvc://corpus/absent.txt"}]})
-    assert "--claim corpus=FOLDER" in mptj("run", job).stderr
-    result = mptj("run", job, "--claim", f"corpus={tmp_path}")
+    assert "--claim corpus=FOLDER" in mptj_here("run", job).stderr
+    result = mptj_here("run", job, "--claim", f"corpus={tmp_path}")
     assert result.returncode == 2
     assert str(tmp_path / "absent.txt") in result.stderr
     assert "Traceback" not in result.stderr
 
 
-def test_divergence_is_exit_1_with_what_to_set(tmp_path):
+def test_divergence_is_exit_1_with_what_to_set(mptj_here, tmp_path):
     scale = {"dynamic": False, "initial": 2**50}
     job, _ = long_job(tmp_path, precision={"mode": "fp16", "lossScale": scale})
-    result = mptj("run", job)
+    result = mptj_here("run", job)
     assert result.returncode == 1
     assert "precision.fallback" in result.stderr
     log = Path(result.stderr.partition("The round's log is ")[2].strip())
     assert "DivergedError" in log.read_text()
 
 
-def as_timeout_does(process):
-    process.terminate()
-    os.killpg(process.pid, signal.SIGTERM)
-
-
-def with_the_second_signal_heard_apart(process):
-    """Two signals that are pending together count as one."""
-    process.terminate()
-    read_until(process, "Saving a checkpoint")
-    os.killpg(process.pid, signal.SIGTERM)
-
-
-def ctrl_c_that_ends_the_reader(process):
-    process.stdout.close()
-    os.killpg(process.pid, signal.SIGINT)
-
-
 @pytest.mark.parametrize(
-    ("stop", "code"),
-    [
-        (as_timeout_does, 143),
-        (with_the_second_signal_heard_apart, 143),
-        (ctrl_c_that_ends_the_reader, 130),
-    ],
+    ("second", "seconds_later", "stops"),
+    [(signal.SIGTERM, 0.5, 1), (signal.SIGTERM, 2, 2), (signal.SIGHUP, 2, 1)],
 )
-def test_a_signal_to_the_whole_group_saves_the_last_step(tmp_path, stop, code):
-    job, spec = long_job(tmp_path, training={"steps": 10**6}, output={})
-    with start("run", job, start_new_session=True) as process:
-        read_until(process, "step 5/")
-        stop(process)
-        assert process.wait() == code
-    assert checkpoint_steps(spec) == [len(history(spec))]
+def test_a_second_signal_insists_only_if_it_comes_later(monkeypatch, second, seconds_later, stops):
+    clock, asked = iter([0, seconds_later]), []
+    monkeypatch.setattr(stopping, "time", SimpleNamespace(monotonic=clock.__next__))
+    signals = stopping.StopSignals(say=lambda _: None, stop=lambda: asked.append(True))
+    for number in (signal.SIGTERM, second):
+        signals._hear(number)
+    assert (len(asked), signals.first) == (stops, signal.SIGTERM)
 
 
 def test_a_dropped_terminal_saves_the_last_step(tmp_path):
     job, spec = long_job(tmp_path, training={"steps": 10**6}, output={})
     screen, terminal = pty.openpty()
     options = {"stdout": terminal, "stderr": terminal, "stdin": subprocess.DEVNULL}
+    options["preexec_fn"] = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)  # Undo nohup.
     with start("run", job, start_new_session=True, **options) as process:
         os.close(terminal)
         shown = b""
@@ -231,9 +229,9 @@ def test_a_child_in_a_session_of_its_own_ends_when_the_command_is_killed(tmp_pat
     wait_for("the child to end with the agent", lambda: not any(map(runs, family)), timeout=30)
 
 
-def test_a_terminal_escape_in_the_output_folder_is_printed_as_text(tmp_path):
+def test_a_terminal_escape_in_the_output_folder_is_printed_as_text(mptj_here, tmp_path):
     spec = script_spec(tmp_path, "", output={"uri": str(tmp_path / "out\x1b[2J")})
     job = write_job(tmp_path / "job.yaml", spec.to_dict())
-    result = mptj("run", job, "--device", "cpu", "--ranks", 1)
+    result = mptj_here("run", job, "--device", "cpu", "--ranks", 1)
     assert f"Its output folder is {tmp_path}/out\\x1b[2J" in result.stdout, result.stderr
     assert "\x1b" not in result.stdout

@@ -298,15 +298,3 @@ def record_reductions(folder):
 
     around("mptj_trainer.loop.loop:Loop._propose", propose)
     around("mptj_trainer.step.stepper:Stepper.train", noting("step"))
-
-
-@plant
-def long_tokenizing(seconds, on_rank):
-    def wrapper(original, *args, tick, **kwargs):
-        deadline = time.monotonic() + seconds
-        while rank() == on_rank and time.monotonic() < deadline:
-            time.sleep(0.1)
-            tick()
-        return original(*args, tick=tick, **kwargs)
-
-    around("mptj_trainer.data:prepare", wrapper)

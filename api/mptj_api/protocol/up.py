@@ -173,6 +173,7 @@ class Report(Record):
         def without(*figures: str) -> str:
             long = dict.fromkeys(("earlier_warnings", "suspect_steps", "snapshot_trouble"), True)
             exclude: dict[str, Any] = {**long, "progress": {"layers", "compute_tokens", *figures}}
+            exclude["ending"] = {"signal"}  # Only the agent reads it.
             return self.model_dump_json(exclude_none=True, exclude=exclude)
 
         if len((text := without()).encode()) <= MAX_REPORT_BYTES:

@@ -22,12 +22,13 @@ from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
 from mptj_cli.run.stopping import StopSignals, outlive_readers
 from mptj_trainer.agent.logs.lines import figures
 from mptj_trainer.agent.processes import fork_server, open_files
+from mptj_trainer.agent.program import program_for
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 
 
 def _count_gpus() -> int:
-    """In another process, and only where there is a driver: importing torch takes seconds."""
+    """Count GPUs in another process, and only if there is a driver: torch is slow to import."""
     if not any(map(Path.exists, map(Path, _DRIVER_FILES))):
         return 0
     script = "import torch; print(torch.cuda.device_count())"
@@ -38,7 +39,7 @@ def _count_gpus() -> int:
 def choose_devices(
     spec: AnyJobSpec, device: Device | None, ranks: int | None
 ) -> tuple[Device, int]:
-    """GPUs, if there are any and the job may use them. A job that names GPU pools needs one."""
+    """Return the device and the number of ranks: GPUs, if there are any that the job may use."""
     wanted = spec.workers * spec.gpus_per_worker
     gpus = (
         0 if device == "cpu" or (not device and spec.pools == [names.CPU_POOL]) else _count_gpus()
@@ -56,7 +57,7 @@ def choose_devices(
 
 
 def _set_environment(spec: AnyJobSpec) -> None:
-    """Values from Secrets and ConfigMaps can't be had here: the shell's stand in for them."""
+    """Set `spec.env`. Values from Secrets and ConfigMaps must come from the shell here."""
     os.environ.update({each.name: each.value for each in spec.env if each.value is not None})
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
@@ -89,10 +90,11 @@ def run(
     _set_environment(spec)
     open_files.raise_limit()
     outlive_readers()
-    if spec.script:
-        fork_server.serve_a_script()
+    program = program_for(spec)
+    fork_server.set_preload(program.preload)
     # A script's own output would tear a progress bar.
-    with nullcontext(Lines()) if spec.script else audience_for(Console()) as audience:
+    display = audience_for(Console()) if program.reports_everything else nullcontext(Lines())
+    with display as audience:
         job = LocalJob(name, manifest.metadata.namespace, spec, device, audience)
         if metrics_port:
             _serve_metrics(job, metrics_port)
@@ -103,16 +105,15 @@ def run(
     report, ending = job.report, decision.cause.ending
     if decision.verdict == "retry":
         last = job.status.last_checkpoint
-        saved = f"at step {last.step}" if last else "with nothing saved"
-        print(
-            f"Stopped{f' {saved}' * bool(last or not spec.script)}. Run the same command to go on."
-        )
+        unsaved = " with nothing saved" if program.reports_everything else ""
+        saved = f" at step {last.step}" if last else unsaved
+        print(f"Stopped{saved}. Run the same command to go on.")
         return 128 + signals.first
     if decision.verdict == "fail":
         print(f"{ending.reason}: {ending.message}\n{decision.response}", file=sys.stderr)
         if job.log:
             print(f"The round's log is {output}/{job.log}", file=sys.stderr)
-    elif spec.script:
+    elif not program.reports_everything:
         print(f"The script has finished. Its output folder is {output}")
     elif report.progress:
         print(f"Finished {report.progress.step} steps: {figures(report.progress)}")

@@ -37,7 +37,7 @@ def _free_port() -> int:
 
 
 class LocalJob:
-    """The same agent, trainer and recovery policy as on a cluster. `gpusPerWorker` is the ranks."""
+    """A job on one local worker, with a cluster's agent, trainer and recovery policy."""
 
     def __init__(
         self, name: str, namespace: str, spec: AnyJobSpec, device: Device, audience: Audience
@@ -59,7 +59,7 @@ class LocalJob:
 
     @property
     def log(self) -> str | None:
-        """The last round's, in the output folder, if one was written."""
+        """The last round's log in the output folder, if one was written."""
         name = log_name(self._assignment.uid, self.status.round, 0)
         return name if name in self._worker.logs.written else None
 
@@ -72,7 +72,7 @@ class LocalJob:
         self._worker.stop()
 
     async def run(self) -> Decision:
-        """The last round's decision. Its verdict is `retry` if the job was stopped."""
+        """Play rounds, and return the last decision, which is `retry` if the job was stopped."""
         fork_server.also_import(*fork_server.modules_for(self._assignment.to_json()))
         decision = await self._play_rounds()
         waits = [asyncio.create_task(each) for each in (self._worker.leave(), self._at_once.wait())]
@@ -98,7 +98,8 @@ class LocalJob:
                 return decision
 
     def sample(self) -> JobSample:
-        running, is_silent = self._worker.busy, self._spec.script and not self.status.progress
+        running = self._worker.busy
+        is_silent = not (self._worker.program.reports_everything or self.status.progress)
         goodput = min(self.status.clocks.kept_seconds / (time.monotonic() - self._began), 1)
         return JobSample(
             namespace=self._namespace,
@@ -125,7 +126,7 @@ class LocalJob:
             last_checkpoint=self.status.known_checkpoint(),
             last_snapshot=self.status.last_snapshot.saved if self.status.last_snapshot else None,
             patient_until_step=self.status.recovery.patient_until_step,
-            kept_seconds=self.status.clocks.kept_seconds if self._spec.script else None,
+            kept_seconds=self.status.clocks.kept_seconds,
         )
         await self._worker.follow(roster)
         await self._worker.wait()
@@ -173,7 +174,7 @@ class LocalJob:
 
 
 def exit_code(decision: Decision) -> int:
-    """For a job that ran to an end of its own."""
+    """Return the exit code for a job that ended by itself, and not by a signal."""
     if decision.verdict == "succeed":
         return 0
     return 2 if decision.cause.ending.reason is Reason.BAD_INPUT else 1

@@ -10,6 +10,7 @@ import torch
 
 from mptj_api.protocol.down import Assignment
 from mptj_trainer.agent import early_check
+from mptj_trainer.agent.program import TRAINER
 from mptj_trainer.training.preflight.measuring import FIRST_LOOK_SECONDS
 from tests.null_gpu.device import counters, null_gpu
 from tests.trainer.agent.test_early_check import multiply
@@ -91,7 +92,10 @@ def test_the_figure_is_that_of_a_card_under_sustained_load(new_spec, monkeypatch
     assignment = assignment_on_gpus(new_spec(precision={"mode": "bf16"}))
     planted = [null_gpu(), throttled_under_load()]
     monkeypatch.setattr(early_check, "multiply", partial(multiply, planted))
-    assert asyncio.run(early_check.run(assignment, lambda: True)) == (0.003, None)
+    assert asyncio.run(early_check.run(assignment, TRAINER.check_device, lambda: True)) == (
+        0.003,
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -101,5 +105,5 @@ def test_the_figure_is_that_of_a_card_under_sustained_load(new_spec, monkeypatch
 def test_it_is_rejected_before_any_round_too(new_spec, monkeypatch, gpus, reason, words):
     assignment = assignment_on_gpus(new_spec(precision={"mode": "bf16"}, gpusPerWorker=2))
     monkeypatch.setattr(early_check, "multiply", partial(multiply, [null_gpu(count=gpus)]))
-    seconds, fault = asyncio.run(early_check.run(assignment, lambda: True))
+    seconds, fault = asyncio.run(early_check.run(assignment, TRAINER.check_device, lambda: True))
     assert (seconds, fault.reason, words in fault.message) == (None, reason, True)

@@ -21,6 +21,7 @@ from mptj_trainer.ranks.channel import RankEvent
 from mptj_trainer.ranks.faults import CollectiveFailedError
 from mptj_trainer.stores.folders import Folder
 from tests.trainer import plants
+from tests.trainer.agent.timeouts import faults_touch, lower_while, pause_in, stall_timeout_at_fault
 from tests.trainer.harness import attempt, play_round, train
 from tests.trainer.snapshots.crew import Crew
 
@@ -86,11 +87,11 @@ def test_past_the_first_workers_only_one_that_failed_logs(new_spec, monkeypatch,
     assert len(text) < 50_000
 
 
-def test_the_first_workers_log_where_their_ranks_were_in_a_stall(new_spec, monkeypatch):
+def test_the_first_workers_log_where_their_ranks_were_in_a_stall(new_spec, monkeypatch, tmp_path):
     monkeypatch.setattr(round_log, "_WORKERS_THAT_LOG_AN_ECHO", 1)
-    spec = new_spec(recovery={"stallTimeoutSeconds": 4})
+    spec, impatience = new_spec(), stall_timeout_at_fault(monkeypatch, tmp_path, 3)
     hangs = [plants.fault_at(2, "hang", on_rank=rank) for rank in range(2)]
-    endings = [report.ending for report in play_round(spec, *hangs, workers=2)]
+    endings = [report.ending for report in play_round(spec, impatience, *hangs, workers=2)]
     assert [(e.reason, e.echo, e.logged) for e in endings] == [
         ("Stalled", True, True),
         ("Stalled", True, None),
@@ -114,10 +115,12 @@ def test_a_job_may_choose_nccls_file(new_spec, tmp_path):
     assert "NCCL WARN" in (tmp_path / "nccl").read_text()
 
 
-def test_a_late_worker_logs_the_rank_that_lags_behind_its_others(new_spec, monkeypatch):
+def test_a_late_worker_logs_the_rank_that_lags_behind_its_others(new_spec, monkeypatch, tmp_path):
     monkeypatch.setattr(round_log, "_WORKERS_THAT_LOG_AN_ECHO", 0)
-    spec = new_spec(recovery={"stallTimeoutSeconds": 6})
-    reports = play_round(spec, plants.fault_at(2, "hang", on_rank=3), workers=2, ranks=2, job=JOB)
+    spec, impatience = new_spec(), stall_timeout_at_fault(monkeypatch, tmp_path, 4)
+    reports = play_round(
+        spec, impatience, plants.fault_at(2, "hang", on_rank=3), workers=2, ranks=2, job=JOB
+    )
     assert (reports[1].ending.echo, reports[1].ending.logged) == (True, True)
     first = logs(spec)[log_name(JOB, 1, 1)].split("\n== ")[1]
     assert first.startswith("Stack of rank 3\n")
@@ -156,10 +159,14 @@ def test_echoes_neither_replace_nor_crowd_out_the_real_error(new_spec):
     assert log.text(ending, "").endswith("== Traceback of rank 7\nreal\n")
 
 
-def test_a_rank_is_asked_for_its_stack_once_early_in_each_pause(new_spec):
-    pauses = plants.slow(plants.STEP, 4), plants.fault_at(3, "hang")
-    recovery = ONCE | {"stallTimeoutSeconds": 8}
-    run = attempt(new_spec(recovery=recovery), *pauses)
+def test_a_rank_is_asked_for_its_stack_once_early_in_each_pause(new_spec, monkeypatch, tmp_path):
+    def end_the_first_pause(event):
+        if event.traceback and "in _act" not in event.traceback:
+            marker.unlink(missing_ok=True)
+
+    lower_while(monkeypatch, marker := tmp_path / "paused", stall_timeout_seconds=4)
+    pauses = pause_in(plants.STEP, marker, 60, on_rank=0), plants.fault_at(3, "hang")
+    run = attempt(new_spec(recovery=ONCE), faults_touch(marker), *pauses, hear=end_the_first_pause)
     assert ["in _act" in stack for stack in run.heard("traceback")].count(True) == 1
     assert len(run.heard("traceback")) > 1
 
@@ -220,7 +227,7 @@ def test_a_write_that_hangs_holds_up_no_round_and_no_exit(new_spec, monkeypatch)
 
 
 def write(spec, name):
-    writer = LogWriter(assignment(spec))
+    writer = LogWriter(JOB, spec.output.uri, has_fences=True)
     writer.begin(name, "text")
     asyncio.run(writer.finish())
 

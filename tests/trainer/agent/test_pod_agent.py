@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 import pytest
@@ -18,7 +18,7 @@ from mptj_api.protocol.up import Report
 from mptj_trainer.agent import pod
 from mptj_trainer.agent.pod import PodAgent, Surroundings
 from mptj_trainer.agent.processes import fork_server
-from mptj_trainer.agent.round import supervisor
+from mptj_trainer.agent.round import launcher, supervisor
 from tests.cluster.machine.daemon import free_ports
 from tests.trainer.harness import checkpoint_steps, column, planting
 
@@ -26,6 +26,7 @@ from tests.trainer.harness import checkpoint_steps, column, planting
 class Pod:
     def __init__(self, folder, spec, **more_of_assignment):
         self.folder, (self.port,) = folder, free_ports(1)
+        self._has_answered = False
         assignment = Assignment.of(spec, name="a", namespace="b", uid="c", device="cpu")
         (folder / names.ASSIGNMENT_FILE).write_text(assignment.but(**more_of_assignment).to_json())
         (folder / names.ROSTER_FILE).write_text("")
@@ -46,6 +47,10 @@ class Pod:
 
     async def report(self, condition=lambda _: True):
         async with asyncio.timeout(120):
+            while not self._has_answered:
+                await asyncio.sleep(0.01)
+                with suppress(aiohttp.ClientConnectorError):
+                    self._has_answered = bool(await self.get(names.READY_PATH))
             while True:
                 await asyncio.sleep(0.05)
                 report = Report.model_validate_json((await self.get(names.REPORT_PATH))[1])
@@ -228,9 +233,9 @@ def test_an_agent_that_gets_no_new_round_gives_its_gpus_back(new_spec, running, 
 
 def test_ranks_that_will_not_die_are_a_gpu_fault(new_spec, running, monkeypatch):
     survivors = []
-    kill = supervisor.os.killpg
-    monkeypatch.setattr(supervisor, "REAP_SECONDS", 0.2)
-    monkeypatch.setattr(supervisor.os, "killpg", lambda group, _: survivors.append(group))
+    kill = launcher.os.killpg
+    monkeypatch.setattr(launcher, "REAP_SECONDS", 0.2)
+    monkeypatch.setattr(launcher.os, "killpg", lambda group, _: survivors.append(group))
 
     async def scenario():
         async with running(new_spec(training=ENDLESS)) as worker:

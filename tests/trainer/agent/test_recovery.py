@@ -10,12 +10,14 @@ from mptj_api.recovery.causes import Outcome, first_cause
 from mptj_api.recovery.ledger import Ledger
 from tests.cluster.machine.waiting import wait_for
 from tests.trainer import plants
+from tests.trainer.agent.timeouts import faults_touch, lower_while, pause_in, stall_timeout_at_fault
 from tests.trainer.harness import attempt, both_loggings, column, curve, play_round, train
 from tests.trainer.snapshots.crew import at_every_step
 
 EVERY_TWO = {"checkpointEverySteps": 2}
-# Short enough to wait for, and long enough for a step on a machine under load.
-IMPATIENT = {"stallTimeoutSeconds": 4}
+# A rank counts as frozen after 3 s of silence, and the ranks' positions take a moment to read.
+STALL_SECONDS = {"SIGSTOP": 4, "hang": 3}
+PREPARE = "mptj_trainer.data:prepare"
 
 
 @pytest.fixture(scope="module")
@@ -32,13 +34,16 @@ def undisturbed(new_spec):
         ("raise", "Crashed: RuntimeError: planted crash"),
         ("SIGKILL", "Crashed: Rank 1 was killed by SIGKILL"),
         ("SIGSTOP", "Stalled: Rank 1 froze while training"),
-        ("hang", "Stalled: No work was done for 4 s while training"),
+        ("hang", "Stalled: No work was done for 3 s while training"),
     ],
 )
-def test_a_fault_is_told_truly_and_changes_nothing(new_spec, undisturbed, tmp_path, action, story):
-    spec = new_spec(output=EVERY_TWO, recovery=IMPATIENT)
+def test_a_fault_is_told_truly_and_changes_nothing(
+    new_spec, undisturbed, monkeypatch, tmp_path, action, story
+):
+    spec = new_spec(output=EVERY_TWO)
+    impatience = stall_timeout_at_fault(monkeypatch, tmp_path, STALL_SECONDS.get(action, 300))
     fault = plants.fault_at(6, action, on_rank=1, once=tmp_path / "x")
-    run = attempt(spec, at_every_step(), fault, ranks=2)
+    run = attempt(spec, at_every_step(), impatience, fault, ranks=2)
     assert run.decision.verdict == "succeed"
     assert [line[: len(story)] for line in run.lines] == [story]
     assert "Rank 1" in run.lines[0] or action == "raise"
@@ -47,10 +52,11 @@ def test_a_fault_is_told_truly_and_changes_nothing(new_spec, undisturbed, tmp_pa
 
 
 @pytest.mark.parametrize("action", ["raise", "SIGKILL", "SIGSTOP"])
-def test_the_cause_is_the_worker_that_failed_and_not_its_peers(new_spec, action):
-    reports = play_round(
-        new_spec(recovery=IMPATIENT), plants.fault_at(3, action, on_rank=1), workers=3
-    )
+def test_the_cause_is_the_worker_that_failed_and_not_its_peers(
+    new_spec, monkeypatch, tmp_path, action
+):
+    impatience = stall_timeout_at_fault(monkeypatch, tmp_path, STALL_SECONDS.get(action, 300))
+    reports = play_round(new_spec(), impatience, plants.fault_at(3, action, on_rank=1), workers=3)
     assert [report.ending.echo for report in reports] == [True, False, True]
     outcomes = [Outcome(report.ending, worker=str(i)) for i, report in enumerate(reports)]
     assert first_cause(outcomes).worker == "1"
@@ -80,11 +86,12 @@ def test_a_bad_peer_access_only_echoes_a_siblings_death(new_spec, tmp_path):
     assert (heard.exists(), report.ending.bad_peer_access) == (True, None)
 
 
-def test_the_worker_that_hangs_is_found_by_its_collectives(new_spec):
+def test_the_worker_that_hangs_is_found_by_its_collectives(new_spec, monkeypatch, tmp_path):
     """The host group is a tree here, as in a large job."""
-    spec = new_spec(recovery=IMPATIENT)
+    spec = new_spec()
+    impatience = stall_timeout_at_fault(monkeypatch, tmp_path, STALL_SECONDS["hang"])
     tree = plants.set_attribute("mptj_trainer.ranks.host_group:FAN_IN", 2)
-    reports = play_round(spec, tree, plants.fault_at(3, "hang", on_rank=1), workers=3)
+    reports = play_round(spec, tree, impatience, plants.fault_at(3, "hang", on_rank=1), workers=3)
     outcomes = [Outcome(report.ending, node=str(i)) for i, report in enumerate(reports)]
     decision = policy.decide(spec, Ledger(), outcomes, checkpoint_step=0, setup=None)
     assert (decision.cause.ending.reason, decision.ledger.failed_first_nodes) == ("Stalled", ["1"])
@@ -166,29 +173,29 @@ def test_out_of_memory_fails_when_nothing_is_left(new_spec):
     assert "mptj plan" in run.decision.response
 
 
-def test_slow_work_on_one_worker_trips_no_watchdog(new_spec):
-    spec = new_spec(recovery=IMPATIENT, output=EVERY_TWO, training={"compile": True})
-    reports = play_round(
-        spec,
-        plants.slow("mptj_trainer.data:prepare", 5, on_rank=1),
-        plants.slow("mptj_trainer.output.checkpoints.checkpoint:write_shard", 5, on_rank=1),
-        plants.slow_compile(5, on_rank=1),
-        workers=2,
-    )
+def test_slow_work_on_one_worker_trips_no_watchdog(new_spec, monkeypatch, tmp_path):
+    spec = new_spec(output=EVERY_TWO, training={"compile": True})
+    lower_while(monkeypatch, marker := tmp_path / "slow", stall_timeout_seconds=2)
+    first_pass = "transformers.models.llama.modeling_llama:LlamaMLP.forward"
+    save = "mptj_trainer.output.checkpoints.checkpoint:write_shard"
+    pauses = [pause_in(target, marker, 3, on_rank=1) for target in (PREPARE, first_pass, save)]
+    reports = play_round(spec, plants.slow_compile(0, on_rank=1), *pauses, workers=2)
     assert [report.ending.reason for report in reports] == ["Completed", "Completed"]
 
 
-def test_waiting_ranks_follow_one_that_works_for_longer_than_any_timeout(new_spec):
-    spec = new_spec(recovery={"stallTimeoutSeconds": 4, "startupTimeoutSeconds": 4})
-    train(new_spec(training={"steps": 1}))  # The very first round waits for imports.
-    reports = play_round(spec, plants.long_tokenizing(9, on_rank=1), workers=2)
+def test_waiting_ranks_follow_one_that_works_for_longer_than_any_timeout(
+    new_spec, monkeypatch, tmp_path
+):
+    marker = tmp_path / "tokenizing"
+    lower_while(monkeypatch, marker, stall_timeout_seconds=3, startup_timeout_seconds=3)
+    reports = play_round(new_spec(), pause_in(PREPARE, marker, 7, on_rank=1, ticks=True), workers=2)
     assert [report.ending.reason for report in reports] == ["Completed", "Completed"]
 
 
-def test_tokenizing_that_stops_advancing_is_a_stall(new_spec):
-    train(new_spec(training={"steps": 1}))
-    spec = new_spec(recovery={"stallTimeoutSeconds": 1, "startupTimeoutSeconds": 4})
-    (report,) = play_round(spec, plants.fault_in("mptj_trainer.data:prepare", "hang"))
+def test_tokenizing_that_stops_advancing_is_a_stall(new_spec, monkeypatch, tmp_path):
+    marker = tmp_path / "hung"
+    lower_while(monkeypatch, marker, stall_timeout_seconds=1, startup_timeout_seconds=2)
+    (report,) = play_round(new_spec(), faults_touch(marker), plants.fault_in(PREPARE, "hang"))
     assert report.ending.reason == "Stalled"
     assert "while tokenizing (recovery.startupTimeoutSeconds)" in report.ending.message
 

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.trainer.agent.timeouts import lower_while
 from tests.trainer.harness import attempt, train
 from tests.trainer.model.test_precision import metric
 from tests.trainer.script.running import play, script_spec, until
@@ -59,16 +60,21 @@ def test_failures_count_from_the_last_new_checkpoint(tmp_path):
     assert (run.job.status.last_checkpoint.step, run.job.status.totals.steps_redone) == (30, 8)
 
 
-def test_a_script_that_has_reported_is_found_hung_though_only_one_rank_reports(tmp_path):
+def test_a_script_that_has_reported_is_found_hung_though_only_one_rank_reports(
+    tmp_path, monkeypatch
+):
     text = """
         import mptj
         if RANK == 0:
             mptj.report(1)
-        time.sleep(3600 if ROUND == 1 else 0)
+        if ROUND == 1:
+            (OUT / "hung").touch()
+            time.sleep(3600)
     """
-    run = attempt(script_spec(tmp_path, text, recovery={"stallTimeoutSeconds": 2}), ranks=2)
+    lower_while(monkeypatch, tmp_path / "out/hung", stall_timeout_seconds=1)
+    run = attempt(script_spec(tmp_path, text), ranks=2)
     assert run.decision.verdict == "succeed"
-    assert run.lines[0].startswith("Stalled: No work was done for 2 s while training")
+    assert run.lines[0].startswith("Stalled: No work was done for 1 s while training")
 
 
 def test_all_ranks_stop_at_one_call_though_one_worker_is_told_and_none_waits(tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mptj_api.spec import ScriptSpec
-from mptj_trainer.agent.round.supervisor import Supervisor
+from mptj_trainer.agent.round.launcher import Launcher
 from tests.trainer import plants
 from tests.trainer.harness import attempt, train
 from tests.trainer.script.running import play, script_spec, until
@@ -89,19 +89,17 @@ ABORT = """
 
 
 @pytest.mark.parametrize(
-    ("device", "text", "reason"),
+    ("text", "reason"),
     [
-        ("cuda", "raise RuntimeError('CUDA error: uncorrectable ECC error')", "GpuFault"),
-        ("cuda", "raise RuntimeError('CUDA error: invalid device ordinal')", "Crashed"),
-        ("cuda", "raise RuntimeError('x' * 600 + ' CUDA error: initialization error')", "Crashed"),
-        ("cuda", ABORT.format("CUDA error: invalid device ordinal", "SIGABRT"), "Crashed"),
-        ("cuda", ABORT.format("uncorrectable ECC error", "SIGSEGV"), "GpuFault"),
-        ("cpu", "raise RuntimeError('Found no NVIDIA driver on your system')", "Crashed"),
+        ("raise RuntimeError('CUDA error: uncorrectable ECC error')", "GpuFault"),
+        ("raise RuntimeError('x' * 600 + ' CUDA error: initialization error')", "Crashed"),
+        (ABORT.format("uncorrectable ECC error", "SIGSEGV"), "GpuFault"),
     ],
 )
-def test_a_node_is_blamed_only_for_what_code_cannot_cause(tmp_path, device, text, reason):
+def test_a_node_is_blamed_only_for_what_code_cannot_cause(tmp_path, text, reason):
+    """`tests/unit/trainer/agent/test_verdict.py` has more cases."""
     spec = script_spec(tmp_path, text, recovery={"maxFailures": 0})
-    assert attempt(spec, device=device).ending.reason == reason
+    assert attempt(spec, device="cuda").ending.reason == reason
 
 
 def test_an_error_of_storage_in_reading_it_is_retried(tmp_path):
@@ -220,7 +218,7 @@ def test_a_round_is_not_over_while_the_scripts_process_is_there(tmp_path, monkey
         (OUT / "up").touch()
         wait_for("go")
     """
-    monkeypatch.setattr("mptj_trainer.agent.round.supervisor.REAP_SECONDS", 0.5)
+    monkeypatch.setattr("mptj_trainer.agent.round.launcher.REAP_SECONDS", 0.5)
     monkeypatch.setattr("mptj_trainer.ranks.strays.kill", lambda _: set())
 
     async def direct(workers):
@@ -263,13 +261,13 @@ def test_such_a_child_ends_if_the_launcher_is_gone_before_the_agent_looks(tmp_pa
         lock.close()
         os.kill(os.getppid(), 9)
     """
-    reap = Supervisor._reap
+    reap = Launcher.reap
 
-    async def reap_late(supervisor):
-        await until(supervisor._launcher_is_gone)
-        await reap(supervisor)
+    async def reap_late(launcher, *args):
+        await until(lambda: launcher.is_gone)
+        return await reap(launcher, *args)
 
-    monkeypatch.setattr(Supervisor, "_reap", reap_late)
+    monkeypatch.setattr(Launcher, "reap", reap_late)
     (report,) = play(script_spec(tmp_path, text), lambda workers: workers[0].wait(), workers=1)
     assert report.ending.reason == "Crashed"
     with (tmp_path / "out/gpu").open() as lock:

@@ -16,7 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from mptj_api.spec.presets import preset_config
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, DamagedCheckpointError
-from mptj_trainer.stores import merged_reads
+from mptj_trainer.stores import merged_reads, tensor_files
 from mptj_trainer.stores.backends import s3_upload
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.tensor_files import Slice, encode_header, shard_rows
@@ -213,21 +213,28 @@ def test_a_shard_that_is_cut_short_is_damage_but_a_refused_read_is_not(proxy, fo
 
 
 def memory_to_save_and_to_resume(uri):
+    """Returns both growths, in parts. The tensor is 32 parts, as a gibibyte is by default."""
+    s3_upload.PART_BYTES = merged_reads.READ_BYTES = SMALLEST_PART
+    tensor_files._CHUNK_BYTES = SMALLEST_PART // 2
     gc.disable()  # As in the training loop, where a cycle would keep every part.
-    folder, model = Folder.at(uri), {"large": torch.ones(256 * MIB)}
+    values = 32 * SMALLEST_PART // 4
+    folder, model = Folder.at(uri), {"large": torch.ones(values)}
     folder.write("warm", b"")
-    manifests, slices = [], {"large": Slice(model["large"], range(256 * MIB), (256 * MIB,))}
+    manifests, slices = [], {"large": Slice(model["large"], range(values), (values,))}
     saving = growth_during(lambda: manifests.append(save(model, folder, shards=1)))
-    return saving, growth_during(checkpoint.read_into, slices, folder, *manifests, no_tick)
+    resuming = growth_during(checkpoint.read_into, slices, folder, *manifests, no_tick)
+    return saving / SMALLEST_PART, resuming / SMALLEST_PART
 
 
-def test_a_tensor_of_a_gibibyte_goes_up_and_down_in_bounded_memory(proxy, folder):
+def test_a_tensor_of_many_parts_goes_up_and_down_in_bounded_memory(proxy, folder, monkeypatch):
+    # malloc returns a freed part of the default size to the system, and should these too.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(MIB // 8))
     proxy.hold(lambda request: request.part, until=8)
     with fresh_process() as process:
         saving, resuming = process.apply(memory_to_save_and_to_resume, [folder.uri])
     folder.remove("shard-00000.safetensors")
-    assert 8 * s3_upload.PART_BYTES < saving < 640 * MIB
-    assert merged_reads.READ_BYTES < resuming < 512 * MIB
+    assert 8 * s3_upload.PART_BYTES < saving * s3_upload.PART_BYTES < 640 * MIB
+    assert merged_reads.READ_BYTES < resuming * merged_reads.READ_BYTES < 512 * MIB
 
 
 @pytest.fixture(scope="module")

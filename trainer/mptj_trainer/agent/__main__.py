@@ -15,7 +15,7 @@ from mptj_trainer.agent.processes import fork_server, open_files
 
 
 def _keep_caches_writable() -> None:
-    """The root file system is read-only. These last as long as the pod, and so across rounds."""
+    """Put caches under /tmp, which is writable and lasts across the pod's rounds."""
     scratch = Path(tempfile.gettempdir())
     if not os.access(os.environ.get("HOME", "/"), os.W_OK):
         os.environ["HOME"] = str(scratch)

@@ -2,10 +2,10 @@
 
 import asyncio
 import os
+import pkgutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from importlib import import_module
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import NamedTuple
@@ -21,22 +21,22 @@ _NO_ROUND = 0
 
 
 class EarlyFinding(NamedTuple):
-    """With neither, the check is left to the first round, which can report any error."""
+    """The check's result. With neither field, the first round checks, and can report any error."""
 
     seconds: float | None = None
-    """The slowest device's."""
+    """The slowest device's time for the product."""
     fault: Ending | None = None
 
 
-async def run(assignment: Assignment, is_wanted: Callable[[], bool]) -> EarlyFinding:
-    """Unless there is a fault, it returns only once the devices are free again."""
+async def run(assignment: Assignment, entry: str, is_wanted: Callable[[], bool]) -> EarlyFinding:
+    """Call `entry` for each device. Without a fault, return only once the devices are free."""
     spec = assignment.job_spec()
     patience = spec.recovery.preflight_timeout_seconds
     deadline = time.monotonic() + patience
     with ExitStack() as stack, suppress(OSError, EOFError):
         left = {}
         for index in range(spec.gpus_per_worker):
-            process, answer = await asyncio.to_thread(_start, assignment, index)
+            process, answer = await asyncio.to_thread(_start, assignment, entry, index)
             stack.enter_context(answer)
             stack.callback(process.kill)
             left[index] = process, answer
@@ -60,10 +60,11 @@ async def run(assignment: Assignment, is_wanted: Callable[[], bool]) -> EarlyFin
     return EarlyFinding()
 
 
-def _start(assignment: Assignment, index: int) -> tuple[BaseProcess, Connection]:
+def _start(assignment: Assignment, entry: str, index: int) -> tuple[BaseProcess, Connection]:
     ours, theirs = fork_server.context.Pipe(duplex=False)
     with theirs:
-        process = fork_server.context.Process(target=multiply, args=(assignment, index, theirs))
+        arguments = assignment, entry, index, theirs
+        process = fork_server.context.Process(target=multiply, args=arguments)
         process.start()
     return process, ours
 
@@ -75,14 +76,13 @@ def _read(answer: Connection) -> EarlyFinding:
     return EarlyFinding()
 
 
-def multiply(assignment: Assignment, index: int, answer: Connection) -> None:
-    """A device's process. Only here is torch imported, which the fork server has done."""
+def multiply(assignment: Assignment, entry: str, index: int, answer: Connection) -> None:
+    """Check one device, in a fork of the fork server, and send the finding."""
     try:
-        measuring = import_module("mptj_trainer.training.preflight.measuring")
-        answer.send(EarlyFinding(measuring.alone(assignment, index)))
+        answer.send(EarlyFinding(pkgutil.resolve_name(entry)(assignment, index)))
     except Exception as error:
         ending = ending_for(error, _NO_ROUND)
-        # The image, or the fork, may be behind the rest.
+        # Any other error may be the image's fault, or the fork's.
         if ending.reason in NODE_FAULTS and not (ending.possible_culprits or ending.old_driver):
             answer.send(EarlyFinding(fault=ending))
     os._exit(0)

@@ -86,7 +86,7 @@ class PodAgent:
         return 1 if failed and not self._terminating else 0
 
     async def _check_while_waiting(self) -> bool:
-        """False for a fault. A roster that comes during the imports leaves it to its round."""
+        """Check the devices if no roster comes during the imports. Return False for a fault."""
         while self._check_is_due and not (self._terminating or self._read_roster().strip()):
             if not self._warming.is_alive():
                 seconds, fault = await self._worker.check_devices(lambda: not self._terminating)
@@ -134,7 +134,7 @@ class PodAgent:
         self._surroundings.termination_message.write_text(last.as_termination_message())
 
     async def _linger(self) -> None:
-        """Peers wait for this worker's ending, which a poll brings sooner than the kubelet does."""
+        """Stay for a poll to fetch the ending. Peers wait for it, and the kubelet is slower."""
         report, deadline = self._worker.report, time.monotonic() + _LINGER_SECONDS
         awaited = self._terminating and report.ending
         while awaited and self._served is not report and time.monotonic() < deadline:
@@ -169,7 +169,7 @@ class PodAgent:
         return web.json_response(text=report.to_json())
 
     async def _news(self, _request: web.Request) -> web.Response:
-        """Answers only when there is a reason to ask for the report at once, or after a while."""
+        """Answer only when there is a reason to ask for the report at once, or after a while."""
         worker, deadline = self._worker, time.monotonic() + _HOLD_SECONDS
         while worker.busy and not worker.silent_peers and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""The agent's care of its snapshots between rounds. Memory is never their only place for long."""
+"""Holding a worker's snapshots between rounds, so memory is never their only place for long."""
 
 import asyncio
 import tempfile
@@ -11,6 +11,7 @@ from mptj_api.protocol.figures import Saved
 from mptj_api.protocol.up import Report
 from mptj_api.reasons import Reason
 from mptj_trainer.agent.processes import torchrun
+from mptj_trainer.agent.program import Program
 from mptj_trainer.ranks.channel import LAUNCHER, Launch, RankEvent, settings_line
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
 from mptj_trainer.snapshot_buffers.holders import Holders, Whereabouts, newest_whole
@@ -24,9 +25,17 @@ _ASKED_A_SECOND = 50
 
 
 class SnapshotHolder:
-    def __init__(self, assignment: Assignment, listener: Callable[[RankEvent], None]) -> None:
-        self._assignment, self._listener = assignment, listener
-        self.buffers = SnapshotBuffers.create(assignment.any_spec().gpus_per_worker, owner=self)
+    """Owns the snapshot buffers, serves them, and has a snapshot stored if no round follows."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        program: Program,
+        ranks: int,
+        listener: Callable[[RankEvent], None],
+    ) -> None:
+        self._assignment, self._program, self._listener = assignment, program, listener
+        self.buffers = SnapshotBuffers.create(ranks, owner=self)
         self.stored: Saved | None = None
         """The checkpoint that was made of a snapshot, since the last round."""
         self._server = self.buffers and SnapshotServer(self.buffers)
@@ -60,7 +69,7 @@ class SnapshotHolder:
             self._storing = asyncio.create_task(self._store(IDLE_SECONDS))
 
     def expect_to_leave(self) -> None:
-        """From now on, peers don't count on this worker."""
+        """Tell peers that ask not to count on this worker."""
         if self._server:
             self._server.leaving = True
 
@@ -94,13 +103,13 @@ class SnapshotHolder:
                 return
 
     async def _others_have(self, snapshot: SnapshotId, own: str) -> bool:
-        """Whether the workers that stay have all of it, or of a later one."""
+        """Whether the workers that stay have the whole of this snapshot, or of a later one."""
         inventories = (await self._survey()).items()
         theirs = newest_whole({at: i for at, i in inventories if at != own and not i.leaving})
         return theirs is not None and theirs.snapshot >= snapshot
 
     async def _survey(self) -> dict[str, Inventory]:
-        """Empty if nothing here is newer than the last checkpoint."""
+        """Return the workers' inventories, or none if nothing here is newer than the checkpoint."""
         if not (self.buffers and self._server and self._roster):
             return {}
         if all(label.snapshot.step <= self._saved_step for label in self.buffers.labels()):
@@ -113,30 +122,27 @@ class SnapshotHolder:
         return newest if newest and newest.snapshot.step > self._saved_step else None
 
     async def _store(self, delay: float) -> None:
-        """In a process of its own, which can be ended though storage hangs."""
+        """Store the newest snapshot, in a process that can be ended though storage hangs."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._hurry.wait(), delay)
-        if not (self._roster and (found := self._unsaved(await self._survey()))):
+        entry = self._program.store_snapshot
+        if not (entry and self._roster and (found := self._unsaved(await self._survey()))):
             return
         with tempfile.TemporaryDirectory(prefix="mptj-") as folder:
-            launch_file, socket_path = Path(folder, "launch.json"), Path(folder, "agent")
-            plan = Launch(
+            launch, launch_file = Launch(
                 assignment=self._assignment.but(settings=self._settings),
                 roster=self._roster,
-                socket_path=str(socket_path),
+                entry=entry,
                 buffers=self.buffers,
                 to_store=found,
-            )
-            launch_file.write_text(plan.to_json())
-            lines: asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = (
-                asyncio.Queue()
-            )
+            ).write_in(Path(folder))
+            connections = asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]]()
             server = await asyncio.start_unix_server(
-                lambda *line: lines.put_nowait(line), socket_path
+                lambda *streams: connections.put_nowait(streams), launch.socket_path
             )
             try:
                 await asyncio.to_thread(torchrun.start, launch_file)
-                await self._hear(*await lines.get())
+                await self._hear(*await connections.get())
             finally:
                 server.close()
 

@@ -18,28 +18,31 @@ from mptj_api.protocol.up import (
     log_name,
 )
 from mptj_api.reasons import Reason
+from mptj_api.recovery.causes import hung_rank
 from mptj_api.terminal import printable
 from mptj_trainer.agent import early_check
+from mptj_trainer.agent.judging.verdict import after_agent_error
 from mptj_trainer.agent.logs.log_writer import LogWriter
 from mptj_trainer.agent.logs.round_log import RoundLog
+from mptj_trainer.agent.program import program_for
 from mptj_trainer.agent.round.supervisor import Supervisor
 from mptj_trainer.agent.snapshot_holder import SnapshotHolder
-from mptj_trainer.ranks.channel import HAND_OVER, LAUNCHER, STOP, RankEvent, without_secrets
-from mptj_trainer.ranks.faults import ending_for
+from mptj_trainer.ranks.channel import HAND_OVER, LAUNCHER, STOP, Launch, RankEvent, without_secrets
 
 Listener = Callable[[RankEvent], None]
 
 
 class Worker:
-    """Used by the pod's agent and by `mptj run`."""
+    """Runs the rounds of one worker, for the pod's agent or for `mptj run`."""
 
     def __init__(self, assignment: Assignment, listener: Listener) -> None:
         """The listener hears the worker's first rank, after the report has taken in its news."""
+        spec = assignment.any_spec()
+        self.program, self._ranks = program_for(spec), spec.gpus_per_worker
         self.report = Report()
-        self.holder = SnapshotHolder(assignment, listener)
-        self.logs = LogWriter(assignment)
+        self.holder = SnapshotHolder(assignment, self.program, self._ranks, listener)
+        self.logs = LogWriter(assignment.uid, spec.output.uri, has_fences=self.program.has_fences)
         self._assignment, self._listener = assignment, listener
-        self._ranks = assignment.any_spec().gpus_per_worker
         self._settings = assignment.settings
         self._supervisor: Supervisor | None = None
         self._task: asyncio.Task[None] | None = None
@@ -59,16 +62,17 @@ class Worker:
 
     @property
     def silent_peers(self) -> list[int]:
-        return self._supervisor.silent_peers if self._supervisor else []
+        return self._supervisor.peers.silent if self._supervisor else []
 
     @property
     def broken(self) -> bool:
-        """Old ranks would not die, so no further round can run here."""
-        return self._supervisor is not None and self._supervisor.left_ranks_behind
+        """Whether old ranks would not die, so that no further round can run here."""
+        return self._supervisor is not None and self._supervisor.ranks_survived
 
     async def check_devices(self, is_wanted: Callable[[], bool]) -> early_check.EarlyFinding:
-        """Before any round. If one is faulty, the report has an ending, and none may follow."""
-        found = await early_check.run(self._assignment, is_wanted)
+        """Check the devices before any round. A fault is the report's ending, and the last."""
+        assert self.program.check_device, "only a program with a preflight checks early"
+        found = await early_check.run(self._assignment, self.program.check_device, is_wanted)
         self._early_seconds, self.report = found.seconds, self.report.but(ending=found.fault)
         return found
 
@@ -85,8 +89,6 @@ class Worker:
             self.abort()
         elif roster.round == self.report.round and roster.stop:
             self.stop(HAND_OVER if roster.hand_over else STOP)
-        if self._supervisor and roster.round == self.report.round:
-            self._supervisor.roster = roster
 
     def take_settings(self, roster: Roster) -> None:
         """Apply a roster's settings, even between rounds: storing a snapshot also prunes."""
@@ -106,12 +108,12 @@ class Worker:
             self._supervisor.abort()
 
     async def wait(self) -> None:
-        """Until the round, if there is one, is over."""
+        """Wait until the round, if there is one, is over."""
         if self._task:
             await asyncio.shield(self._task)
 
     async def leave(self) -> None:
-        """After the last round: see the newest snapshot and the logs safe, and stop serving."""
+        """Wait until the newest snapshot and the logs are safe, and then stop serving."""
         try:
             await asyncio.gather(self.holder.leave(), self.logs.finish())
         finally:
@@ -129,34 +131,35 @@ class Worker:
         self.report = self.report.but(activity=Activity.STARTING)
         assignment = self._assignment.but(settings=self._settings)
         log = RoundLog(assignment, roster)
-        hear = partial(self._hear, log)
-        self._supervisor = Supervisor(
-            assignment,
-            roster,
-            hear,
-            self.holder.buffers,
-            self._preflight_seconds,
-            self._early_seconds,
+        has_preflight = self.program.check_device is not None and self._settings.preflight
+        launch = Launch(
+            assignment=assignment,
+            roster=roster,
+            entry=str(self.program.rank_file),
+            buffers=self.holder.buffers,
+            needs_preflight=has_preflight and self._preflight_seconds is None,
+            preflight_seconds=self._preflight_seconds,
+            early_seconds=self._early_seconds,
         )
+        self._supervisor = Supervisor(self.program, launch, partial(self._hear, log))
         self._task = asyncio.create_task(self._run(self._supervisor, log))
 
     async def _run(self, supervisor: Supervisor, log: RoundLog) -> None:
+        evidence, roster = supervisor.evidence, supervisor.evidence.roster
         try:
             ending = await supervisor.run()
         except Exception as error:  # With no ending, the operator would wait for ever.
             text = without_secrets(traceback.format_exc())
             print(printable(text), file=sys.stderr, flush=True)
-            message = f"The agent could not run the round: {type(error).__name__}: {error}"
-            ending = ending_for(error, supervisor.roster.round)
-            if not ending.own_disk:
-                ending = ending.but(reason=Reason.CRASHED, message=without_secrets(message))
+            ending = after_agent_error(error, roster.round)
             log.hear(RankEvent(rank=LAUNCHER, ending=ending, traceback=text))
-        if log.is_due(ending, supervisor.stderr, one_rank_lags=supervisor.one_rank_lags):
-            name = log_name(self._assignment.uid, ending.round, supervisor.roster.rank)
+        one_rank_lags = hung_rank(evidence.positions) is not None
+        if log.is_due(ending, supervisor.stderr, one_rank_lags=one_rank_lags):
+            name = log_name(self._assignment.uid, ending.round, roster.rank)
             began = self.logs.begin(name, log.text(ending, supervisor.stderr))
-            ending = ending.but(logged=True if began and not supervisor.storage_wait else None)
+            ending = ending.but(logged=True if began and not evidence.storage_wait else None)
         self._end(ending)
-        if ending.echo and supervisor.roster.peers:  # The operator may be waiting for a lost one.
+        if ending.echo and roster.peers:  # The operator may be waiting to hear of a lost peer.
             self._probing = asyncio.create_task(supervisor.probe_peers())
 
     def _end(self, ending: Ending) -> None:
@@ -170,7 +173,7 @@ class Worker:
         if event.progress:
             self._progress[event.rank] = event.progress
         if event.storage and self._supervisor:
-            self.report = self.report.but(storage=self._supervisor.storage_wait)
+            self.report = self.report.but(storage=self._supervisor.evidence.storage_wait)
             self._tell(log, event.but(storage=self.report.storage or event.storage))
             return
         if event.worked and self.report.work_time != (now := int(time.time())):

@@ -8,7 +8,8 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 from mptj_api import secrets
 from mptj_api.protocol.bounds import SafeText
@@ -26,7 +27,7 @@ STOP = b"stop\n"
 HAND_OVER = b"hand over\n"
 """Stop, with a snapshot in place of a checkpoint."""
 LEAVE = b"leave\n"
-"""The same, if some other worker stays."""
+"""Stop, with a snapshot if some other worker stays, and otherwise with a checkpoint."""
 TELL_STACK = b"tell stack\n"
 _SETTINGS = b"settings "
 STORE_PREFIX = "mptj"
@@ -43,21 +44,32 @@ class Launch(Record):
 
     assignment: Assignment
     roster: Roster
-    socket_path: str
+    entry: str
+    """The file that each rank runs or, with `to_store`, the `module:function` that stores."""
+    socket_path: str = ""
+    """The agent's socket, which `write_in` names."""
     buffers: SnapshotBuffers | None = None
     to_store: Whereabouts | None = None
     """A snapshot to write to storage, in place of a round."""
+    needs_preflight: bool = False
+    """This pod has yet to pass the preflight, so it asks all ranks for one."""
     preflight_seconds: float | None = None
     """This pod's time for the preflight's product, if it has passed."""
     early_seconds: float | None = None
-    """The same as it was measured before any round, and so with no peer to compare it with."""
+    """The pod's time for the product before any round, with no peer to compare it with."""
+
+    def write_in(self, folder: Path) -> tuple[Self, Path]:
+        """Write the launch to a file in `folder`, with its socket there too. Return both."""
+        launch, file = self.but(socket_path=str(folder / "agent")), folder / "launch.json"
+        file.write_text(launch.to_json())
+        return launch, file
 
     def pipe_path(self, stream: int) -> str:
-        """Where the agent takes in a stream, by the stream's file descriptor."""
+        """Return the pipe through which the agent takes in a stream, by its file descriptor."""
         return f"{self.socket_path}-stream-{stream}"
 
     def recorder_path(self, rank: int) -> str:
-        """Where a rank serves its count of collectives."""
+        """Return the socket at which a rank serves its count of collectives."""
         return f"{self.socket_path}-{rank}"
 
 
@@ -69,7 +81,7 @@ class RankEvent(Record):
     excused: bool = False
     """Some rank of the round waits for storage, so a lack of work is no stall."""
     storage: StorageWait | None = None
-    """This rank's longest wait. One of 0 seconds says that it is over."""
+    """This rank's longest wait for storage. A wait of 0 seconds says that storage is back."""
     activity: Activity | None = None
     setup: Setup | None = None
     warming_up: bool | None = None
@@ -88,7 +100,7 @@ class RankEvent(Record):
     """The worker has passed the preflight, and this is its time for the product."""
     ending: Ending | None = None
     traceback: str | None = None
-    """Of the error behind `ending`. With no ending, where the rank is now."""
+    """The traceback of the error behind `ending` or, with no ending, the rank's stack."""
     claimed: bool | None = None
     """Whether the output folder is this round's."""
 
@@ -98,7 +110,7 @@ def without_secrets(text: str) -> str:
 
 
 def end_of(text: str) -> str:
-    """For a log. Secrets are hidden before the cut, which could leave part of one."""
+    """Return the end of a text, for a log. Secrets are hidden first, as the cut could split one."""
     text = without_secrets(text[-2 * _SHOWN_CHARACTERS :].encode(errors="replace").decode())
     return text if len(text) <= _SHOWN_CHARACTERS else "..." + text[3 - _SHOWN_CHARACTERS :]
 
@@ -108,12 +120,12 @@ def settings_line(settings: Settings) -> bytes:
 
 
 class Channel:
-    """The rank's end. Safe to use from several threads."""
+    """A rank's end of the socket. It is safe to use from several threads."""
 
     def __init__(self, path: str, rank: int) -> None:
         self.stop_requested = False
         self.settings: Settings | None = None
-        """The latest, if they have changed since the launch. Other workers may have others."""
+        """The latest settings, if they changed after the launch. Other workers' may differ."""
         self._requests: set[bytes] = set()
         self._rank, self._thread = rank, threading.get_ident()
         self._socket = socket.socket(socket.AF_UNIX)

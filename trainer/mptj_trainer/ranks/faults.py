@@ -7,6 +7,7 @@ import signal
 import time
 import traceback
 from collections.abc import Iterator
+from typing import Self
 
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.down import Optimisation
@@ -15,6 +16,7 @@ from mptj_api.reasons import Reason
 from mptj_api.recovery.omissions import GRADIENT_CULPRITS
 from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.ranks.cuda_errors import Kind, kind_of
+from mptj_trainer.stores.failures import StorageFullError, is_full
 
 HARDWARE_CURE = "Have the machine's hardware checked; for a GPU, with `dcgmi diag`."
 _FULL_CURE = "Free or add space, or lower output.keepCheckpoints; earlier checkpoints are intact."
@@ -77,7 +79,7 @@ class CutOffError(Exception):
 
 
 class PeerAtFaultError(Exception):
-    """The round ends for what another rank's error says."""
+    """Another rank has failed, and its error says why the round ends."""
 
 
 class DivergedError(Exception):
@@ -95,11 +97,16 @@ class CollectiveFailedError(Exception):
 class RankDiedError(Exception):
     """A rank's process ended before it could raise anything."""
 
+    def __init__(self, message: str, signal_name: str | None = None) -> None:
+        super().__init__(message)
+        self.signal_name = signal_name
 
-def how_it_ended(exit_code: int) -> str:
-    if exit_code < 0:
-        return f"was killed by {signal.Signals(-exit_code).name}"
-    return f"exited with code {exit_code}"
+    @classmethod
+    def with_exit_code(cls, rank: int, code: int) -> Self:
+        if code >= 0:
+            return cls(f"Rank {rank} exited with code {code}.")
+        name = signal.Signals(-code).name
+        return cls(f"Rank {rank} was killed by {name}.", name)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -113,7 +120,7 @@ def _text(error: BaseException) -> str:
 
 
 def _was_pinning(error: BaseException) -> bool:
-    """CUDA has one code for both memories, so only the call that failed tells them apart."""
+    """Whether the failed call pinned host memory. CUDA has one error code for both memories."""
     calls = [
         linecache.getline(frame.filename, number)
         for frame in traceback.extract_tb(error.__traceback__)[-1:]
@@ -122,9 +129,8 @@ def _was_pinning(error: BaseException) -> bool:
     return bool(_PINNING.search("".join(calls)))
 
 
-def _stored_file(error: BaseException) -> str:
-    """The note that every write to the job's storage adds to an error of a full disk."""
-    return next((note for cause in _chain(error) for note in getattr(cause, "__notes__", ())), "")
+def _full_storage(error: BaseException) -> StorageFullError | None:
+    return next((cause for cause in _chain(error) if isinstance(cause, StorageFullError)), None)
 
 
 def _kind(error: BaseException) -> Kind | None:
@@ -142,7 +148,7 @@ def _kind(error: BaseException) -> Kind | None:
 
 
 def classify(error: BaseException) -> tuple[Reason, str, bool]:
-    """An error's reason, its message, and whether it only echoes a peer's failure."""
+    """Return an error's reason, its message, and whether it only echoes a peer's failure."""
     for known, reason, echo in (
         (BadInputError, Reason.BAD_INPUT, False),
         (GpuFaultError, Reason.GPU_FAULT, False),
@@ -155,10 +161,10 @@ def classify(error: BaseException) -> tuple[Reason, str, bool]:
     ):
         if isinstance(error, known):
             return reason, str(error), echo
-    codes = {cause.errno for cause in _chain(error) if isinstance(cause, OSError)}
-    if codes & {errno.ENOSPC, errno.EDQUOT}:
-        if where := _stored_file(error):
-            return Reason.STORAGE_FULL, f"The disk is full ({where}). {_FULL_CURE}", False
+    if full := _full_storage(error):
+        message = f"The disk is full (writing {full.filename}). {_FULL_CURE}"
+        return Reason.STORAGE_FULL, message, False
+    if any(map(is_full, _chain(error))):
         cure = "Free space there, or give /tmp and HF_HOME a larger disk."
         return Reason.STORAGE_FULL, f"The disk for temporary files is full ({error}). {cure}", False
     kind = _kind(error) or Kind.CALL
@@ -168,7 +174,7 @@ def classify(error: BaseException) -> tuple[Reason, str, bool]:
 
 
 def _optimisations_behind(error: BaseException, kind: Kind | None) -> list[Optimisation]:
-    """Those that an error comes from, by the look of it. Some may not even be in use."""
+    """Return the optimisations that an error seems to come from, whether in use or not."""
     if kind is Kind.START:
         return [Optimisation.WARM_FORK]
     if kind not in (None, Kind.CALL, Kind.NO_KERNEL, Kind.OLD_DRIVER):
@@ -181,11 +187,13 @@ def _optimisations_behind(error: BaseException, kind: Kind | None) -> list[Optim
 
 
 def ending_for(error: BaseException, round_number: int) -> Ending:
-    """What to tell the agent, which then keeps only the culprits that were in use."""
+    """Return the ending for an error. The agent keeps only the culprits that were in use."""
     reason, message, echo = classify(error)
     kind = _kind(error)
     unexpected = reason in (Reason.CRASHED, Reason.GPU_FAULT) and not echo
     culprits: list[str] = [*_optimisations_behind(error, kind)] if unexpected else []
+    if isinstance(error, GradientsDivergedError):
+        culprits = [*GRADIENT_CULPRITS]
     return Ending(
         round=round_number,
         reason=reason,
@@ -193,11 +201,10 @@ def ending_for(error: BaseException, round_number: int) -> Ending:
         time=time.time(),
         echo=echo,
         host_memory=kind is Kind.HOST_MEMORY,
-        own_disk=(reason is Reason.STORAGE_FULL and not _stored_file(error)) or None,
+        own_disk=(reason is Reason.STORAGE_FULL and not _full_storage(error)) or None,
         old_driver=(reason is Reason.GPU_FAULT and kind is Kind.OLD_DRIVER) or None,
+        signal=error.signal_name if isinstance(error, RankDiedError) else None,
         bad_peer_access=kind is Kind.PEER_ACCESS or None,
-        possible_culprits=[*GRADIENT_CULPRITS]
-        if isinstance(error, GradientsDivergedError)
-        else culprits,
+        possible_culprits=culprits,
         unreachable=error.places if isinstance(error, CutOffError) else [],
     )

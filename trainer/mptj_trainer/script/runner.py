@@ -1,4 +1,4 @@
-"""Looking after one rank of a script, which runs in a fresh interpreter beneath this process.
+"""Running one rank of a script, in a fresh interpreter beneath this process.
 
 torchrun never sees the script exit. If it did, it would kill the other ranks while they save.
 """
@@ -23,7 +23,7 @@ from mptj_api.spec import ScriptSpec
 from mptj_trainer.ranks import cgroups
 from mptj_trainer.ranks.channel import Channel, end_of, without_secrets
 from mptj_trainer.ranks.cuda_errors import CODE_MAY_CAUSE
-from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
+from mptj_trainer.ranks.faults import RankDiedError, ending_for
 from mptj_trainer.script.agreement import Agreement
 from mptj_trainer.script.reports import Figures, Reports
 from mptj_trainer.script.surroundings import local_path
@@ -31,26 +31,28 @@ from mptj_trainer.script.surroundings import local_path
 _LOOK_SECONDS = 0.02
 _EXITS_FOR_SIGTERM = (-signal.SIGTERM, 128 + signal.SIGTERM)
 _ERROR_CHARACTERS = 500
-"""Leaves room in a message for where it was raised."""
+"""The most of an error that a message shows, which leaves room for where it was raised."""
 
 
 class ScriptRunner:
+    """Starts the script, passes its three calls on, and turns its exit into an ending."""
+
     def __init__(self, roster: Roster, rank: int, channel: Channel, agreement: Agreement) -> None:
         self._round, self._rank, self._channel = roster.round, rank, channel
         self._agreement, self._reports = agreement, Reports(roster.kept_seconds or 0)
-        self._link, self._its_link = Pipe()
+        self._link, self._scripts_link = Pipe()
         self._activity = Activity.RUNNING
-        self._asked = self._cut_short = self._warned = self._has_raised = False
+        self._stop_sent = self._cut_short = self._warned = self._has_raised = False
         self._fault: tuple[Ending, str] | None = None
         self._oom_kills = cgroups.oom_kills()
 
     def run(self, script: ScriptSpec, environment: dict[str, str]) -> bool:
-        """Tell the agent how the round ended here. False if with a fault, which it is to act on."""
+        """Run the script, and send the agent an ending. Return False if that is a fault."""
         process = self._start(script, environment)
         while (code := process.poll()) is None and not self._fault:
             self._listen(_LOOK_SECONDS)
             is_asked = self._channel.stop_requested or self._agreement.a_peer_awaits_the_signal()
-            if is_asked and not self._asked:
+            if is_asked and not self._stop_sent:
                 self._stop(process)
         while self._listen(0):
             pass
@@ -67,7 +69,7 @@ class ScriptRunner:
 
     def _start(self, script: ScriptSpec, environment: dict[str, str]) -> subprocess.Popen[bytes]:
         target = ["path", local_path(script.path)] if script.path else ["module", script.module]
-        descriptors = self._its_link.fileno(), self._channel.fileno()
+        descriptors = self._scripts_link.fileno(), self._channel.fileno()
         command = [sys.executable, "-u", "-m", "mptj._runner", *descriptors, *target]
         process = subprocess.Popen(
             [*map(str, command), *(script.args or ())],
@@ -78,7 +80,7 @@ class ScriptRunner:
         return process
 
     def _listen(self, seconds: float) -> bool:
-        """This process keeps the script's end open too, so the line has no end of file."""
+        """Handle a message from the script, if one comes. The pipe never reaches end of file."""
         if heard := self._link.poll(seconds):
             message = json.loads(self._link.recv_bytes())
             if message["kind"] == "should_stop":
@@ -97,7 +99,7 @@ class ScriptRunner:
         return stops
 
     def _stop(self, process: subprocess.Popen[bytes]) -> None:
-        self._asked = True
+        self._stop_sent = True
         if not self._agreement.ask_to_stop():
             self._cut_short = True
             self._become(Activity.SAVING)
@@ -105,7 +107,7 @@ class ScriptRunner:
             process.send_signal(signal.SIGTERM)
 
     def _is_stopping(self) -> bool:
-        """A peer may have been told first, and this rank have failed for want of it."""
+        """Whether any rank is stopping. This rank may fail because a peer was told first."""
         with suppress(RuntimeError):
             return self._cut_short or self._agreement.is_stopping()
         return self._channel.stop_requested
@@ -126,7 +128,7 @@ class ScriptRunner:
         self._channel.send(step=figures.step, worked=True)
 
     def _valid_figures(self, message: dict[str, Any]) -> Figures | None:
-        """A bad figure does not spoil the others."""
+        """Return a message's figures without the invalid ones, or None if its step is invalid."""
         try:
             return Figures.model_validate(message)
         except ValidationError as error:
@@ -158,19 +160,22 @@ class ScriptRunner:
             self._channel.warn(f"The script failed as it stopped. {ending.message}")
 
     def _death(self, code: int) -> Ending:
-        text = f"Rank {self._rank} {how_it_ended(code)}."
-        if cgroups.oom_kills() > self._oom_kills:
-            return self._ending_for(f"{text} The host ran out of memory.").but(host_memory=True)
-        return self._ending_for(text)
+        ending = ending_for(RankDiedError.with_exit_code(self._rank, code), self._round)
+        if cgroups.oom_kills() <= self._oom_kills:
+            return ending
+        message = f"{ending.message} The host ran out of memory."
+        return ending.but(
+            reason=Reason.OUT_OF_MEMORY, message=message, host_memory=True, signal=None
+        )
 
     def _ending_for(self, text: str) -> Ending:
-        """The agent judges too, but sees only the start of a long error."""
+        """Return the ending for a script's error. The agent sees only the start of a long one."""
         ending = ending_for(RankDiedError(text), self._round)
         is_doubtful = ending.reason is Reason.GPU_FAULT and CODE_MAY_CAUSE.search(text)
         return ending.but(reason=Reason.CRASHED) if is_doubtful else ending
 
     def _end(self, *, cut_short: bool) -> None:
-        """A stop is told at once, as some peer may never end."""
+        """Agree with all ranks on the ending. A stop is sent first, as a peer may never end."""
         stopped = Ending(round=self._round, reason=Reason.STOPPED, time=time.time())
         if cut_short:
             self._channel.send(ending=stopped)

@@ -23,7 +23,7 @@ LABEL_BYTES = mmap.PAGESIZE
 
 
 class SnapshotId(NamedTuple):
-    """Ordered as checkpoints are: a later round's comes after, whatever its step."""
+    """Names a snapshot. As with checkpoints, a later round's sorts after, whatever its step."""
 
     fence: int
     step: int
@@ -34,7 +34,7 @@ class Label(Record):
     name: str = Field(max_length=64)
     size: int = Field(ge=0)
     shards: int | None = None
-    """How many the snapshot has. Only its manifest says."""
+    """How many shards the snapshot has. Only the manifest's label says."""
 
 
 class Buffer(Record):
@@ -67,7 +67,7 @@ class Buffer(Record):
         os.truncate(self.path, 0)
 
     def map(self, size: int) -> mmap.mmap:
-        """Empty room for a file. Its pages are taken now, so that a lack of them is no SIGBUS."""
+        """Map empty room for a file, and take its pages now, so that a lack is no SIGBUS."""
         self.clear()
         with Path(self.path).open("r+b") as file:
             file.truncate(LABEL_BYTES + size)
@@ -76,7 +76,7 @@ class Buffer(Record):
             return pages
 
     def map_privately(self, size: int) -> mmap.mmap:
-        """The file's own pages, until `touch` copies them. `release` takes even the copies away."""
+        """Map the file copy-on-write. `touch` makes the copies, and `release` takes even those."""
         with Path(self.path).open("rb") as file:
             return mmap.mmap(file.fileno(), size, mmap.MAP_PRIVATE, offset=LABEL_BYTES)
 
@@ -92,7 +92,7 @@ class Buffer(Record):
 
 
 BufferPair = tuple[Buffer, Buffer]
-"""One keeps the last committed snapshot while the other takes the next."""
+"""One buffer keeps the last committed snapshot while the other takes the next."""
 
 
 class SnapshotBuffers(Record):
@@ -101,11 +101,11 @@ class SnapshotBuffers(Record):
     token_path: str
     manifests: BufferPair
     shards: list[list[BufferPair]]
-    """For each local rank: a pair for its own shard, and then one for each ward's."""
+    """For each local rank: a pair for its own shard, and then one for each mirrored peer's."""
 
     @classmethod
     def create(cls, ranks: int, owner: object) -> Self | None:
-        """It lasts as long as `owner`. None where the system has no such files."""
+        """Create buffers that last as long as `owner`. None on a system with no `memfd`."""
         if sys.platform != "linux":
             return None
 
@@ -126,7 +126,7 @@ class SnapshotBuffers(Record):
 
     @property
     def token(self) -> bytes:
-        """The job's, once a rank has put it here."""
+        """The job's token, once a rank has put it here."""
         return Path(self.token_path).read_bytes()
 
     def set_token(self, token: bytes) -> None:

@@ -27,11 +27,11 @@ _KERNEL_INDEX = "__grp__"
 @dataclass(frozen=True)
 class CompileCache:
     folders: dict[str, Path]
-    """By their names in an archive."""
+    """The folders, by their names in an archive."""
 
     @classmethod
     def from_environment(cls) -> Self | None:
-        """The cache that the pod's agent has named, or None outside a pod."""
+        """Return the cache that the pod's agent has named, or None outside a pod."""
         if not all(map(os.environ.get, _VARIABLES.values())):
             return None
         return cls({name: Path(os.environ[each]).absolute() for name, each in _VARIABLES.items()})
@@ -45,7 +45,7 @@ class CompileCache:
         return any(name.endswith(".cpp") for name in names)
 
     def pack(self) -> Iterator[bytes]:
-        """The archive, a piece at a time."""
+        """Yield the archive, a piece at a time."""
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w|") as archive:
             for name, path in self._newest_files():
@@ -84,7 +84,7 @@ class CompileCache:
         return total
 
     def _newest_files(self) -> Iterator[tuple[str, Path]]:
-        """The files that fit an archive. A folder goes whole or not at all, as a kernel must."""
+        """Yield the files that fit an archive. A kernel's folder goes whole or not at all."""
         groups = []
         for name, root in self.folders.items():
             for folder, names in _walk(root):
@@ -107,7 +107,7 @@ def _walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
 
 
 def _members(file: IO[bytes]) -> Iterator[tuple[str, Path, bytes]]:
-    """Each file of an archive: its cache folder's name, its path in that folder, and its bytes."""
+    """Yield each file of an archive: its cache folder's name, its path there, and its bytes."""
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for member in archive:
@@ -123,7 +123,7 @@ def _members(file: IO[bytes]) -> Iterator[tuple[str, Path, bytes]]:
 
 
 def _moved_index(data: bytes, folder: Path) -> bytes:
-    """Triton's list of a kernel's files, with their paths in another pod's `folder`."""
+    """Rewrite Triton's list of a kernel's files, with their paths in `folder`."""
     match json.loads(data):
         case {"child_paths": dict(paths)}:
             return json.dumps({"child_paths": {n: str(folder / n) for n in paths}}).encode()

@@ -38,7 +38,7 @@ class Whereabouts(Record):
 
 
 def take_stock(inventories: Mapping[str, Inventory]) -> list[Whereabouts]:
-    """Newest first. A snapshot exists once some worker has its manifest."""
+    """Return the snapshots whose manifest some worker has, newest first."""
     held = [(address, label) for address, each in inventories.items() for label in each.labels]
     shards = {label.snapshot: label.shards for _, label in held if label.shards}
     found = {
@@ -63,7 +63,7 @@ class Holders:
     roster: Roster
 
     def survey(self, addresses: Iterable[str]) -> dict[str, Inventory]:
-        """This worker's inventory, and those of the others. A silent one has nothing."""
+        """Return this worker's inventory and the others'. A silent worker's is empty."""
         own = self.roster.own_address
         others = sorted({*addresses} - {own}) if self.roster.snapshot_port else []
         with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
@@ -73,7 +73,7 @@ class Holders:
     def read_into(
         self, target: memoryview, address: str, snapshot: SnapshotId, name: str, start: int = 0
     ) -> None:
-        """Raises OSError if that worker can't give these bytes."""
+        """Fill `target` from a worker's copy of a file, or raise OSError."""
         for first in range(0, len(target), requests.MAX_PIECE_BYTES):
             piece = target[first : first + requests.MAX_PIECE_BYTES]
             if address == self.roster.own_address:
@@ -88,7 +88,7 @@ class Holders:
 
     @contextmanager
     def compile_cache_of(self, address: str, deadline: float) -> Iterator[IO[bytes]]:
-        """That worker's archive, in a file with no name. `deadline` is by `time.monotonic`.
+        """Fetch a worker's archive into a nameless file. `deadline` is by `time.monotonic`.
 
         A cache is code, so this raises OSError unless the whole archive is proven by the token.
         """
@@ -163,7 +163,7 @@ class SnapshotFiles:
         raise FileNotFoundError(f"no worker gives {name}")
 
     def _in_order(self, addresses: list[str]) -> list[str]:
-        """Workers that lack a file begin at different holders, to spread the load."""
+        """Order a file's holders. Workers that lack it begin at different ones, to spread load."""
         roster = self._holders.roster
         has_it = roster.own_address in addresses
         first = addresses.index(roster.own_address) if has_it else roster.rank

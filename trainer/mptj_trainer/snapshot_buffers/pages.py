@@ -19,7 +19,7 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def new_pages(size: int) -> mmap.mmap:
-    """Memory of this process alone, with every page touched."""
+    """Return memory of this process alone, with every page touched."""
     touch(pages := mmap.mmap(-1, size, mmap.MAP_PRIVATE))
     return pages
 
@@ -46,7 +46,7 @@ def touch(pages: mmap.mmap, reserve: Callable[[], None] = lambda: None) -> None:
 
 
 def _populate(address: int, size: int) -> bool:
-    """False if the kernel has no such call."""
+    """Have the kernel fault the pages in. Return False if it has no such call."""
     if sys.platform != "linux":
         return False
     if not _madvise(address, size, _MADV_POPULATE_WRITE):

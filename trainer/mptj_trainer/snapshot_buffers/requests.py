@@ -1,4 +1,4 @@
-"""What both ends of the shards' port agree on. Ranks import it, and so need no HTTP server."""
+"""What both ends of the snapshot port agree on. Ranks import it, and so need no HTTP server."""
 
 import hashlib
 import hmac
@@ -25,12 +25,12 @@ def file_path(snapshot: SnapshotId, name: str) -> str:
 
 
 def signature(token: bytes, path: str) -> str:
-    """The token itself is never sent, since a stranger may have taken over a peer's address."""
+    """Sign a request. The token is never sent, since a stranger may have a peer's old address."""
     return hmac.new(token, path.encode(errors="replace"), "sha256").hexdigest()
 
 
 def answer_proof(token: bytes, path: str) -> hmac.HMAC:
-    """An HMAC to feed an answer's bytes to. The path's nonce ties the answer to one request.
+    """Return an HMAC to feed an answer to. The path's nonce ties the answer to one request.
 
     No request's signature can stand in for it, since every path begins with a slash.
     """
@@ -38,7 +38,7 @@ def answer_proof(token: bytes, path: str) -> hmac.HMAC:
 
 
 def processor() -> str:
-    """A digest of the instructions that this machine's processor has."""
+    """Return a digest of the instructions that this machine's processor has."""
     with Path("/proc/cpuinfo").open("rb") as lines:
         features = next((line for line in lines if line.startswith((b"flags", b"Features"))), b"")
     return hashlib.sha256(features).hexdigest()[:16]

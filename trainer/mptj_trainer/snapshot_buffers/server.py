@@ -70,7 +70,7 @@ class SnapshotServer:
         return web.json_response(text=inventory.to_json())
 
     async def _compile_cache(self, request: web.Request) -> web.StreamResponse:
-        """The archive, and then the proof that it comes from a holder of the token."""
+        """Send the archive, and then the proof that it comes from a holder of the token."""
         cache = self._cache
         if cache is None or not await asyncio.to_thread(cache.has_graphs):
             raise web.HTTPNotFound
@@ -88,7 +88,7 @@ class SnapshotServer:
         return response
 
     async def _piece(self, request: web.Request) -> web.FileResponse:
-        """The range is of the buffer, label and all, so that the kernel can send it as it is."""
+        """Send a range of a buffer. It counts from the label, so the kernel can send it as is."""
         parts = request.match_info
         try:
             start, stop = request.http_range.start, request.http_range.stop

@@ -25,6 +25,10 @@ _ANSWERED_IN_XET = re.compile(r"\((?!408|429)4\d\d |No space left")
 _RATE_LIMIT_RESET = re.compile(r"\br=0;\s*t=(\d+)")
 
 
+class StorageFullError(OSError):
+    """A write to the job's storage, and not to a temporary file, found no room at `filename`."""
+
+
 def is_denied(error: BaseException) -> bool:
     name = type(error).__name__
     # gcsfs has no class for HTTP 403.
@@ -47,7 +51,7 @@ def is_misplaced(error: BaseException) -> bool:
 
 
 def is_past_the_end(error: BaseException) -> bool:
-    """A bucket refuses a range that begins there, where a disk reads nothing."""
+    """Whether a bucket refused a range that begins past a file's end. A disk reads nothing."""
     response = getattr(error.__cause__, "response", None)
     metadata = response.get("ResponseMetadata", {}) if isinstance(response, dict) else {}
     return 416 in (metadata.get("HTTPStatusCode"), _gcs_status(error))
@@ -69,7 +73,7 @@ def may_pass(error: BaseException, *, writing: bool, proven: bool) -> bool:
 
 
 def seconds_asked_for(error: BaseException | None) -> float:
-    """How long a server has said to stay away."""
+    """Return how long a server has asked its clients to stay away."""
     if error is None:
         return 0
     headers = getattr(getattr(error, "response", None), "headers", {})
@@ -88,7 +92,7 @@ def _comes_from(error: BaseException, *packages: str) -> bool:
 
 
 def _hub_is_away(error: BaseException) -> bool:
-    """Its client calls a file "not found" when it could not ask. The cause tells which it was."""
+    """Whether the Hub is away. Its client may say "not found" then, so the cause decides."""
     if (response := getattr(error, "response", None)) is not None:
         return response.status_code in _HTTP_OUTAGES
     cause = error.__cause__

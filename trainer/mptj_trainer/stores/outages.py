@@ -36,14 +36,14 @@ class StorageAwayError(Exception):
 
 @dataclass
 class _Caller:
-    """One thread's dealings with storage."""
+    """The state of one thread's calls to storage."""
 
     uri: str = ""
     asking_since: float | None = None
     error: str = ""
     retry_at: float = 0
     lost_seconds: float = 0
-    """In failed calls and retries, and in pauses up to `retry_at`."""
+    """The time spent in failed calls and retries, and in pauses up to `retry_at`."""
 
     def wait(self, now: float, slow_seconds: float) -> StorageWait | None:
         asking = now - (self.asking_since or now)
@@ -60,7 +60,7 @@ class _Caller:
 @dataclass
 class _Patience:
     slow_seconds: float | None = None
-    """None where nothing waits."""
+    """None in a process that does not wait for storage."""
     proven: list[str] = field(default_factory=list)
     callers: dict[int, _Caller] = field(default_factory=dict)
 
@@ -72,12 +72,12 @@ _patience = _Patience()
 
 
 def wait_from_now_on(slow_seconds: float) -> None:
-    """A call that takes longer than `slow_seconds` counts as a wait too, as on a hard NFS mount."""
+    """Make this process wait out outages. A call longer than `slow_seconds` counts as one too."""
     _patience.slow_seconds = slow_seconds
 
 
 def trust(uri_prefix: str) -> None:
-    """The path and the key have worked here, so a refusal is now an outage and no mistake."""
+    """Take refusals under this prefix for outages, since its path and key have worked."""
     _patience.proven.append(uri_prefix)
 
 
@@ -89,14 +89,14 @@ def longest_wait() -> StorageWait | None:
 
 
 def longest_call_seconds() -> float:
-    """Of those under way."""
+    """Return the age of the oldest call to storage that is under way."""
     now, callers = time.monotonic(), list(_patience.callers.values())
     return max((now - (each.asking_since or now) for each in callers), default=0)
 
 
 @contextmanager
 def watched(uri: str, *, writing: bool = False, timed: bool = True) -> Iterator[None]:
-    """Around calls of a storage client and nothing else, since any error is taken for its own."""
+    """Time a storage client's calls, and sort their errors. Put no other code in the block."""
     if _patience.slow_seconds is None:
         yield
         return
@@ -105,8 +105,8 @@ def watched(uri: str, *, writing: bool = False, timed: bool = True) -> Iterator[
     try:
         yield
     except Exception as error:
-        if writing and failures.is_full(error):
-            error.add_note(f"writing {uris.redact(uri)}")
+        if writing and failures.is_full(error) and not isinstance(error, failures.StorageFullError):
+            raise failures.StorageFullError(*error.args[:2], uris.redact(uri)) from error
         proven = uri.startswith(tuple(_patience.proven))
         if not failures.may_pass(error, writing=writing, proven=proven):
             raise
@@ -118,7 +118,7 @@ def watched(uri: str, *, writing: bool = False, timed: bool = True) -> Iterator[
 
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
-    """Around a wait for other threads' calls, which may each answer and yet be slow in all."""
+    """Time a wait for other threads' calls, which may each answer and yet be slow in all."""
     caller = _patience.caller()
     caller.uri, caller.asking_since = what, time.monotonic()
     try:
@@ -152,5 +152,5 @@ def patiently(call: Callable[[], _Result]) -> _Result:
 
 
 def ask(uri: str, call: Callable[[], _Result], *, timed: bool = True) -> _Result:
-    """One read, made patiently. A download that shows its own progress is not `timed`."""
+    """Make one read patiently. A download that shows its own progress is not `timed`."""
     return patiently(watched(uri, timed=timed)(call))

@@ -1,12 +1,16 @@
 """From a rank's error to the optimisations that the agent names."""
 
+import signal
+
 import pytest
 
-from mptj_api.protocol.down import Assignment, Optimisation, Remedies, Roster
+from mptj_api.protocol.down import Optimisation, Remedies, Roster
 from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
-from mptj_trainer.agent.judging.culprits import Culprits
+from mptj_trainer.agent.judging.culprits import explain_for_trainer
+from mptj_trainer.agent.judging.evidence import Evidence
+from mptj_trainer.agent.judging.watchdog import Watchdog
 from mptj_trainer.ranks.channel import RankEvent
 from mptj_trainer.ranks.faults import (
     DivergedError,
@@ -18,7 +22,7 @@ from tests.unit.operator.world import make_job
 
 ALL = ["cudnnAttention", "flexAttention", "fp8AllGather", "compile", "expandableSegments"]
 GENERATED = "/lib/torch/_inductor/output_code.py"
-SEGFAULT = ending_for(RankDiedError("Rank 1 was killed by SIGSEGV."), 1)
+SEGFAULT = ending_for(RankDiedError.with_exit_code(1, -signal.SIGSEGV), 1)
 BAD_GRADIENTS = ending_for(GradientsDivergedError("The gradients were not finite."), 1)
 STALL = Ending(round=1, reason=Reason.STALLED, time=0, echo=True)
 
@@ -31,7 +35,7 @@ def raised(text, in_file="/lib/torch/nn/functional.py"):
 
 
 def named(ending, in_use=ALL, warming_up=True, without=(), doing="training"):
-    assignment = Assignment.of(make_job().spec, name="a", namespace="b", uid="c", device="cuda")
+    spec = make_job().spec
     remedies = Remedies(without=list(without))
     roster = Roster(round=1, size=1, rank=0, lead_address="", lead_port=1, remedies=remedies)
     setup = Setup(
@@ -42,10 +46,10 @@ def named(ending, in_use=ALL, warming_up=True, without=(), doing="training"):
         total_steps=1,
         optimisations=in_use or [],
     )
-    culprits = Culprits(assignment, roster)
-    culprits.hear(RankEvent(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
-    culprits.hear(RankEvent(rank=0, activity=doing))
-    ending = culprits.name_in(ending)
+    evidence = Evidence(spec, "cuda", roster, Watchdog(spec.recovery, None))
+    evidence.hear(RankEvent(rank=0, setup=None if in_use is None else setup, warming_up=warming_up))
+    evidence.hear(RankEvent(rank=0, activity=doing))
+    ending = explain_for_trainer(ending, evidence)
     return ending.failed_optimisation or ending.possible_culprits
 
 
@@ -81,7 +85,7 @@ def test_an_error_names_its_optimisation_at_any_step(text, in_file, name):
         (STALL, {"warming_up": False, "doing": "saving"}, []),
         (STALL, {"in_use": None, "doing": "downloading"}, ["warmFork"]),
         (SEGFAULT, {"in_use": None, "without": ["cudnnAttention"]}, [ALL[-1], "warmFork"]),
-        (ending_for(RankDiedError("Rank 1 was killed by SIGKILL."), 1), {}, []),
+        (ending_for(RankDiedError.with_exit_code(1, -signal.SIGKILL), 1), {}, []),
         (STALL, {"in_use": []}, ["warmFork"]),
         (BAD_GRADIENTS, {}, ["cudnnAttention", "compile"]),
         (BAD_GRADIENTS, {"in_use": ["compile", "flexAttention"]}, ["compile"]),

@@ -21,13 +21,22 @@ def network(monkeypatch):
     """Nothing listens at first, so every port refuses."""
     ports = SimpleNamespace(**dict(zip(("agent", "lead"), free_ports(2), strict=True)))
     monkeypatch.setattr(names, "AGENT_PORT", ports.agent)
-    monkeypatch.setattr(peers, "_CONNECT_SECONDS", 0.2)
     monkeypatch.setattr(peers, "SILENT_SECONDS", 0)
+
+    dropping, connect = set(), peers._connect
+
+    async def connect_patiently(address, port):
+        """Only a port that drops packets gets a short timeout, since this machine may be busy."""
+        monkeypatch.setattr(peers, "_CONNECT_SECONDS", 0.05 if (address, port) in dropping else 30)
+        return await connect(address, port)
+
+    monkeypatch.setattr(peers, "_connect", connect_patiently)
 
     def listen(place, port, **options):
         return sockets.enter_context(socket.create_server((ADDRESSES[place], port), **options))
 
     def drop(place, port):
+        dropping.add((ADDRESSES[place], port))
         listen(place, port, backlog=0)
         sockets.enter_context(socket.create_connection((ADDRESSES[place], port)))
 

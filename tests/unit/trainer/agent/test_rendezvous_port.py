@@ -30,7 +30,6 @@ def test_a_refusal_counts_only_once_the_lead_has_long_been_at_work(
     network, monkeypatch, warm, ready, patience, failing
 ):
     monkeypatch.setattr(peers, "_REFUSING_SECONDS", patience)
-    monkeypatch.setattr(peers, "_CONNECT_SECONDS", 30)
     monkeypatch.setattr(peers, "SILENT_SECONDS", 30)
     found = network.seen_from(1, size=2)
 

@@ -8,7 +8,7 @@ from mptj_trainer.ranks.channel import RankEvent
 
 def first_stall(activity, *, works_until=0, beats_until=1000, answers=False, excused_until=0):
     """The second at which a rank's round is ended, and why."""
-    watchdog = Watchdog(RecoverySpec(stall_timeout_seconds=10, startup_timeout_seconds=100))
+    watchdog = Watchdog(RecoverySpec(stall_timeout_seconds=10, startup_timeout_seconds=100), None)
     watchdog.hear(RankEvent(rank=0, activity=activity, worked=True))
     for second in range(1, 1000):
         watchdog.pass_time(1)
@@ -90,7 +90,7 @@ def test_the_stall_timeout_follows_the_longest_pause(steps, pause, options, expe
     ],
 )
 def test_a_script_is_timed_until_it_runs_and_while_it_reports(activities, stalls_after):
-    watchdog = ScriptWatchdog(RecoverySpec())
+    watchdog = ScriptWatchdog(RecoverySpec(), None)
     for activity in activities:
         watchdog.hear(RankEvent(rank=0, activity=activity, worked=True))
 

@@ -16,7 +16,8 @@ from mptj_api.protocol.up import (
     SuspectStep,
 )
 from mptj_operator.runtime.polling import MAX_BODY_BYTES
-from mptj_trainer.ranks.faults import classify
+from mptj_trainer.ranks.faults import classify, ending_for
+from mptj_trainer.stores import outages
 
 
 @pytest.mark.parametrize(
@@ -34,6 +35,25 @@ from mptj_trainer.ranks.faults import classify
 )
 def test_errors_are_classified(error, reason, echo):
     assert classify(error)[::2] == (reason, echo)
+
+
+def test_a_driver_that_is_too_old_is_flagged():
+    texts = "CUDA driver version is insufficient", "uncorrectable ECC error encountered"
+    endings = [ending_for(RuntimeError(f"CUDA error: {text}"), 1) for text in texts]
+    assert [(e.reason, e.old_driver) for e in endings] == [("GpuFault", True), ("GpuFault", None)]
+
+
+def test_a_full_disk_is_the_workers_own_unless_a_write_to_storage_met_it(monkeypatch):
+    monkeypatch.setattr(outages._patience, "slow_seconds", 30)
+    full = OSError(errno.ENOSPC, "No space left on device")
+    full.add_note("Some library's note.")
+    assert ending_for(full, 1).own_disk
+    outer, inner = (outages.watched(uri, writing=True) for uri in ("/run", "/run/shard"))
+    with pytest.raises(OSError, match="No space") as caught, outer, inner:
+        raise full
+    ending = ending_for(caught.value, 1)
+    assert (ending.reason, ending.own_disk) == ("StorageFull", None)
+    assert "(writing /run/shard)" in ending.message
 
 
 @pytest.mark.parametrize(
@@ -90,7 +110,8 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
             possible_culprits=list(Optimisation),
             position=Position(**dict.fromkeys(Position.model_fields, big)),
             logged=True,
-            bad_peer_access=True,
+            signal="SIGVTALRM",
+            bad_peer_access=True,  # The longest of the flags that exclude each other.
         ),
     )
     assert len(report.as_termination_message().encode()) <= MAX_REPORT_BYTES

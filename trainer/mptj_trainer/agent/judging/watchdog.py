@@ -32,16 +32,16 @@ class _Rank:
 
 
 class Watchdog:
-    """Only work, or a wait for storage, resets the clock. Heartbeats show who is to blame."""
+    """Times a round's pauses. Work or a wait for storage ends one; heartbeats show who froze."""
 
-    def __init__(self, recovery: RecoverySpec, patient_until_step: int | None = None) -> None:
+    def __init__(self, recovery: RecoverySpec, patient_until_step: int | None) -> None:
         self._recovery, self._patient_until_step = recovery, patient_until_step
         self._ranks: dict[int, _Rank] = {}
         self._idle_seconds = self._longest_pause = 0.0
         self._first_step = self._step = 0
 
     def follow(self, recovery: RecoverySpec) -> None:
-        """New timeouts apply to the pause that is under way, too."""
+        """Take new timeouts, which also apply to the pause that is under way."""
         self._recovery = recovery
 
     def hear(self, event: RankEvent) -> None:
@@ -74,12 +74,12 @@ class Watchdog:
 
     @property
     def frozen_seconds(self) -> float:
-        """For how long a rank may give no sign of life."""
+        """The time for which a rank may give no sign of life."""
         ceiling = self._recovery.stall_timeout_seconds
         return min(_FROZEN_SECONDS, ceiling) if self._is_measured else ceiling
 
     def hear_answer(self, number: int) -> None:
-        """A rank that answers is not frozen, though Python's lock may hold up its heartbeats."""
+        """Note that a rank is not frozen, though Python's lock may hold up its heartbeats."""
         if rank := self._ranks.get(number):
             rank.silent_seconds = 0
 
@@ -98,7 +98,7 @@ class Watchdog:
             rank.silent_seconds += seconds
 
     def stall(self) -> Stall | None:
-        """The stall that ends the round, if it has come to that."""
+        """Return the stall that ends the round, if there is one."""
         if self._idle_seconds < self.frozen_seconds:
             return None
         if frozen := self.frozen(self.frozen_seconds):
@@ -117,7 +117,7 @@ class Watchdog:
         return self.frozen(limit / 2) or Stall(message, self._idle_seconds, False, early)
 
     def frozen(self, seconds: float) -> Stall | None:
-        """A rank that has given no sign of life for so long."""
+        """Return the stall of a rank that has given no sign of life for `seconds`, if any."""
         for number, rank in self._ranks.items():
             if rank.silent_seconds >= max(seconds, _SILENT_SECONDS):
                 silent = rank.silent_seconds
@@ -128,7 +128,7 @@ class Watchdog:
 
 
 class ScriptWatchdog(Watchdog):
-    """Once the script runs, watches only the ranks that report, until they are told to stop.
+    """A watchdog that, once a script runs, times only the ranks that report, until they save.
 
     Nothing tells a script's rare pauses from its steps, so each gets the whole timeout.
     """
@@ -144,7 +144,7 @@ class ScriptWatchdog(Watchdog):
 
     @property
     def has_paused(self) -> bool:
-        """A script's process can't be asked where it is."""
+        """Never true, since a script's process can't be asked where it is."""
         return False
 
     def stall(self) -> Stall | None:

@@ -31,7 +31,7 @@ def describe_setup(setup: Setup) -> str:
 
 
 def describe_evaluation(progress: Progress) -> str:
-    """Empty unless this very step was evaluated."""
+    """Describe the evaluation of this very step, or return an empty string."""
     # The first release's done.json has no `evalStep`. It always evaluated the last step.
     unsaid = progress.total_steps if progress.eval_loss is not None else None
     if progress.step != (unsaid if progress.eval_step is None else progress.eval_step):
@@ -73,7 +73,7 @@ def figures(progress: Progress, *, evaluation: bool = True) -> str:
 
 
 class Narrator:
-    """Says each thing once, though ranks may report it again."""
+    """Turns events into lines. It says each thing once, though ranks may report it again."""
 
     def __init__(self) -> None:
         self._last_progress: Progress | None = None
@@ -104,7 +104,7 @@ class Narrator:
             left, total = JobProgress.of(progress).eta_seconds, progress.total_steps
             line = f"step {progress.step}{f'/{total}' if total else ''}  {figures(progress)}"
             yield line.rstrip() if left is None else f"{line}  {timedelta(seconds=left)} left"
-        # One that comes with the setup is that of a run that had already finished.
+        # A checkpoint that comes with the setup is that of a run that had already finished.
         saved = None if event.only_found or event.setup else event.checkpoint
         if saved and saved != self._last_checkpoint:
             self._last_checkpoint = saved

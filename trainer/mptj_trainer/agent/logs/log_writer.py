@@ -11,21 +11,20 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from mptj_api.protocol.down import Assignment
 from mptj_trainer.ranks.channel import without_secrets
 from mptj_trainer.stores.backends import listings
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.run_folder import FENCES, latest_fence_file
 
 KEPT_ROUNDS = 20
-"""No fewer than status lists, since it may point to any log of those."""
+"""At least as many rounds as status lists, since status may point to the log of any."""
 FINISH_SECONDS = 10.0
 _AT_ONCE = 4
 _TRIES = 3
 _PAUSE_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 _REMOVED_AT_ONCE = 8
-"""Every worker of a round may be pruning, so each takes only some."""
+"""The most logs that one worker deletes at a time, since all workers may be pruning."""
 _LOG = re.compile(r".{1,8}-round-\d+-worker-\d+\.log")
 
 log = logging.getLogger("mptj")
@@ -36,14 +35,15 @@ class NotOurFolderError(Exception):
 
 
 class LogWriter:
-    def __init__(self, assignment: Assignment) -> None:
+    """Writes a job's logs, and deletes those of its oldest rounds."""
+
+    def __init__(self, job_uid: str, output_uri: str, *, has_fences: bool) -> None:
         self.written: set[str] = set()
-        spec = assignment.any_spec()
-        self._job, self._uri, self._has_fences = assignment.uid, spec.output.uri, not spec.script
+        self._job, self._uri, self._has_fences = job_uid, output_uri, has_fences
         self._threads: list[threading.Thread] = []
 
     def begin(self, name: str, text: str) -> bool:
-        """False if earlier writes still hang, or the pod may have no more threads."""
+        """Start writing a log. Return False if earlier writes hang, or no thread can start."""
         self._threads = [thread for thread in self._threads if thread.is_alive()]
         if len(self._threads) >= _AT_ONCE:
             return False
@@ -78,7 +78,7 @@ class LogWriter:
             _prune(logs, self._job)
 
     def _check(self) -> None:
-        """Any round of this job will do, since the next may well have begun."""
+        """Raise unless the latest fence is this job's. Its next round may well have begun."""
         if not self._has_fences:
             return
         fences = Folder.at(self._uri) / FENCES
@@ -88,7 +88,7 @@ class LogWriter:
 
 
 def _prune(logs: Folder, job: str) -> None:
-    """Only rounds that left a log count. Those of earlier jobs go first."""
+    """Delete the logs beyond the newest `KEPT_ROUNDS` that left any, earlier jobs' first."""
     entries = listings.inside(logs.filesystem, logs.path)
     times = {
         posixpath.basename(path): entry.get("mtime", entry.get("LastModified"))

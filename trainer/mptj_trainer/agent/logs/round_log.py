@@ -13,8 +13,13 @@ _LINES = 50
 _TRACEBACKS = 4
 _WORKERS_THAT_LOG_AN_ECHO = 16
 _LOGGED = (
-    *(Reason.CRASHED, Reason.OUT_OF_MEMORY, Reason.GPU_FAULT, Reason.WRONG_RESULT),
-    *(Reason.BAD_INPUT, Reason.DIVERGED, Reason.STALLED),
+    Reason.CRASHED,
+    Reason.OUT_OF_MEMORY,
+    Reason.GPU_FAULT,
+    Reason.WRONG_RESULT,
+    Reason.BAD_INPUT,
+    Reason.DIVERGED,
+    Reason.STALLED,
 )
 
 
@@ -34,7 +39,7 @@ class RoundLog:
         self._claimed: bool | None = None
 
     def hear(self, event: RankEvent) -> None:
-        """Every rank's events."""
+        """Take the tracebacks and stacks from any rank's event."""
         if event.claimed is not None and self._claimed is not False:
             self._claimed = event.claimed
         if event.worked:
@@ -45,14 +50,14 @@ class RoundLog:
             self._stacks[event.rank] = event.traceback
 
     def narrate(self, event: RankEvent) -> None:
-        """The events that the worker's own output tells of."""
+        """Keep the lines that the worker's own output shows for an event."""
         self._lines.extend(f"{_when()} {line}" for line in self._narrator.everything(event))
 
     def is_due(self, ending: Ending, stderr: str, *, one_rank_lags: bool) -> bool:
-        """In a stall or a fault of the network, every ending may be an echo.
+        """Whether this worker writes a log of the round.
 
-        No worker knows then whom the operator will blame. The first ones log, and those that
-        have a sign of the cause.
+        In a stall or a fault of the network every ending may be an echo, and no worker knows whom
+        the operator will blame. The first workers log then, and those with a sign of the cause.
         """
         aborted_in_a_pause = ending.reason is Reason.ABORTED and ending.position is not None
         if not ((ending.reason in _LOGGED or aborted_in_a_pause) and self._has_folder(ending)):
@@ -83,7 +88,7 @@ class RoundLog:
         return "\n".join(f"== {title}\n{body}\n" for title, body in shown.items() if body)
 
     def _has_folder(self, ending: Ending) -> bool:
-        """A job that has trained has its folder, though this round failed before it got there."""
+        """Whether the output folder is the job's, by this round's claim or an earlier round's."""
         if self._claimed is not None:
             return self._claimed
         return self._roster.last_checkpoint is not None and ending.reason is not Reason.BAD_INPUT

@@ -1,4 +1,4 @@
-"""The process that has done a round's imports. This file has no slow ones, so it can go first."""
+"""The process that holds a round's imports. This module imports nothing slow, to start it early."""
 
 import json
 import multiprocessing
@@ -7,35 +7,40 @@ import os
 from contextlib import suppress
 
 VARIABLE = "MPTJ_PRELOAD"
-"""How the server learns of further modules."""
+"""The environment variable that names further modules for the server to import."""
+TRAINER_PRELOAD = "mptj_trainer.training.preload"
+SCRIPT_PRELOAD = "mptj_trainer.script.preload"
 _STORE_CLIENTS = {"s3://": "s3fs", "gs://": "gcsfs"}
 _OWN_SESSION = "mptj_trainer.agent.processes.own_session"
 _COMPILER = "torch._inductor.compile_fx"
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload([_OWN_SESSION, "mptj_trainer.training.preload"])
+context.set_forkserver_preload([_OWN_SESSION, TRAINER_PRELOAD])
 
 
 def also_import(*modules: str) -> None:
-    """It has no effect once the server runs."""
+    """Have the server import these modules too. This has no effect once the server runs."""
     os.environ[VARIABLE] = " ".join(sorted({*os.environ.get(VARIABLE, "").split(), *modules}))
 
 
 def modules_for(assignment: str) -> list[str]:
-    """What only some jobs need, and each of their rounds would otherwise import again."""
+    """Return the further modules that this job needs, and each round would import again."""
     clients = [module for scheme, module in _STORE_CLIENTS.items() if f'"{scheme}' in assignment]
     return clients + [_COMPILER] * (json.loads(assignment).get("device") == "cuda")
 
 
-def serve_a_script() -> None:
-    """With none of the trainer's imports, which its image may lack. Call it before any round."""
-    context.set_forkserver_preload([_OWN_SESSION, "mptj_trainer.script.preload"])
+def set_preload(module: str) -> None:
+    """Choose the server's imports before it starts. A script's image may lack the trainer's."""
+    context.set_forkserver_preload([_OWN_SESSION, module])
 
 
 def warm_up(assignment: str = "{}") -> None:
-    """Begin the imports, so that they overlap the wait for a roster. Returns at once."""
+    """Start the server and return, so that its imports overlap the agent's and the roster's wait.
+
+    The assignment is read as plain JSON, since `Program` needs the slow imports.
+    """
     if "script" in json.loads(assignment).get("spec", ()):
-        serve_a_script()
+        set_preload(SCRIPT_PRELOAD)
     also_import(*modules_for(assignment))
     multiprocessing.forkserver.ensure_running()
 

@@ -4,7 +4,7 @@ import resource
 from contextlib import suppress
 
 _ENOUGH = 2**20
-"""A hard limit may be a billion, and some programs try to close every file below the soft one."""
+"""The highest soft limit to ask for. Some programs try to close every descriptor below it."""
 
 
 def raise_limit() -> None:

@@ -1,4 +1,4 @@
-"""Passing on what the ranks print. The end of their stderr alone tells of an abort.
+"""Passing on what the ranks print, and keeping the end of stderr, which alone explains an abort.
 
 Stdout comes this way too, so that a script's `print` can't fail when the reader has gone.
 """
@@ -39,7 +39,7 @@ class StreamTail:
         return self._kept.decode(errors="replace")
 
     def uncaught_exception(self) -> str:
-        """The first line of the C++ exception that ended a process, if one did."""
+        """Return the first line of the C++ exception that ended a process, if one did."""
         self._pass_on()
         found = _UNCAUGHT.search(self.text)
         return found[1] if found else ""

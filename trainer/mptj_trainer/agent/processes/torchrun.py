@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 import socket
 import time
 from datetime import timedelta
@@ -15,12 +16,11 @@ from mptj_trainer.agent.processes import fork_server
 from mptj_trainer.agent.processes.streams import STDERR, STDOUT, redirect
 from mptj_trainer.ranks import strays
 from mptj_trainer.ranks.channel import LAUNCHER, NEWCOMERS_KEY, STORE_PREFIX, Channel, Launch
-from mptj_trainer.ranks.faults import RankDiedError, ending_for, how_it_ended
+from mptj_trainer.ranks.faults import RankDiedError, ending_for
 from mptj_trainer.snapshot_buffers.holders import Holders
 
-_PACKAGE = Path(__file__).parents[2]
 _SPARE_SECONDS = 7 * 24 * 3600
-"""The agent keeps the time, and its startup timeout may be raised while torchrun waits."""
+"""Added to torchrun's timeout. The agent keeps the time, and a user may raise its limit."""
 
 
 def start(launch_file: Path) -> BaseProcess:
@@ -31,9 +31,9 @@ def start(launch_file: Path) -> BaseProcess:
 
 
 def launch(launch_file: Path) -> None:
-    """The launcher's process. Only here is torch imported, which the fork server has done.
+    """Run torchrun or, between rounds, store a snapshot. This is the launcher's process.
 
-    Between rounds, it writes a snapshot to storage instead.
+    Unlike the agent's, it may import torch, which the fork server has loaded.
     """
     os.setsid()
     strays.adopt_orphans()
@@ -46,9 +46,9 @@ def launch(launch_file: Path) -> None:
         return  # The round was given up during the imports.
     try:
         if plan.to_store and plan.buffers:
-            rescue = import_module("mptj_trainer.output.snapshots.rescue").rescue
+            store = pkgutil.resolve_name(plan.entry)
             holders = Holders(plan.buffers, plan.roster)
-            channel.send(checkpoint=rescue(plan.assignment, holders, plan.to_store, channel))
+            channel.send(checkpoint=store(plan.assignment, holders, plan.to_store, channel))
         else:
             _torchrun(plan, launch_file)
     except Exception as error:
@@ -82,12 +82,12 @@ def _torchrun(plan: Launch, launch_file: Path) -> None:
         f"--log-dir={launch_file.parent}",
         f"--start-method={'spawn' if cold else 'fork'}",
         "--run-path",
-        str(_PACKAGE / ("script" if spec.script else "training") / "rank.py"),
+        plan.entry,
         str(launch_file),
     ]
     if roster.rank:
         _wait_for_lead(roster)
-    if spec.recovery.preflight and plan.preflight_seconds is None and not spec.script:
+    if plan.needs_preflight:
         _ask_for_preflight(torch, roster, patience)
     os.environ.pop("TORCH_ELASTIC_WORKER_IDENTICAL", None)  # It would not wait for the others.
     torchrun.run(torchrun.parse_args(arguments))
@@ -110,7 +110,7 @@ def _serve_store(torch: Any, roster: Roster, patience: int) -> object:
 
 
 def _wait_for_lead(roster: Roster) -> None:
-    """torch backs off for seconds between tries, which would be most of a warm start."""
+    """Wait for the lead's port. torch would back off for seconds, which is most of a warm start."""
     pause = 0.005
     while True:
         try:
@@ -123,7 +123,7 @@ def _wait_for_lead(roster: Roster) -> None:
 
 
 def _ask_for_preflight(torch: Any, roster: Roster, patience: int) -> None:
-    """torchrun starts no rank until all launchers have come, so all ranks find the same list."""
+    """List this worker as a newcomer. No rank starts before all launchers, so all see one list."""
     store = torch.distributed.TCPStore(
         roster.lead_address, roster.lead_port, timeout=timedelta(seconds=patience)
     )
@@ -133,8 +133,8 @@ def _ask_for_preflight(torch: Any, roster: Roster, patience: int) -> None:
 
 
 def _explain(error: Exception) -> Exception:
-    """torchrun's `ChildFailedError` knows how a rank died that could not say so itself."""
+    """Turn torchrun's `ChildFailedError` into the death of the rank that it names."""
     if not hasattr(error, "get_first_failure"):
         return error
     rank, failure = error.get_first_failure()
-    return RankDiedError(f"Rank {rank} {how_it_ended(failure.exitcode)}.")
+    return RankDiedError.with_exit_code(rank, failure.exitcode)

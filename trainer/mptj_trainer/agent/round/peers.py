@@ -3,16 +3,17 @@
 import asyncio
 import random
 import time
-from contextlib import closing
+
+import aiohttp
 
 from mptj_api import names
 from mptj_api.protocol.down import Roster
 from mptj_api.protocol.up import MAX_UNREACHABLE
 
 SILENT_SECONDS = 20.0
-"""A shorter break is left to TCP, which loses nothing."""
+"""How long a peer may drop packets. A shorter break is left to TCP, which loses nothing."""
 _REFUSING_SECONDS = 60.0
-"""Longer, since an agent that has just started does not listen yet."""
+"""How long a peer may refuse connections. An agent that has just started does not listen yet."""
 _CONNECT_SECONDS = 1.5
 """Time for TCP to try twice."""
 _AT_ONCE = 256
@@ -20,6 +21,8 @@ _PROBES_A_SECOND = 50
 
 
 class Peers:
+    """Probes the round's other workers, and remembers which fail and since when."""
+
     def __init__(self, roster: Roster) -> None:
         self._addresses = {n: each for n, each in enumerate(roster.peers) if n != roster.rank}
         self._lead_port, self._rank = roster.lead_port, roster.rank
@@ -39,17 +42,17 @@ class Peers:
 
     @property
     def silent(self) -> list[int]:
-        """Those that did not even refuse the last probe. That is one side's word, and no more."""
+        """The peers that did not even refuse the last probe. The fault may be on either side."""
         return self._some_of(self._silent)
 
     def _some_of(self, places: set[int]) -> list[int]:
-        """Of too many, each worker names others, so that all the reports show the whole split."""
+        """Return as many as a report holds. Workers draw differently, to name all between them."""
         count = min(len(places), MAX_UNREACHABLE)
         return sorted(random.Random(self._rank).sample(sorted(places), count))
 
     @property
     def lost(self) -> str | None:
-        """The address of one that has failed for too long."""
+        """The address of a peer that has failed for too long."""
         overdue = (n for n in self._failed_twice if time.monotonic() > self._give_up_at[n])
         return next((self._addresses[place] for place in overdue), None)
 
@@ -70,7 +73,10 @@ class Peers:
         self._silent = {place for place, seconds in patience if seconds == SILENT_SECONDS}
 
     async def _patience_for(self, place: int) -> float | None:
-        """None if it answers. A firewall may close the agents' port, but never the lead's."""
+        """Probe a peer, and return for how long it may go on failing. None if it answers.
+
+        A firewall may close the agents' port, but never the lead's.
+        """
         async with self._turns:
             if not (error := await _connect(self._addresses[place], names.AGENT_PORT)):
                 self._have_answered.add(place)
@@ -82,32 +88,33 @@ class Peers:
         return _REFUSING_SECONDS if isinstance(error, ConnectionRefusedError) else SILENT_SECONDS
 
     async def _patience_for_rendezvous(self) -> float | None:
-        """The lead's agent answers, but its launcher's port may be closed all the same."""
+        """Probe the lead's rendezvous port, which may be closed though its agent answers."""
         address = self._addresses[0]
         error = await _connect(address, self._lead_port)
         if not isinstance(error, ConnectionRefusedError):
             return SILENT_SECONDS if error else None
         # It also refuses while it imports torch, or waits for its roster, for however long.
-        if not (await _says_yes(address, names.WARM_PATH, names.READY_PATH)):
+        if not await _is_at_work(address):
             self._lead_is_up_since = None
             return None
         self._lead_is_up_since = self._lead_is_up_since or time.monotonic()
         return 0 if time.monotonic() - self._lead_is_up_since >= _REFUSING_SECONDS else None
 
 
-async def _says_yes(address: str, *paths: str) -> bool:
-    """Whether the agent there answers each with 200."""
-    for path in paths:
-        try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                reader, writer = await asyncio.open_connection(address, names.AGENT_PORT)
-                with closing(writer):
-                    writer.write(f"GET {path} HTTP/1.0\r\n\r\n".encode())
-                    status = await reader.readline()
-        except OSError:
-            return False
-        if b" 200 " not in status:
-            return False
+async def _is_at_work(address: str) -> bool:
+    """Whether the agent at an address is warm, and in a round."""
+    host = f"[{address}]" if ":" in address else address
+    try:
+        async with aiohttp.ClientSession(
+            timeout=aiohttp.ClientTimeout(_CONNECT_SECONDS)
+        ) as session:
+            for path in (names.WARM_PATH, names.READY_PATH):
+                url = f"http://{host}:{names.AGENT_PORT}{path}"
+                async with session.get(url, allow_redirects=False) as response:
+                    if response.status != 200:
+                        return False
+    except (aiohttp.ClientError, OSError):
+        return False
     return True
 
 

@@ -10,7 +10,7 @@ _PATIENCE = aiohttp.ClientTimeout(total=1)
 
 
 async def ask(rank: int, socket_path: str) -> Position | None:
-    """None if the rank does not answer. It needs no help from Python to do so."""
+    """Return a rank's position, or None if it does not answer. Answering needs no Python."""
     connector = aiohttp.UnixConnector(socket_path)
     try:
         async with aiohttp.ClientSession(connector=connector, timeout=_PATIENCE) as session:
@@ -27,7 +27,7 @@ async def ask(rank: int, socket_path: str) -> Position | None:
 
 
 async def _counts(session: aiohttp.ClientSession, handler: str) -> list[tuple[int, ...]]:
-    """The last enqueued, started and completed collective of each process group."""
+    """Return the last enqueued, started and completed collective of each process group."""
     url = f"http://rank/handler/{handler}?includecollectives=false"
     async with session.post(url) as response:
         if not response.ok:

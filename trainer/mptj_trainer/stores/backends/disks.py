@@ -71,7 +71,7 @@ def remove_empty_folders(top: Path, deleted: list[str]) -> None:
 
 
 def discard_unfinished(path: Path, *, is_folder: bool) -> None:
-    """A partial file does not bear its target's name, so of a file it is all that lie beside it."""
+    """Delete the partial files in a folder, or all beside a file: none bears its target's name."""
     for found in path.rglob(f".*{PARTIAL}") if is_folder else path.parent.glob(f".*{PARTIAL}"):
         if _OUR_PARTIAL.fullmatch(found.name):
             found.unlink(missing_ok=True)

@@ -20,7 +20,7 @@ WILDCARD = re.compile(r"[*?\[]")
 
 
 def kind_of(filesystem: Any, path: str) -> str | None:
-    """`file` or `directory`, seen through a symbolic link; None if there is nothing."""
+    """Return `file` or `directory`, seen through a symbolic link; None if there is nothing."""
     try:
         return str(filesystem.info(path)["type"])
     except (FileNotFoundError, NotADirectoryError):
@@ -36,7 +36,7 @@ def inside(filesystem: Any, folder: str) -> Entries:
 
 
 def beneath(filesystem: Any, folder: str, skip: Skip, *, with_folders: bool = False) -> Entries:
-    """At any depth, without following links. On a disk, folders to `skip` are not opened."""
+    """List at any depth, without following links. On a disk, folders to `skip` are not opened."""
     if not isinstance(filesystem, LocalFileSystem):
         found: Entries = filesystem.find(folder, withdirs=with_folders, detail=True)
         return {name: each for name, each in found.items() if name != folder}
@@ -47,7 +47,7 @@ def beneath(filesystem: Any, folder: str, skip: Skip, *, with_folders: bool = Fa
 
 
 def glob(filesystem: Any, pattern: str, skip: Skip) -> Entries:
-    """It opens only the folders that could hold a match."""
+    """Return a pattern's matches, opening only the folders that could hold one."""
     on_s3 = "s3" in filesystem.protocol
     if not (on_s3 or isinstance(filesystem, LocalFileSystem)):
         # GCS and the Hub match one listing of their own. s3fs walks, unless the depth is open.

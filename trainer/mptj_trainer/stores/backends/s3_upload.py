@@ -17,12 +17,12 @@ _STAMP = "mptj-upload"
 
 
 def part_bytes(file_bytes: int) -> int:
-    """The size of every part but the last: some stores take no others."""
+    """Return the size of every part but the last. Some stores take only equal parts."""
     return max(PART_BYTES, math.ceil(file_bytes / _PLANNED_PARTS))
 
 
 class _UploadGoneError(OSError):
-    """It is complete, or was aborted. s3fs would call that a missing file."""
+    """The upload is complete, or was aborted. s3fs would call that a missing file."""
 
 
 class S3Upload(io.RawIOBase):
@@ -105,7 +105,7 @@ class S3Upload(io.RawIOBase):
 
 
 def abort_unfinished(filesystem: Any, prefix: str) -> None:
-    """The parts of an upload that never ended are in no listing, and are charged for."""
+    """Abort the unfinished uploads under a prefix, whose parts are unlisted and charged for."""
     bucket, _, key = prefix.partition("/")
     query = {"Prefix": key}
     while True:
