@@ -11,7 +11,8 @@ from tests.cli.command import mptj, start
 from tests.trainer import reference
 
 
-def test_the_example_stops_with_no_step_lost_and_learns(tmp_path):
+def test_the_example_stops_with_no_step_lost_and_learns(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or TRL sends telemetry to the Hub.
     model, output = reference.save_model(tmp_path / "base"), tmp_path / "out"
     arguments = json.dumps(["--model", str(model), "--steps", "30", "--rate", "1e-3"])
     command = (
