@@ -7,11 +7,12 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from tests.trainer.plants import STEP, around, plant, record
+from tests.trainer.plants import FORWARD, SAVE, STEP, around, plant, record
 
 Original = Callable[..., Any]
 
@@ -103,7 +104,7 @@ def pauses(folder: Path) -> None:
         original(*args, **options)
         record(folder, ["pause_seconds", time.perf_counter() - began])
 
-    around("mptj_trainer.loop.loop:Loop._save", save)
+    around(SAVE, save)
 
 
 @plant
@@ -121,23 +122,22 @@ def synchronous_saves(_folder: Path) -> None:
 def full_logits(_folder: Path) -> None:
     """The loss is taken on the logits of the model's own forward pass."""
 
-    def forward(original: Original, objective: Any, *args: Any) -> Any:
-        objective.head = None
-        return original(objective, *args)
+    def forward(original: Original, decoder: Any, *args: Any) -> Any:
+        decoder.head = None
+        return original(decoder, *args)
 
-    around("mptj_trainer.model.decoder:Objective.forward", forward)
+    around(FORWARD, forward)
 
 
 @plant
 def checks_in_turns(folder: Path) -> None:
     """Times each step. Half of them have no gate, no rows' gradients and no numerics by layer."""
-    on = [True]
+    on, replayers = [True], []
 
     def step(original: Original, loop: Any, number: int, *args: Any) -> None:
-        queue, on[0] = loop._steps, number % 4 < 2
-        queue._layers, queue._replayer = (
-            (loop._parts.layers, loop._replayer) if on[0] else (None, None)
-        )
+        queue, on[0] = loop.steps.queue, number % 4 < 2
+        replayers.append(queue.replayer)
+        queue.replayer = replayers[0] if on[0] else None
         began = time.perf_counter()
         original(loop, number, *args)
         record(folder, ["checked" if on[0] else "unchecked", time.perf_counter() - began])
@@ -148,6 +148,12 @@ def checks_in_turns(folder: Path) -> None:
 
     around(STEP, step)
     around("mptj_trainer.numerics.evidence:RowGradients._hook_input", only_if_on)
+    watch = "mptj_trainer.step.layer_watch:LayerWatch"
+    around(f"{watch}.measuring", lambda original, *a: original(*a) if on[0] else nullcontext())
+    around(
+        f"{watch}.after_step",
+        lambda original, layers, state, scale: original(layers, state, scale) if on[0] else state,
+    )
     around(
         "mptj_trainer.numerics.spikes:Recent.after",
         lambda original, recent, *args, **kwargs: (

@@ -59,7 +59,7 @@ def plant_in_trainer() -> None:
         return
     trainer.planted = True
     stepper = sys.modules["mptj_trainer.step.stepper"].Stepper
-    train, take_step = stepper.train, trainer.Loop._step
+    train, take_step = stepper.train, trainer.Loop.step
 
     def timed_train(*args: Any, **kwargs: Any) -> Any:
         """Only the passes and the update are a step's own time, and nothing else in the loop."""
@@ -70,16 +70,16 @@ def plant_in_trainer() -> None:
         return result
 
     def marked_step(loop: Any, step: int, *more: object) -> None:
+        first = not step_seconds
         take_step(loop, step, *more)
-        if loop._world.is_lead:
-            first = step == loop._parts.setup.resumed_from_step + 1
-            mark("step", step=step, seconds=step_seconds[-1], size=loop._world.size, first=first)
+        if loop.world.is_lead:
+            mark("step", step=step, seconds=step_seconds[-1], size=loop.world.size, first=first)
 
     before(trainer.World, "__init__", lambda *_: mark("started"))
     before(trainer.Round, "__init__", lambda *_: mark("joined", rank=int(os.environ["RANK"])))
     before(trainer.Loop, "run", lambda *_: mark("loaded"))
     before(sys.modules["mptj_trainer.stores.folders"].Folder, "create", throttle)
-    stepper.train, trainer.Loop._step = timed_train, marked_step
+    stepper.train, trainer.Loop.step = timed_train, marked_step
 
 
 if __name__ == "sitecustomize":

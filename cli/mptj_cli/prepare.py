@@ -16,12 +16,12 @@ from mptj_trainer import data
 from mptj_trainer.data import IGNORED, Corpus
 from mptj_trainer.data.sampling.mixture import Portion, mixture_warnings, portions
 from mptj_trainer.model.definition import Origin
-from mptj_trainer.output.run import cache_folder, keeps_an_earlier_reading
+from mptj_trainer.output.run import cache_folder, keeps_earlier_data_rules
 from mptj_trainer.stores import refusals
 
 _SAMPLE_TOKENS = 200
 _SAMPLED_SOURCES = 8
-_EARLIER_READING = (
+_EARLIER_RULES = (
     "This is what a new run trains on. The run in the output folder was begun by an earlier "
     "release, and keeps the rows that it had."
 )
@@ -39,8 +39,8 @@ def prepare(spec: JobSpec, console: Console) -> None:
         show_corpus(corpus, tokenizer, console, spec.training)
     console.print(Text(printable(f"The cache is in {uris.redact(cache.uri)}")))
     # With a cache of its own, this command needs no access to the output folder.
-    if not spec.data.cache_uri and keeps_an_earlier_reading(spec):
-        console.print(Text(_EARLIER_READING, "yellow"), soft_wrap=True)
+    if not spec.data.cache_uri and keeps_earlier_data_rules(spec):
+        console.print(Text(_EARLIER_RULES, "yellow"), soft_wrap=True)
 
 
 def show_corpus(

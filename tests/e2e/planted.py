@@ -22,7 +22,11 @@ def plant():
     if module is None or hasattr(module, "planted"):
         return
     module.planted = True
-    step, progress = module.Loop._step, module.Loop._progress
+    if reporting := sys.modules.get("mptj_trainer.loop.reporting"):
+        step_name, reporter = "step", reporting.Reporting
+    else:  # The last release's loop does both.
+        step_name, reporter = "_step", module.Loop
+    step, progress = getattr(module.Loop, step_name), reporter._progress
     name = uuid.uuid4().hex
 
     def paced_step(loop, number, share):
@@ -36,10 +40,11 @@ def plant():
         (HERE / f"maps-{name}").write_text(Path("/proc/self/maps").read_text())
         (HERE / "library-path").write_text(os.environ.get("LD_LIBRARY_PATH", ""))
 
-    def with_gpu_figures(loop, *arguments):
-        return progress(loop, *arguments).but(mfu=0.5, gpu_memory_peak_bytes=2**30)
+    def with_gpu_figures(*arguments):
+        return progress(*arguments).but(mfu=0.5, gpu_memory_peak_bytes=2**30)
 
-    module.Loop._step, module.Loop._progress = paced_step, with_gpu_figures
+    setattr(module.Loop, step_name, paced_step)
+    reporter._progress = with_gpu_figures
     if fault := os.environ.get("PLANTED_FAULT"):
         resolve_name(fault)()
 

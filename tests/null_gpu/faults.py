@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from tests.trainer.plants import STEP, around, first_time, plant, rank, record
+from tests.trainer.plants import STEP, around, first_time, plant, rank, record, watch_setups
 
 
 def set_faults(**codes):
@@ -33,11 +33,13 @@ def from_the_start(on_rank=0, **codes):
 
 @plant
 def at_step(step, on_rank=0, *, once=None, only_with=None, note_time_in=None, **codes):
+    setups = watch_setups()
+
     def wrapper(original, loop, number, share):
-        in_use = only_with in (None, *loop._parts.setup.optimisations)
+        in_use = only_with in (None, *setups[0].optimisations)
         if number == step and rank() == on_rank and in_use and first_time(once):
-            loop._parts.checkpointer.wait()  # So that tests know what is committed.
-            loop._snapshots.wait()
+            loop.saving.checkpointer.wait()  # So that tests know what is committed.
+            loop.saving.snapshots.wait()
             if note_time_in:
                 record(note_time_in, time.time())
             set_faults(**codes)

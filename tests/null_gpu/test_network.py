@@ -27,17 +27,20 @@ def play(spec, *planted):
 def record_traffic_and_memory(folder):
     """The check's peak of memory, then each step's, with its traffic as foretold and as counted."""
 
-    def check(original, *args):
+    specs = []
+
+    def check(original, network, spec, *args):
+        specs.append(spec)
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
-        parts = original(*args)
+        setup = original(network, spec, *args)
         left = torch.cuda.memory_allocated() - held
         record(folder, {"peak": torch.cuda.max_memory_allocated(), "left": left})
         torch.cuda.reset_peak_memory_stats()
-        return parts
+        return setup
 
     def step(original, loop, *args):
-        before, parts = counters(), loop._parts
+        before, sharded = counters(), loop.steps.queue.sharded
         original(loop, *args)
         used = counters() - before
         # With two ranks, each sends half of what is gathered or scattered.
@@ -45,7 +48,7 @@ def record_traffic_and_memory(folder):
         found = {
             "peak": torch.cuda.max_memory_allocated(),
             "counted": sent + used["all_reduce_bytes"],
-            "foretold": network.bytes_sent_in_step(parts.sharded, parts.spec, ranks=2, passes=2),
+            "foretold": network.bytes_sent_in_step(sharded, specs[0], passes=2),
         }
         record(folder, found)
 

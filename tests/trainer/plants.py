@@ -17,8 +17,12 @@ from pathlib import Path
 
 from mptj_trainer.agent.processes import torchrun
 
-STEP = "mptj_trainer.loop.loop:Loop._step"
-ATTEMPT = "mptj_trainer.step.queue:StepQueue._rewind"
+STEP = "mptj_trainer.loop.loop:Loop.step"
+"""Called with the loop, the step's number and the rank's share. The loop's parts are public."""
+SAVE = "mptj_trainer.loop.saving:Saving.save"
+FORWARD = "mptj_trainer.model.decoder:Decoder.forward"
+"""Called with the decoder and the rows of each pass."""
+ATTEMPT = "mptj_trainer.step.queue:StepQueue.rewind"
 """Called with the step's number before its passes, and before those of each replay."""
 
 
@@ -42,6 +46,19 @@ def around(target, wrapper):
         owner = getattr(owner, parent)
     original = getattr(owner, name)
     setattr(owner, name, wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
+
+
+def watch_setups():
+    """Returns a list that gets the round's `Setup` before its first step."""
+    setups = []
+
+    def build(original, *args):
+        sharded, setup, loop = original(*args)
+        setups.append(setup)
+        return sharded, setup, loop
+
+    around("mptj_trainer.training.assembly:Assembly.build", build)
+    return setups
 
 
 def plant(function):
@@ -101,8 +118,8 @@ def fault_at(step, action, on_rank=0, once=None):
 
     def wrapper(original, loop, number, share):
         if number == step and rank() == on_rank and first_time(once):
-            loop._parts.checkpointer.wait()  # So that tests know what is committed.
-            loop._snapshots.wait()
+            loop.saving.checkpointer.wait()  # So that tests know what is committed.
+            loop.saving.snapshots.wait()
             _act(action)
         return original(loop, number, share)
 
@@ -130,14 +147,14 @@ def stop_after(step, on_rank=0):
         now[:] = [number]
         return original(loop, number, share)
 
-    def agree(original, loop, proposal):
-        agreed = original(loop, proposal)
+    def vote(original, votes, share):
+        found = original(votes, share)
         if now == [step] and rank() == on_rank:
-            loop._world.channel.stop_requested = True
-        return agreed
+            votes.world.channel.stop_requested = True
+        return found
 
     around(STEP, note_step)
-    around("mptj_trainer.loop.loop:Loop._agree", agree)
+    around("mptj_trainer.loop.vote:Votes.on", vote)
 
 
 @plant
@@ -158,7 +175,7 @@ def overflow(steps, on_rank=0, only_in=None, forward=False):
     now = []
 
     def note_step(original, queue, number, *args):
-        now[:] = [number in steps and only_in in (None, queue._stepper._sharded.mode)]
+        now[:] = [number in steps and only_in in (None, queue.sharded.mode)]
         return original(queue, number, *args)
 
     def norm(original, module, hidden):
@@ -176,8 +193,10 @@ def overflow(steps, on_rank=0, only_in=None, forward=False):
 
 @plant
 def out_of_memory(unless_rows, unless_checkpointing=None):
+    setups = watch_setups()
+
     def wrapper(original, loop, number, share):
-        setup = loop._parts.setup
+        (setup,) = setups
         fits = unless_checkpointing in (None, setup.activation_checkpointing)
         if rank() == 0 and not (fits and setup.micro_batch_size <= unless_rows):
             import_module("torch").empty(2**60, dtype=import_module("torch").uint8)
@@ -244,7 +263,7 @@ def hold_saves_until_step(step):
 def later_round_begins_at(step):
     def wrapper(original, loop, number, share):
         if number == step and rank() == 0:
-            fence = loop._parts.checkpointer._fence
+            fence = loop.saving.checkpointer._fence
             type(fence).put_up(fence.output, fence.mark.job, fence.mark.round + 1)
         return original(loop, number, share)
 
@@ -293,8 +312,8 @@ def record_reductions(folder):
     def noting(word):
         return lambda original, *args, **kwargs: record(folder, word) or original(*args, **kwargs)
 
-    def propose(original, loop, share):
-        return partial(noting("wait"), noting("begin")(original, loop, share))
+    def begin(original, votes, share):
+        return partial(noting("wait"), noting("begin")(original, votes, share))
 
-    around("mptj_trainer.loop.loop:Loop._propose", propose)
+    around("mptj_trainer.loop.vote:Votes.begin", begin)
     around("mptj_trainer.step.stepper:Stepper.train", noting("step"))

@@ -90,24 +90,21 @@ def record_memory(folder):
         sizes["activations"] = alive.bytes(module.parameters())
         return result
 
-    def update(original, optimizer, *args):
+    def update(original, optimizer, gradients, **options):
         parameters = optimizer._sharded.parameters.values()
-        state = optimizer.adamw.state
         record(
             folder,
             sizes
             | {
                 "weights": sum(local_tensor(parameter).nbytes for parameter in parameters),
-                "gradients": sum(shard.grad.nbytes for shard in state),
-                "optimizer": sum(
-                    t.nbytes for each in state.values() for t in each.values() if t.dim()
-                ),
+                "gradients": sum(gradient.nbytes for gradient in gradients.values()),
+                "optimizer": sum(part.local.nbytes for part in optimizer.state().values()),
             },
         )
-        return original(optimizer, *args)
+        return original(optimizer, gradients, **options)
 
     around("transformers.models.llama.modeling_llama:LlamaModel.forward", decoder)
-    around("mptj_trainer.optimizers.adamw:Optimizer.update", update)
+    around("mptj_trainer.optimizers.adamw:AdamW.update", update)
 
 
 @plant
@@ -124,11 +121,11 @@ def record_buffers(folder):
 def record_largest_before_sharding(folder):
     """The bytes of real parameters that a rank holds when it begins to shard the model."""
 
-    def wrapper(original, model, *args, **kwargs):
-        record(folder, sum(p.nbytes for p in model.parameters() if not p.is_meta))
-        return original(model, *args, **kwargs)
+    def wrapper(original, converted, *args, **kwargs):
+        record(folder, sum(p.nbytes for p in converted.model.parameters() if not p.is_meta))
+        return original(converted, *args, **kwargs)
 
-    around("mptj_trainer.training.assembly:shard_model", wrapper)
+    around("mptj_trainer.training.assembly:shard", wrapper)
 
 
 @plant

@@ -7,14 +7,14 @@ FSDP and the compiler really hold it; for other blocks it is an estimate.
 from dataclasses import dataclass
 
 from mptj_api.sizing.shape import Attention, Shape
+from mptj_api.sizing.state import FP32, StateBytes
 from mptj_api.spec import Checkpointing
 
-FP32 = 4
 _INDEX = 8
 
 
 def lighter(level: Checkpointing) -> Checkpointing:
-    """Where only the first few blocks recompute at a level, the others do at this one."""
+    """Return the level of the other blocks, where only the first few recompute at `level`."""
     return "selective" if level == "full" else "none"
 
 
@@ -26,12 +26,12 @@ class Footprint:
     gradients: int
     optimizer: int
     activations: int
-    """Saved for the backward pass."""
+    """What is saved for the backward pass."""
     working: int
     """Gathered weights, gradients before their reduction, logits, and a recomputed block."""
-    absent: int = 0
+    absent: int
     """Gradients that are not yet there at the peak, or activations that are gone by then."""
-    receive_buffers: int = 0
+    receive_buffers: int
     """Collectives' receive buffers. While they are free, other streams still can't use them."""
 
     @property
@@ -54,10 +54,10 @@ class Rank:
     shape: Shape
     length: int
     value_bytes: int
-    """Of one value in the compute dtype."""
+    """The bytes of one value in the compute dtype."""
     reduce_bytes: int
-    master_bytes: int
-    """Of the FP32 weights that are on the device."""
+    state: StateBytes
+    """The state that is on the device."""
     ranks: int
     shards: int
     reshards: bool
@@ -66,17 +66,17 @@ class Rank:
     fp8: bool
     gathers_fp8: bool
     loss_rows: int
-    """The most that the loss takes at once."""
-    frozen_bytes: int = 0
+    """The most positions that the loss takes at once."""
 
     def footprint(self, rows: int, level: Checkpointing, blocks: int, *, passes: int) -> Footprint:
-        """With so many blocks recomputed at that level, and so many passes in a step."""
+        """Return the footprint of a step of `passes`, with `blocks` recomputed at `level`."""
         shape, size, tokens = self.shape, self.value_bytes, rows * self.length
         rest = shape.layers - blocks
         kept = blocks * self._kept(level) + rest * self._kept(lighter(level))
         activations = tokens * (kept + (FP32 + 2 * size) * shape.width)  # And the final norm.
         first, last = level, lighter(level) if rest else level
-        unborn = self.master_bytes if passes == 1 and not self._adds_in_place else 0
+        is_first_sum = passes == 1 and not self._adds_in_place
+        gradients_to_come = self.state.gradients if is_first_sum else 0
         casts = self._adds_in_place and self.ranks > 1 and self.reduce_bytes < FP32
         cast = self.reduce_bytes * shape.trained if casts else 0
         # A tied head's gradient waits for the end of the pass. Another's is reduced at once, and
@@ -87,23 +87,29 @@ class Rank:
         sending = self.reduce_bytes * max(larger, 0)
         # Each stage has its working memory, and lacks some gradients or activations.
         working, absent = max(
-            (self._loss(tokens), unborn),
-            (self._reducing(0 if shape.tied else head), unborn),
-            (waiting + sending + self._backward(tokens, last), unborn),
+            (self._loss(tokens), gradients_to_come),
+            (self._reducing(0 if shape.tied else head), gradients_to_come),
+            (waiting + sending + self._backward(tokens, last), gradients_to_come),
             (waiting + self._backward(tokens, first), activations - tokens * self._kept(first)),
             (self._reducing(head), activations),
             key=lambda stage: stage[0] - stage[1],
         )
-        master = self.master_bytes
         working += self._gathered() + cast
         receive_buffers = size * (shape.outside_blocks + shape.block) if self.shards > 1 else 0
-        weights = master + self.frozen_bytes
-        return Footprint(weights, master, 2 * master, activations, working, absent, receive_buffers)
+        return Footprint(
+            weights=self.state.masters + self.state.frozen,
+            gradients=self.state.gradients,
+            optimizer=self.state.optimizer,
+            activations=activations,
+            working=working,
+            absent=absent,
+            receive_buffers=receive_buffers,
+        )
 
     @property
     def _adds_in_place(self) -> bool:
         """A rank with the whole model on its device has lasting gradients, and no copy to send."""
-        return self.shards == 1 and self.master_bytes > 0
+        return self.shards == 1 and self.state.masters > 0
 
     def _kept(self, level: Checkpointing) -> int:
         """What one block keeps for the backward pass, for each token."""
@@ -185,6 +191,6 @@ class Rank:
         return tokens * (recomputed + scratch) + self._reducing(shape.trained_in_block)
 
     def _reducing(self, parameters: int) -> int:
-        """Their gradients, a flat copy to send, and this rank's part of the sum."""
+        """Return the bytes of gradients, a flat copy to send, and this rank's part of the sum."""
         sent = 0 if self._adds_in_place else self.reduce_bytes * parameters
         return self.value_bytes * parameters + sent + sent // self.shards

@@ -3,10 +3,10 @@
 import math
 
 from mptj_api import uris
-from mptj_api.sizing.footprint import FP32
 from mptj_api.sizing.hardware import GIB
-from mptj_api.sizing.memory import BYTES, shard_count
+from mptj_api.sizing.layout import Layout
 from mptj_api.sizing.shape import Shape
+from mptj_api.sizing.state import BYTES, FP32, StateBytes
 from mptj_api.spec import JobSpec, compute_dtype
 
 RANK_BYTES = 4 * GIB
@@ -15,18 +15,13 @@ CPU_RANK_BYTES = GIB // 2
 EXPORT_FILE_BYTES = 2 * GIB
 """An exported file is held whole while it is written. A larger block gets a file of its own."""
 
-_CHECKPOINT_BYTES = 3 * FP32
-"""For each parameter: its weight, and AdamW's two moments."""
 _PUBLISHED_BYTES = 2
 
 
 def memory_bytes(spec: JobSpec, shape: Shape) -> int:
-    """On the fullest worker of a job on GPUs, without snapshots."""
-    ranks = spec.gpus_per_worker
-    shards = shard_count(spec.sharding.strategy, spec.workers * ranks, ranks)
-    size = BYTES[compute_dtype(spec.precision.mode)]
-    state = (_CHECKPOINT_BYTES + FP32) * math.ceil(shape.trained / shards)
-    state += size * math.ceil(shape.frozen / shards)
+    """Return the memory of the fullest worker of a job on GPUs, without snapshots."""
+    ranks, size = spec.gpus_per_worker, BYTES[compute_dtype(spec.precision.mode)]
+    state = StateBytes.of(shape, spec.precision.mode, Layout.of(spec, spec.workers).shards).total
     offloaded = ranks * state if spec.sharding.cpu_offload else 0
     file = max(EXPORT_FILE_BYTES, size * shape.block, size * shape.embedding)
     exported = min(file, size * shape.parameters)
@@ -36,15 +31,15 @@ def memory_bytes(spec: JobSpec, shape: Shape) -> int:
 
 
 def staged_bytes(spec: JobSpec, shape: Shape) -> int:
-    """The fullest worker's copy of its shards, for checkpoints, where there are no snapshots."""
-    ranks = spec.gpus_per_worker
-    shards = shard_count(spec.sharding.strategy, spec.workers * ranks, ranks)
-    return min(ranks, shards) * _CHECKPOINT_BYTES * math.ceil(shape.trained / shards)
+    """Return the fullest worker's copy of its shards, for checkpoints without snapshots."""
+    shards = Layout.of(spec, spec.workers).shards
+    saved = StateBytes.of(shape, spec.precision.mode, shards).saved
+    return min(spec.gpus_per_worker, shards) * saved
 
 
-def snapshot_bytes(own_bytes: int, wards: int) -> int:
-    """A worker keeps two snapshots, each with its own shards and those of its wards."""
-    return 2 * (1 + wards) * own_bytes
+def snapshot_bytes(own_bytes: int, mirrored_peers: int) -> int:
+    """Return the bytes of a worker's two snapshots, each with its mirrored peers' shards too."""
+    return 2 * (1 + mirrored_peers) * own_bytes
 
 
 def snapshot_memory_bytes(spec: JobSpec, shape: Shape) -> int:
@@ -52,25 +47,25 @@ def snapshot_memory_bytes(spec: JobSpec, shape: Shape) -> int:
 
     Checkpoints are then written from them, so they take the staging's place.
     """
-    ranks = spec.gpus_per_worker
-    sharing = math.ceil(shard_count(spec.sharding.strategy, spec.workers * ranks, ranks) / ranks)
-    own = _CHECKPOINT_BYTES * math.ceil(shape.trained / sharing)
-    return snapshot_bytes(own, wards=int(sharing > 1)) - staged_bytes(spec, shape)
+    sharing = math.ceil(Layout.of(spec, spec.workers).shards / spec.gpus_per_worker)
+    own = StateBytes.of(shape, spec.precision.mode, sharing).saved
+    return snapshot_bytes(own, mirrored_peers=int(sharing > 1)) - staged_bytes(spec, shape)
 
 
 def scratch_bytes(spec: JobSpec, shape: Shape) -> int:
-    """On each worker's own disk: a model from the Hub, taken to be published in 16 bits."""
+    """Return each worker's need of disk: a model from the Hub, taken to be in 16 bits."""
     from_hub = spec.model.uri is not None and uris.scheme(spec.model.uri) == "hf"
     return _PUBLISHED_BYTES * shape.parameters if from_hub else 0
 
 
 def output_bytes(spec: JobSpec, shape: Shape) -> int:
-    """The kept checkpoints, the one being written, and the model. The token cache is extra."""
-    checkpoints = kept_checkpoints(spec) * _CHECKPOINT_BYTES * shape.trained
-    adapter = FP32 * shape.trained if shape.lora else 0
+    """Return the bytes of the checkpoints and the exported model. The token cache is extra."""
+    state = StateBytes.of(shape, spec.precision.mode, shards=1)
+    checkpoints = kept_checkpoints(spec) * state.saved
+    adapter = state.masters if shape.lora else 0
     return checkpoints + adapter + BYTES[compute_dtype(spec.precision.mode)] * shape.parameters
 
 
 def kept_checkpoints(spec: JobSpec) -> int:
-    """At most, counting the one being written."""
+    """Return the most checkpoints at once, counting one that is being written."""
     return spec.output.keep_checkpoints + 1 + bool(spec.output.keep_best)

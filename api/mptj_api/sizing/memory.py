@@ -6,34 +6,29 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from mptj_api.protocol.down import Optimisation, Remedies
-from mptj_api.sizing.footprint import FP32, Footprint, Rank
+from mptj_api.sizing.footprint import Footprint, Rank
 from mptj_api.sizing.hardware import GIB, Gpu
+from mptj_api.sizing.layout import Layout
 from mptj_api.sizing.shape import Attention, Shape
-from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
+from mptj_api.sizing.state import BYTES, NO_STATE, StateBytes
+from mptj_api.spec import Checkpointing, JobSpec, Mode, compute_dtype
 from mptj_api.spec.presets import BYTE_TOKENIZER, BYTE_VOCABULARY, preset_config
 
 USABLE_SHARE = 0.9
-"""The rest goes to the CUDA context, NCCL's buffers and fragmentation."""
+"""The share of a device that tensors may take. The rest is CUDA's, NCCL's, or fragmented."""
 LOGITS_PER_CHUNK = {"cuda": 2**29, "cpu": 2**24}
 """The most logits that the loss holds at once."""
 MAX_WORKERS = 1024
 MAX_PADDING = 0.03
 """The share of a step's rows that the default micro-batch may add as padding."""
 
-BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
-
 _ENOUGH_TOKENS = 4096
 """A shorter pass mostly waits for its weights, which costs more than recomputing does."""
 
 
 def rows_per_chunk(logits: int, vocabulary: int) -> int:
-    """A power of two: it suits matrix kernels, and seldom leaves a second shape to compile."""
+    """Return the loss's positions at a time: a power of two, which seldom leaves a second shape."""
     return 1 << max((logits // vocabulary).bit_length() - 1, 0)
-
-
-def shard_count(strategy: Strategy, ranks: int, per_worker: int) -> int:
-    """How many ranks share one copy of the model."""
-    return {"none": 1, "hybrid": per_worker}.get(strategy, ranks)
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class Choice:
     checkpointing: Checkpointing
     footprint: Footprint
     fits: bool
-    recomputed_blocks: int = 0
+    recomputed_blocks: int
     """How many blocks `checkpointing` applies to. The others take the level below."""
 
 
@@ -62,12 +57,8 @@ class Deployment:
     """Optimisations that are left out."""
 
     @property
-    def ranks(self) -> int:
-        return self.workers * self.spec.gpus_per_worker
-
-    @property
-    def shards(self) -> int:
-        return shard_count(self.spec.sharding.strategy, self.ranks, self.spec.gpus_per_worker)
+    def layout(self) -> Layout:
+        return Layout.of(self.spec, self.workers)
 
     @property
     def compiled(self) -> bool:
@@ -83,19 +74,19 @@ class Deployment:
 
     @property
     def rows_per_rank(self) -> int:
-        return math.ceil(self.spec.training.global_batch_size / self.ranks)
+        return self.layout.rows_per_share(self.spec.training.global_batch_size)
 
     def footprint(
         self, rows: int, checkpointing: Checkpointing, blocks: int | None = None
     ) -> Footprint:
-        """With the first so many blocks, or all, recomputed at that level."""
+        """Return the footprint with the first so many blocks, or all, recomputed at a level."""
         blocks = self.shape.layers if blocks is None else blocks
         # Unpacked rows of unlike lengths may each have a pass of their own.
         passes = math.ceil(self.rows_per_rank / (rows if self.spec.data.packing else 1))
         return self._rank.footprint(rows, checkpointing, blocks, passes=passes)
 
     def choose(self, remedies: Remedies | None = None) -> Choice:
-        """The least recomputation that fits and, with it, the largest micro-batch.
+        """Choose the least recomputation that fits and, with it, the largest micro-batch.
 
         What the spec or a remedy fixes is kept even if it does not seem to fit: trying is the
         better judge, and running out of memory is recovered from.
@@ -111,12 +102,12 @@ class Deployment:
     def fewest_workers(self) -> int | None:
         """The fewest workers on which the whole job fits, if any number does."""
         plans = (replace(self, workers=n) for n in range(1, MAX_WORKERS + 1))
-        hopeful = (plan for plan in plans if plan._state_bytes() <= self.memory)
+        hopeful = (plan for plan in plans if plan._state.total <= self.memory)
         return next((plan.workers for plan in hopeful if plan.choose().fits), None)
 
     def shortfall(self) -> str | None:
-        """Why and what to do, if weights, gradients and optimizer state alone can't fit."""
-        state = self._state_bytes()
+        """Say why and what to do, if weights, gradients and optimizer state alone can't fit."""
+        state = self._state.total
         if state <= self.memory:
             return None
         if fewest := self.fewest_workers():
@@ -137,16 +128,16 @@ class Deployment:
         heights = (shape.width, shape.query_width, shape.key_width, shape.feed_forward)
         gathers_fp8 = fp8 and Optimisation.FP8_ALL_GATHER not in self.without
         gathers_fp8 &= self.spec.precision.fp8_settings.can_gather_in_fp8
-        gathers_fp8 &= self.shards > 1 and not any(rows % self.shards for rows in heights)
+        shards = self.layout.shards
+        gathers_fp8 &= shards > 1 and not any(rows % shards for rows in heights)
         return Rank(
             shape=shape,
             length=self.spec.data.sequence_length,
             value_bytes=BYTES[compute_dtype(self.mode)],
             reduce_bytes=BYTES[self.spec.precision.reduce_dtype],
-            master_bytes=self._on_device(FP32, shape.trained),
-            frozen_bytes=self._on_device(BYTES[compute_dtype(self.mode)], shape.frozen),
-            ranks=self.ranks,
-            shards=self.shards,
+            state=self._state,
+            ranks=self.layout.ranks,
+            shards=shards,
             reshards=sharding.strategy in ("full", "hybrid"),
             compiled=self.compiled,
             attention=self.attention,
@@ -161,7 +152,7 @@ class Deployment:
         most = min(limit for limit in (share, asked, cap) if limit)
         if asked:  # As few passes as that allows, with as little padding as can be.
             return [math.ceil(share / math.ceil(share / most))]
-        even = self.spec.training.global_batch_size % self.ranks == 0
+        even = self.spec.training.global_batch_size % self.layout.ranks == 0
         allowed = share / (1 - MAX_PADDING) if even else share
         few = range(1, math.isqrt(share) + 2)
         sizes = {*few, *(math.ceil(share / passes) for passes in few)}
@@ -169,7 +160,7 @@ class Deployment:
         return sorted(rows for rows in balanced if math.ceil(share / rows) * rows <= allowed)
 
     def _recomputation(self, sizes: list[int], remedies: Remedies) -> tuple[Checkpointing, int]:
-        """The level, and how many blocks take it."""
+        """Return the level of recomputation, and how many blocks take it."""
         asked, layers = self.spec.sharding.activation_checkpointing, self.shape.layers
         if remedies.full_checkpointing:
             return "full", layers
@@ -188,14 +179,12 @@ class Deployment:
     def _fits(self, rows: int, checkpointing: Checkpointing, blocks: int) -> bool:
         return self.footprint(rows, checkpointing, blocks).reserved <= USABLE_SHARE * self.memory
 
-    def _state_bytes(self) -> int:
-        frozen = self._on_device(BYTES[compute_dtype(self.mode)], self.shape.frozen)
-        return frozen + self._on_device(4 * FP32, self.shape.trained)
-
-    def _on_device(self, bytes_each: int, parameters: int) -> int:
+    @property
+    def _state(self) -> StateBytes:
+        """The state that is on a rank's device."""
         if self.spec.sharding.cpu_offload and self.device != "cpu":
-            return 0
-        return bytes_each * math.ceil(parameters / self.shards)
+            return NO_STATE
+        return StateBytes.of(self.shape, self.mode, self.layout.shards)
 
 
 def state_shortfall(spec: JobSpec, gpu: Gpu, workers: int) -> str | None:

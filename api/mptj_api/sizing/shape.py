@@ -52,7 +52,7 @@ class Shape:
     window: int | None = None
     """How far back some layers attend."""
     norms: int = 2
-    """In a block, over its whole width."""
+    """The norms in a block that span its whole width."""
     has_sdpa: bool = True
     """False where torch's fused kernels lack something, such as Gemma 2's cap on scores."""
     has_flex: bool = True
@@ -62,7 +62,7 @@ class Shape:
 
     @classmethod
     def of(cls, config: dict[str, Any], parameters: int | None = None) -> Self:
-        """From a transformers config. Without a count of parameters, that of a Llama is taken."""
+        """Read a transformers config. Without a count of parameters, that of a Llama is taken."""
         layers, width = int(config["num_hidden_layers"]), int(config["hidden_size"])
         heads = int(config.get("num_attention_heads") or 1)
         head = int(config.get("head_dim") or width // heads)
@@ -72,7 +72,14 @@ class Shape:
         block = width * (2 * query + 2 * key + 3 * feed_forward + 2)
         llama = layers * block + width + vocabulary * width * (1 if tied else 2)
         return cls(
-            *(layers, width, query, key, feed_forward, vocabulary, tied, parameters or llama),
+            layers=layers,
+            width=width,
+            query_width=query,
+            key_width=key,
+            feed_forward=feed_forward,
+            vocabulary=vocabulary,
+            tied=tied,
+            parameters=parameters or llama,
             heads=heads,
             window=config.get("sliding_window"),
             has_flex=head in FLEX_HEAD_SIZES and not config.get("attention_dropout"),
@@ -120,7 +127,7 @@ class Shape:
         return self.parameters - self.trained_outside_blocks if self.lora else 0
 
     def flops_per_token(self, sequence_length: int) -> int:
-        """Forward and backward. An untied input embedding is a look-up, and costs none."""
+        """Count both passes' FLOPs. An untied input embedding is a look-up, and costs none."""
         multiplied = self.parameters - (0 if self.tied else self.embedding)
         products = 6 * multiplied
         if self.lora:  # A frozen weight takes two of the three products.
@@ -129,7 +136,7 @@ class Shape:
         return products + 12 * self.layers * self.width * sequence_length
 
     def attention(self, length: int, *, packed: bool, flex: bool) -> Attention:
-        """The leanest that serves. `flex` says whether the round may use FlexAttention."""
+        """Return the leanest attention that serves. `flex` says if FlexAttention may be used."""
         if self.has_sdpa and not packed and (self.window is None or self.window >= length):
             return "causal"
         if flex and self.has_flex:

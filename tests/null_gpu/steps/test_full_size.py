@@ -40,7 +40,7 @@ def assert_tuned(plan, measured):
     assert measured.steps[0]["host_waits"] > 0, "the first step is waited for"
     assert (steady["graphs"], steady["graph_breaks"], steady["host_waits"]) == (0, 0, 0)
     assert ("flexAttention" in measured.setup.optimisations) == plan.packed
-    staged = 12 * plan.shape.parameters / plan.shards
+    staged = 12 * plan.shape.parameters / plan.layout.shards
     assert measured.steps[0]["pinned_bytes"] == pytest.approx(staged, rel=0.02)
     assert_collectives(plan, measured)
 
@@ -48,7 +48,7 @@ def assert_tuned(plan, measured):
 def assert_collectives(plan, measured):
     """Under `full`, a block is gathered for each direction, but the last is kept for its second."""
     shape, steady = plan.shape, measured.steady
-    if plan.ranks == 1:
+    if plan.layout.ranks == 1:
         assert steady["all_gathers"] == steady["reduce_scatters"] == steady["all_reduces"] == 0
         return
     passes = min(math.ceil(plan.rows_per_rank / measured.setup.micro_batch_size), PASSES)

@@ -17,9 +17,9 @@ def among_like_peers(folder):
 
     def step(original, loop, *args):
         original(loop, *args)
-        loop._snapshots.wait()  # So that all its work is counted with this step.
-        is_committed = loop._snapshots._snapshotter.attempt.result().committed
-        plants.record(folder, [is_committed, loop._snapshots._buffers.held_bytes])
+        loop.saving.snapshots.wait()  # So that all its work is counted with this step.
+        is_committed = loop.saving.snapshots._snapshotter.attempt.result().committed
+        plants.record(folder, [is_committed, loop.saving.snapshots._buffers.held_bytes])
 
     plants.around(plants.STEP, step)
     plants.around(

@@ -23,17 +23,18 @@ def record_passes(folder):
         steps.append(None)
         return original(*args, **kwargs)
 
-    def forward(original, objective, inputs, *args):
+    def forward(original, decoder, batch, *args):
         stats = torch._dynamo.utils.counters["stats"]
         before = stats["unique_graphs"]
-        result = original(objective, inputs, *args)
-        kind = f"{'train' if objective.training else 'eval'} {inputs.size(0)}x{inputs.size(1)}"
+        result = original(decoder, batch, *args)
+        rows, length = batch.inputs.shape
+        kind = f"{'train' if decoder.training else 'eval'} {rows}x{length}"
         graphs = stats["unique_graphs"] - before
         plants.record(folder, [len(steps), kind, graphs, counters()["host_waits"]])
         return result
 
     plants.around(TRAIN, step)
-    plants.around("mptj_trainer.model.decoder:Objective.forward", forward)
+    plants.around(plants.FORWARD, forward)
 
 
 def assert_each_shape_compiles_once(passes):

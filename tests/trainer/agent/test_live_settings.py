@@ -20,7 +20,7 @@ def edited_before(steps):
     """Each rank waits before its step until its worker's edit has come."""
 
     def wrapper(original, loop, number, share):
-        while number == steps.get(plants.rank()) and not loop._world.channel.settings:
+        while number == steps.get(plants.rank()) and not loop.world.channel.settings:
             time.sleep(0.01)
         return original(loop, number, share)
 

@@ -144,7 +144,7 @@ def test_gradients_that_the_compiler_spoils_cost_compiling_and_not_the_run(new_s
 def test_a_reduction_runs_beside_the_step_before_unless_a_stop_cannot_wait(
     new_spec, tmp_path, long_step, order
 ):
-    limit = plants.set_attribute("mptj_trainer.loop.loop:_LONG_STEP_SHARE_OF_GRACE", long_step)
+    limit = plants.set_attribute("mptj_trainer.loop.steps:_LONG_STEP_SHARE_OF_GRACE", long_step)
     train(new_spec(training={"steps": 4}), limit, plants.record_reductions(tmp_path), ranks=2)
     assert " ".join(plants.recorded(tmp_path, 0)) == order
 

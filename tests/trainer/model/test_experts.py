@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from mptj_trainer.model import balance
-from mptj_trainer.model.decoder import Objective
+from mptj_trainer.model.decoder import Decoder, Pass
+from mptj_trainer.objectives.next_token import NextToken
 from mptj_trainer.stores.folders import Folder
 from tests.trainer import plants, reference
 from tests.trainer.harness import column, crash_and_resume, from_folder, play_round, train
@@ -21,11 +22,17 @@ def save_mixture(folder, model_type, **settings):
 
 
 def balanced(model):
-    objective, blocks = Objective(model, 2**20), list(model.model.layers)
+    """Returns the routers, and a call that gives the mean loss of rows, with their balancing."""
+    decoder, blocks = Decoder(model), list(model.model.layers)
     with balance.finding_routers(blocks) as routers:
         model(torch.arange(8)[None])
-    objective.balancer = balance.Balancer(model.config, routers)
-    return objective.train(), routers
+    decoder.train().balancer = balance.Balancer(model.config, routers)
+
+    def loss(inputs, targets):
+        factor = 1 / int((targets >= 0).sum())
+        return NextToken(2**20, None).loss(decoder, Pass(inputs, targets, None), factor).scaled
+
+    return routers, loss
 
 
 @each_shape
@@ -60,7 +67,7 @@ def test_a_rows_gradient_is_that_of_transformers_own_balancing_loss(tmp_path, mo
 
     padding = torch.zeros(1, 5, dtype=torch.long)
     padded = torch.cat([inputs, padding], 1), torch.cat([targets, padding - 100], 1)
-    balanced(ours)[0](*padded, None, 1 / 20)[0].backward()
+    balanced(ours)[1](*padded).backward()
     for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
         torch.testing.assert_close(one.grad, other.grad)
 
@@ -73,12 +80,12 @@ def test_experts_stay_balanced_where_they_would_not_without_the_loss(tmp_path, m
         """Of any expert's tokens, where 1 is even."""
         settings = {"initializer_range": 0.02, "router_aux_loss_coef": coefficient}
         model = reference.load_model(save_mixture(tmp_path, model_type, **settings))
-        objective, routers = balanced(model)
+        routers, loss = balanced(model)
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
         # At a constant rate, so small a router swings from expert to expert and never settles.
         decay = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, total_iters=64)
         for rows in text.repeat(8, 1).split(8):
-            objective(rows[:, :-1], rows[:, 1:], None, 1 / rows[:, 1:].numel())[0].backward()
+            loss(rows[:, :-1], rows[:, 1:]).backward()
             optimizer.step()
             optimizer.zero_grad()
             decay.step()

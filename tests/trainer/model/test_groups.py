@@ -17,7 +17,7 @@ def record_held_by_fsdp(folder):
         plants.record(folder, sorted({"pair" if ".lora_" in name else "base" for name in held}))
         return sharded
 
-    plants.around("mptj_trainer.training.assembly:shard_model", shard)
+    plants.around("mptj_trainer.training.assembly:shard", shard)
 
 
 @pytest.mark.parametrize(

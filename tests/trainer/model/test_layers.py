@@ -20,7 +20,7 @@ from tests.trainer.harness import (
 )
 
 LAYER = "model.layers.1.mlp.down_proj"
-SHARD = "mptj_trainer.training.assembly:shard_model"
+SHARD = "mptj_trainer.training.assembly:shard"
 WATCH = "mptj_trainer.step.layer_watch:LayerWatch"
 
 
@@ -34,9 +34,9 @@ def figures(run):
 
 
 def _change_module(name, change):
-    def shard(original, model, *args, **kwargs):
-        sharded = original(model, *args, **kwargs)
-        change(model.get_submodule(name))
+    def shard(original, *args):
+        sharded = original(*args)
+        change(sharded.model.get_submodule(name))
         return sharded
 
     plants.around(SHARD, shard)

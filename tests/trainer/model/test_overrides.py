@@ -39,11 +39,15 @@ def frequencies(model):
         ("llama", {"rope_parameters": THETA | YARN}, {"rope_scaling": None}, THETA),
         ("llama", {}, {"rope_parameters": YARN}, THETA | YARN),
         (
-            *("gpt_neox", {}, {"rotary_emb_base": 77.0}),
+            "gpt_neox",
+            {},
+            {"rotary_emb_base": 77.0},
             THETA | {"rope_theta": 77.0, "partial_rotary_factor": 0.25},
         ),
         (
-            *("gemma3_text", WINDOWED, {"rope_theta": 5e5, "rope_local_base_freq": 77.0}),
+            "gemma3_text",
+            WINDOWED,
+            {"rope_theta": 5e5, "rope_local_base_freq": 77.0},
             {
                 "full_attention": THETA | {"rope_theta": 5e5},
                 "sliding_attention": THETA | {"rope_theta": 77.0},
@@ -56,7 +60,7 @@ def test_rotary_settings_take_effect_and_are_exported_under_both_versions_keys(
 ):
     folder = reference.save_model(tmp_path / "model", model_type, **settings)
     origin = origin_of(folder, overrides)
-    config = origin.config(origin.tokenizer(), PLAIN_BUILD)
+    config = origin.config(origin.tokenizer(), PLAIN_BUILD, begun=False)
     wanted = AutoConfig.for_model(
         model_type, **reference.SIZES | settings | {"rope_parameters": meant}
     )
@@ -109,6 +113,9 @@ def test_the_language_model_of_a_larger_one_takes_overrides(origin_of, tmp_path,
         ("llama", {"rope_theta": 5.0, "rope_parameters": THETA}, "rope_theta has no effect"),
         ("llama", {"torch_dtype": str(torch.half)}, "Set precision.mode"),
         ("llama", {"router_aux_loss_coef": 0.1}, "is not in LlamaConfig"),
+        ("gpt2", {"rope_scaling": YARN}, "rope_scaling is not in GPT2Config"),
+        ("llama", {"temperature": 0.5}, "temperature is not in LlamaConfig"),
+        ("mixtral", {"xyz": 1}, "xyz is not in MixtralConfig. Remove it."),
     ],
 )
 def test_one_that_would_do_nothing_is_refused(origin_of, tmp_path, model_type, overrides, words):
@@ -116,3 +123,24 @@ def test_one_that_would_do_nothing_is_refused(origin_of, tmp_path, model_type, o
     with pytest.raises(BadInputError) as refusal:
         origin.empty_model(origin.tokenizer())
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "overrides"),
+    [
+        ("qwen2", {}, {"head_dim": 8}),
+        ("llama", {}, {"is_causal": True}),
+        ("gemma3_text", {"head_dim": 16}, {"sliding_window_pattern": 6}),
+    ],
+    ids=["read-as-it-is-built", "read-in-a-pass", "read-by-the-config"],
+)
+def test_a_field_that_is_read_but_not_declared_is_accepted(
+    origin_of, tmp_path, model_type, settings, overrides
+):
+    origin = origin_of(reference.save_model(tmp_path / "model", model_type, **settings), overrides)
+    assert overrides.items() <= origin.empty_model(origin.tokenizer()).config.to_dict().items()
+
+
+def test_a_run_that_has_begun_goes_on_with_an_override_that_nothing_reads(origin_of, tmp_path):
+    origin = origin_of(reference.save_model(tmp_path / "model"), {"xyz": 1})
+    assert origin.empty_model(origin.tokenizer(), begun=True).config.xyz == 1

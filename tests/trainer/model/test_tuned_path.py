@@ -125,7 +125,7 @@ def test_the_loss_in_chunks_equals_the_loss_on_full_logits(new_spec, tmp_path):
     folder = reference.save_model(tmp_path / "model", "phi", num_key_value_heads=2)  # Has a bias.
     spec = new_spec(model=from_folder(folder), training=CONSTANT)
     chunks = plants.set_attribute(
-        "mptj_trainer.parallel.sharding:LOGITS_PER_CHUNK", {"cpu": 272 * 40}
+        "mptj_trainer.training.assembly:LOGITS_PER_CHUNK", {"cpu": 272 * 40}
     )
     train(spec, chunks)
     losses, norms = reference.plain_loop(spec, tmp_path)

@@ -86,7 +86,7 @@ def before_step(step, action):
 
     def wrapper(original, loop, number, share):
         if number == step:
-            loop._parts.checkpointer.wait()
+            loop.saving.checkpointer.wait()
             if plants.rank() == 0:
                 action()
         return original(loop, number, share)

@@ -37,7 +37,7 @@ def record_logits(folder):
     def wrapper(original, checkpointer, state, *rest):
         sharded = checkpointer._sharded
         with sharded.evaluating():
-            for group in filter(None, (sharded.objective, sharded.objective.head_group)):
+            for group in filter(None, (sharded.decoder, sharded.decoder.head_group)):
                 group.unshard()
             logits = logits_of(sharded.model)
         if plants.rank() == 0:

@@ -30,7 +30,7 @@ def stopped_run(folder, model):
     origin = Origin(spec, folder)
     empty = origin.empty_model(origin.tokenizer())
     if spec.model.lora:
-        lora.adapt(empty, spec, torch.float32)
+        lora.adapt(empty, spec, torch.float32, ())
     trained = {lora.plain_name(n): p.shape for n, p in empty.named_parameters() if p.requires_grad}
     ones = torch.ones(max(shape.numel() for shape in trained.values()))
     shard = {f"weights/{name}": ones[: each.numel()].view(each) for name, each in trained.items()}

@@ -56,7 +56,7 @@ class Scatterer:
 def diverges_after(step):
     def wrapper(original, loop, number, share):
         if number == step + 1:
-            for weight in loop._parts.sharded.weights().values():
+            for weight in loop.steps.queue.sharded.weights().values():
                 weight.local.fill_(float("nan"))
         return original(loop, number, share)
 

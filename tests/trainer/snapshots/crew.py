@@ -34,7 +34,7 @@ def at_any_cost():
 @plant
 def asked_to_stop_before(step):
     def wrapper(original, loop, number, share):
-        while number == step and plants.rank() == 0 and not loop._world.channel.stop_requested:
+        while number == step and plants.rank() == 0 and not loop.world.channel.stop_requested:
             time.sleep(0.01)
         return original(loop, number, share)
 

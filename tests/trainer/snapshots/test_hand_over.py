@@ -100,7 +100,7 @@ def test_a_job_that_fails_keeps_its_newest_snapshot(new_spec):
 @plants.plant
 def each_step_seems_to_take(seconds):
     def wrapper(original, loop, number, share):
-        loop._schedule._saved_at -= seconds
+        loop.cadence._saved_at -= seconds
         return original(loop, number, share)
 
     plants.around(plants.STEP, wrapper)

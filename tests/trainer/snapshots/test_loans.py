@@ -102,8 +102,8 @@ def tight_from_step(step):
     def wrapper(original, loop, number, share):
         if number == step:
             little_memory("free_memory_bytes", on_rank=1)()
-            loop._snapshots._ask_at_update = 0
-        assert number != step + 1 or not loop._snapshots.on
+            loop.saving.snapshots._ask_at_update = 0
+        assert number != step + 1 or not loop.saving.snapshots.on
         return original(loop, number, share)
 
     plants.around(plants.STEP, wrapper)
@@ -123,13 +123,13 @@ def slow_snapshots_and_a_save_due_at(step):
 
     def note_step(original, loop, number, share):
         if number == step - 1:
-            loop._snapshots.wait()
+            loop.saving.snapshots.wait()
         if number == step:
-            loop._snapshots.take_now(step - 1, loop._capture)
-            loop._schedule._saved_at -= 10**6
+            loop.saving.snapshots.take_now(step - 1, loop.saving.capture)
+            loop.cadence._saved_at -= 10**6
         if number == step + 3:
             reached.set()
-            loop._snapshots.wait()
+            loop.saving.snapshots.wait()
         return original(loop, number, share)
 
     def commit(original, snapshotter, snapshot, *args):
@@ -153,7 +153,7 @@ def snapshots_outlast(steps):
     from mptj_trainer.output.snapshots.pace import Pace
 
     def wrapper(original, loop, number, share):
-        loop._snapshots.wait()
+        loop.saving.snapshots.wait()
         return original(loop, number, share)
 
     Pace.steps_under_way = steps

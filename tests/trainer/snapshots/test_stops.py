@@ -19,7 +19,7 @@ def long_steps():
     """Each snapshot is over within the next step, as with a large model."""
 
     def wrapper(original, loop, number, share):
-        loop._snapshots.wait()
+        loop.saving.snapshots.wait()
         return original(loop, number, share)
 
     plants.around(plants.STEP, wrapper)
@@ -40,15 +40,15 @@ def dies_in_each_save():
     """After a later step's snapshot, unless training waits for the save."""
 
     def step(original, loop, number, share):
-        checkpointer = loop._parts.checkpointer
+        checkpointer = loop.saving.checkpointer
         if checkpointer.busy and number > checkpointer.last_step + 1:
-            loop._snapshots.wait()
+            loop.saving.snapshots.wait()
             os.kill(os.getpid(), signal.SIGKILL)
         return original(loop, number, share)
 
-    def save(original, loop, **options):
-        loop._snapshots.wait()  # So a save that waits for the one before has its step safe.
-        return original(loop, **options)
+    def save(original, saving, **options):
+        saving.snapshots.wait()  # So a save that waits for the one before has its step safe.
+        return original(saving, **options)
 
     def wait(original, checkpointer):
         if checkpointer.busy:
@@ -56,8 +56,8 @@ def dies_in_each_save():
         return original(checkpointer)
 
     plants.around(plants.STEP, step)
-    plants.around("mptj_trainer.loop.loop:Loop._save", save)
-    for method in ("is_held_up", "wait"):
+    plants.around(plants.SAVE, save)
+    for method in ("try_to_wait", "wait"):
         plants.around(f"mptj_trainer.output.checkpoints.checkpointer:Checkpointer.{method}", wait)
     plants.slow("mptj_trainer.output.checkpoints.checkpoint:write_shard", 3600)()
 

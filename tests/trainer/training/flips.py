@@ -38,8 +38,8 @@ def flip(steps, on_rank, where, attempts=(0,)):
             hidden.register_hook(flipped)
         return output
 
-    def take_gradients(original, optimizer):
-        gradients = original(optimizer)
+    def take_gradients(original, sharded):
+        gradients = original(sharded)
         if due[0] and where == "weights":
             last = [*gradients.values()][-1]
             last.copy_(flipped(last))
@@ -47,4 +47,4 @@ def flip(steps, on_rank, where, attempts=(0,)):
 
     around(ATTEMPT, begin)
     around("transformers.models.llama.modeling_llama:LlamaModel.forward", model)
-    around("mptj_trainer.optimizers.adamw:Optimizer.take_gradients", take_gradients)
+    around("mptj_trainer.parallel.sharding:ShardedModel.take_gradients", take_gradients)

@@ -57,7 +57,7 @@ def other_kernel(on_rank, mode, targets):
             output.last_hidden_state.register_hook(lambda grad: (grad * factors).to(grad.dtype))
         return output
 
-    around("mptj_trainer.model.decoder:cross_entropy", cross_entropy)
+    around("mptj_trainer.objectives.next_token:cross_entropy", cross_entropy)
     around("transformers.models.llama.modeling_llama:LlamaModel.forward", model)
 
 

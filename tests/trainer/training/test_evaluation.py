@@ -29,7 +29,7 @@ TEXTS = {
     "digits": "3141592653589793238462643383279502884197169399375105820974944",
     "unnamed": "with open(path) as file: pass",
 }
-EVALUATE = "mptj_trainer.loop.loop:evaluate"
+EVALUATE = "mptj_trainer.loop.evaluation:Evaluator.evaluate"
 WRITE = "mptj_trainer.output.checkpoints.checkpointer:Checkpointer._write"
 
 
@@ -37,8 +37,8 @@ WRITE = "mptj_trainer.output.checkpoints.checkpointer:Checkpointer._write"
 def dips(by_step):
     """Lowers the mean at some steps, so that a test knows which is the best."""
 
-    def wrapper(original, step, *args):
-        found = original(step, *args)
+    def wrapper(original, evaluator, step):
+        found = original(evaluator, step)
         return replace(found, loss=found.loss and found.loss - by_step.get(step, 0))
 
     around(EVALUATE, wrapper)
@@ -47,12 +47,12 @@ def dips(by_step):
 @plant
 def killed_evaluating(step):
     def wrapper(original, loop):
-        if loop.state.step == step and plants.rank() == 0:
-            loop._parts.checkpointer.wait()
+        if loop.steps.state.step == step and plants.rank() == 0:
+            loop.saving.checkpointer.wait()
             plants._act("SIGKILL")
         return original(loop)
 
-    around("mptj_trainer.loop.loop:Loop._evaluate", wrapper)
+    around("mptj_trainer.loop.loop:Loop.log", wrapper)
 
 
 @plant
@@ -73,7 +73,7 @@ def first_save_before_the_first_step():
 
     def wrapper(original, loop, number, share):
         if number == 1:
-            loop._parts.checkpointer.wait()
+            loop.saving.checkpointer.wait()
         return original(loop, number, share)
 
     around(plants.STEP, wrapper)
@@ -83,7 +83,7 @@ def first_save_before_the_first_step():
 def killed_without_waiting_for_a_save(step, once):
     def wrapper(original, loop, number, share):
         if number == step and plants.rank() == 0 and not once.exists():
-            loop._snapshots.wait()
+            loop.saving.snapshots.wait()
             once.touch()
             plants._act("SIGKILL")
         return original(loop, number, share)

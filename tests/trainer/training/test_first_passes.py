@@ -32,19 +32,19 @@ def cold_cache_on_rank_one(folder):
         steps.append(number)
         return original(loop, number, share)
 
-    def forward(original, objective, inputs, *args):
+    def forward(original, decoder, batch, *args):
         kind = "training" if torch.is_grad_enabled() else "evaluating"
-        if (kind, inputs.shape) not in seen:
-            seen.add((kind, inputs.shape))
+        if (kind, batch.inputs.shape) not in seen:
+            seen.add((kind, batch.inputs.shape))
             garbage.add(Garbage())
             if rank() == 1 and len(steps) > 1 and kind not in delayed:
                 delayed.add(kind)
                 record(folder, kind)
                 time.sleep(STALL_SECONDS + 1.5)
-        return original(objective, inputs, *args)
+        return original(decoder, batch, *args)
 
     around("torch:compile", lambda _, function, **__: function)
-    around("mptj_trainer.model.decoder:Objective.forward", forward)
+    around(plants.FORWARD, forward)
     around(STEP, step)
 
 

@@ -129,7 +129,7 @@ def test_a_model_that_never_repeats_itself_blames_nobody(new_spec):
 def test_a_stop_leaves_a_withheld_step_to_the_next_round_only_if_steps_are_long(
     new_spec, calm, step, are_long
 ):
-    spec, share = new_spec(**UNREAD), "mptj_trainer.loop.loop:_LONG_STEP_SHARE_OF_GRACE"
+    spec, share = new_spec(**UNREAD), "mptj_trainer.loop.steps:_LONG_STEP_SHARE_OF_GRACE"
     planted = plants.set_attribute(share, 0 if are_long else 1), plants.stop_after(step)
     report = play_round(spec, flip({step}, 0, "forward"), *planted, ranks=3)[0]
     assert train(spec, ranks=3).heard("setup")[0].resumed_from_step == report.step - are_long

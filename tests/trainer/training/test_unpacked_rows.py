@@ -8,7 +8,7 @@ import torch
 
 from tests.trainer import plants, reference
 from tests.trainer.harness import column, crash_and_resume, from_folder, history, train
-from tests.trainer.plants import around, plant, record
+from tests.trainer.plants import FORWARD, around, plant, record
 from tests.trainer.training.flips import flip
 
 LENGTH = 512
@@ -27,11 +27,11 @@ def write_chats(path, lengths):
 
 @plant
 def record_shapes(folder):
-    def forward(original, objective, inputs, *args):
-        record(folder, list(inputs.shape))
-        return original(objective, inputs, *args)
+    def forward(original, decoder, batch, *args):
+        record(folder, list(batch.inputs.shape))
+        return original(decoder, batch, *args)
 
-    around("mptj_trainer.model.decoder:Objective.forward", forward)
+    around(FORWARD, forward)
 
 
 @pytest.fixture

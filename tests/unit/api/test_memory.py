@@ -49,7 +49,7 @@ def test_flops_leave_out_only_an_untied_input_embedding():
 
 
 def padding(plan, micro):
-    computed = math.ceil(plan.rows_per_rank / micro) * micro * plan.ranks
+    computed = math.ceil(plan.rows_per_rank / micro) * micro * plan.layout.ranks
     return 1 - plan.spec.training.global_batch_size / computed
 
 
@@ -59,7 +59,7 @@ def test_the_default_micro_batch_needs_the_fewest_passes_that_fit_and_pad_little
     for rows in (*range(1, 140), *range(144, 1200, 8)):
         plan = deployment(job("1b", rows=rows, length=length))
         choice, share = plan.choose(Remedies(micro_batch_size=cap)), plan.rows_per_rank
-        most = 0.03 if rows % plan.ranks == 0 else padding(plan, 1)
+        most = 0.03 if rows % plan.layout.ranks == 0 else padding(plan, 1)
         allowed = [
             micro
             for micro in range(1, min(cap or share, share) + 1)

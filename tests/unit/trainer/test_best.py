@@ -30,14 +30,16 @@ def commit(folder, step, *, skipped, best=None):
 
 
 def test_the_best_is_the_first_of_the_lowest_finite_losses():
-    best = Best({0: None, 2: 3.0, 4: 3.0}, at_hand={0, 2, 4})
+    best = Best(is_kept=True)
+    best.recall({0: None, 2: 3.0, 4: 3.0}, at_hand={0, 2, 4})
     best.consider(6, None)
     best.consider(8, 3.0)
     assert (best.step, best.warning()) == (2, None)
 
 
 def test_a_step_without_weights_is_not_the_best():
-    best = Best({2: 1.0, 4: 3.0}, at_hand={4})
+    best = Best(is_kept=True)
+    best.recall({2: 1.0, 4: 3.0}, at_hand={4})
     assert (best.step, best.warning()[:7]) == (4, "Step 2 ")
     best.consider(6, 0.5)
     assert (best.step, best.warning()) == (6, None)

@@ -7,7 +7,7 @@ from mptj_trainer.data.cache.preparation import prepare
 from mptj_trainer.data.cache.token_cache import DamagedCacheError
 from mptj_trainer.data.encoding.template import stop_token_ids
 from mptj_trainer.data.encoding.tokenizer import load_tokenizer
-from mptj_trainer.data.files.opening import READING
+from mptj_trainer.data.files.opening import RULES_VERSION
 from mptj_trainer.data.files.pinning import PinnedData, check_pinned, pin_data
 from mptj_trainer.data.findings import Finding
 from mptj_trainer.data.sampling.corpus import Corpus, Counts, open_corpus
@@ -16,7 +16,7 @@ from mptj_trainer.data.sampling.rows import IGNORED, Batch, Rows
 
 __all__ = [
     "IGNORED",
-    "READING",
+    "RULES_VERSION",
     "Batch",
     "Corpus",
     "Counts",

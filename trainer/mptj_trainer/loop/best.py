@@ -9,12 +9,18 @@ from collections.abc import Collection, Mapping
 
 
 class Best:
-    """The same on all ranks. Of equal losses, the first counts."""
+    """The best step so far, the same on all ranks. Of equal losses, the first counts."""
 
-    def __init__(self, losses: Mapping[int, float | None], at_hand: Collection[int]) -> None:
-        """`losses` are the history's, and `at_hand` the steps whose weights still exist."""
+    def __init__(self, *, is_kept: bool) -> None:
+        self.is_kept = is_kept
+        """Without `keepBest`, no step is ever the best."""
         self.step: int | None = None
         self._loss = math.inf
+        self._gone: tuple[float, int] | None = None
+        """The lowest loss of a step whose weights no longer exist, and that step."""
+
+    def recall(self, losses: Mapping[int, float | None], at_hand: Collection[int]) -> None:
+        """Consider the history's losses, of those steps whose weights are still `at_hand`."""
         self._gone = min(
             ((loss, s) for s, loss in losses.items() if loss is not None and s not in at_hand),
             default=None,
@@ -24,7 +30,7 @@ class Best:
                 self.consider(step, loss)
 
     def consider(self, step: int, loss: float | None) -> None:
-        if loss is not None and loss < self._loss:
+        if self.is_kept and loss is not None and loss < self._loss:
             self.step, self._loss = step, loss
 
     def warning(self) -> str | None:

@@ -1,7 +1,7 @@
 """The loss on the evaluation data: over all of it, and on the data of each name."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,16 +10,18 @@ import torch.distributed as dist
 
 from mptj_api.protocol.figures import MAX_NAMED_LOSSES, Progress
 from mptj_api.protocol.up import Activity
-from mptj_trainer.ranks.world import World
-from mptj_trainer.step.buckets import PassPlan
-from mptj_trainer.step.feed import Feed, Share
+from mptj_trainer.loop.vote import Votes
+from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.output.sinks.history_files import Joined
+from mptj_trainer.parallel.sharding import ShardedModel
+from mptj_trainer.step.feed import Feed
 from mptj_trainer.step.first_passes import FirstPasses
 from mptj_trainer.step.stepper import Stepper
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """None is a loss that is not finite."""
+    """A step's evaluation losses. A loss that is not finite is None."""
 
     step: int
     loss: float | None
@@ -31,28 +33,41 @@ class Evaluation:
         return progress.but(eval_step=self.step, eval_loss=self.loss, eval_losses=named or None)
 
 
-def evaluate(
-    step: int,
-    feeds: Mapping[str, Feed],
-    stepper: Stepper,
-    world: World,
-    agree_on: Callable[[Share], tuple[int, PassPlan]],
-    first_passes: FirstPasses,
-) -> Evaluation:
-    """Call it within `ShardedModel.evaluating`. `agree_on` gives all ranks' targets and plan."""
-    totals = torch.zeros(len(feeds), dtype=torch.float64, device=world.device)
-    counts = dict.fromkeys(feeds, 0)
-    for total, (name, feed) in zip(totals, feeds.items(), strict=True):
-        for share in feed.all_rows():
-            targets, plan = agree_on(share)
-            counts[name] += targets
-            total.add_(stepper.loss_sum(share.cut_to(plan)))
-            first_passes.finish(then=Activity.EVALUATING)
-            world.channel.tick()
-    dist.all_reduce(totals)
-    sums = dict(zip(feeds, totals.tolist(), strict=True))
-    by_name = {name: _mean(sums[name], count) for name, count in counts.items() if name and count}
-    return Evaluation(step, _mean(sum(sums.values()), sum(counts.values())), by_name)
+@dataclass(frozen=True)
+class Evaluator:
+    sharded: ShardedModel
+    stepper: Stepper
+    feeds: Mapping[str, Feed]
+    votes: Votes
+    first_passes: FirstPasses
+
+    def evaluate(self, step: int) -> Evaluation:
+        """Evaluate the model as it is. Each batch has a vote, so a stop need not wait for all."""
+        world = self.sharded.mesh.world
+        world.channel.begin(Activity.EVALUATING)
+        totals = torch.zeros(len(self.feeds), dtype=torch.float64, device=world.device)
+        counts = dict.fromkeys(self.feeds, 0)
+        with self.sharded.evaluating():
+            for total, (name, feed) in zip(totals, self.feeds.items(), strict=True):
+                for share in feed.all_rows(self.votes.buckets):
+                    vote = self.votes.begin(share)()
+                    counts[name] += vote.divisor
+                    total.add_(self.stepper.loss_sum(share.cut_to(vote.plan)))
+                    self.first_passes.finish(then=Activity.EVALUATING)
+                    world.channel.tick()
+            dist.all_reduce(totals)
+            sums = dict(zip(self.feeds, totals.tolist(), strict=True))
+        world.channel.begin(Activity.TRAINING)
+        named = {name: _mean(sums[name], count) for name, count in counts.items() if name and count}
+        return Evaluation(step, _mean(sum(sums.values()), sum(counts.values())), named)
+
+
+def with_last_evaluation(resumed: RunState, history: Joined) -> RunState:
+    """Return a state with the history's last evaluation, which may have come after its save."""
+    if resumed.progress is None or not (losses := history.eval_losses):
+        return resumed
+    last = Evaluation(step := max(losses), losses[step], history.last_named_losses)
+    return resumed.but(progress=last.added_to(resumed.progress))
 
 
 def _mean(total: float, count: int) -> float | None:

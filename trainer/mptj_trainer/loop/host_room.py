@@ -10,13 +10,13 @@ from mptj_trainer.ranks import cgroups
 from mptj_trainer.ranks.world import World
 
 _LEAST_FREE_BYTES = GIB // 8
-"""For each rank."""
+"""The memory that must stay free, for each rank."""
 
 
 @dataclass(frozen=True)
 class HostRoom:
     planned_bytes: int
-    """What the worker needs for all else. A round with snapshots has no staging."""
+    """What the worker needs besides snapshots. A round with snapshots has no staging."""
     ranks: int
 
     @classmethod
@@ -29,19 +29,19 @@ class HostRoom:
 
     @property
     def spare_bytes(self) -> int:
-        """Of the worker's limit."""
+        """What the plan leaves of the worker's memory limit."""
         return cgroups.host_memory_bytes() - self.planned_bytes
 
     def free_bytes(self) -> int:
-        """Just now. Below 0, the kernel or the kubelet may soon kill for it."""
+        """Return the memory that is free now. Below 0, the worker may soon be killed."""
         return cgroups.free_memory_bytes() - self.ranks * _LEAST_FREE_BYTES
 
     def fits(self, each: int, held: int) -> bool:
-        """Whether every rank can take `each` bytes just now, while the snapshots hold `held`."""
+        """Return whether every rank can take `each` bytes now, while snapshots hold `held`."""
         return self.ranks * each <= min(self.spare_bytes - held, self.free_bytes())
 
     def shortfall(self, need: int, held: int) -> str:
-        """`held` is a snapshot of any size, which stays until a new one is committed."""
+        """Say why snapshots don't fit, if so. `held` bytes stay until a new one is committed."""
         need = max(need, need // 2 + held)
         room = min(self.spare_bytes, self.free_bytes() + held)
         if need <= room:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from pydantic import TypeAdapter
 
-from mptj_trainer.loop.evaluation import Evaluation
 from mptj_trainer.output import cut_lines
 from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.output.checkpoints.checkpointer import Candidate
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.sinks.history import History
 from mptj_trainer.output.sinks.history_files import Joined
@@ -16,35 +16,23 @@ _JOINED = TypeAdapter(Joined)
 
 
 class Journal:
-    def __init__(
-        self,
-        world: World,
-        fence: Fence,
-        resumed_step: int,
-        carried: str = "",
-        resumed_fence: int = 0,
-    ) -> None:
+    def __init__(self, world: World, fence: Fence, step: int, resumed: Candidate | None) -> None:
+        """Open the history, and rewind it to `step` of the save that was `resumed`."""
         self._world = world
         self._history: History | None = None
         self._pending: Callable[[], None] | None = None
 
         def open_history() -> str:
-            cut = cut_lines.since(resumed_fence, fence)
-            self._history = History(fence.guarded, resumed_step, carried, cut)
+            cut = cut_lines.since(resumed.fence if resumed else 0, fence)
+            carried = resumed.manifest.history if resumed and resumed.manifest else None
+            self._history = History(fence.guarded, step, carried or "", cut)
             return _JOINED.dump_json(self._history.found).decode()
 
         self.found = _JOINED.validate_json(world.from_lead(open_history))
-        """As the round began."""
-
-    def with_last_evaluation(self, resumed: RunState) -> RunState:
-        """A step is saved before it is evaluated, so the history may know a later loss."""
-        if resumed.progress is None or not (losses := self.found.eval_losses):
-            return resumed
-        last = Evaluation(step := max(losses), losses[step], self.found.last_named_losses)
-        return resumed.but(progress=last.added_to(resumed.progress))
+        """What the history held as the round began."""
 
     def lacks_step_of(self, resumed: RunState) -> bool:
-        """Whether the round that saved this state ended before it had logged the step."""
+        """Return whether the round that saved this state ended before it had logged the step."""
         logged = resumed.progress is not None and resumed.progress.step == resumed.step
         return logged and self.found.last_step < resumed.step
 
@@ -53,7 +41,7 @@ class Journal:
         state: RunState,
         *,
         evaluated: bool,
-        named_losses: Mapping[str, float | None] | None = None,
+        named_losses: Mapping[str, float | None] | None,
     ) -> None:
         """Begin to confirm a step with all ranks. `finish_logging` then logs the step."""
         self.finish_logging()

@@ -18,7 +18,8 @@ from mptj_trainer.snapshot_buffers.holders import Holders
 from mptj_trainer.stores.tensor_files import Slice
 
 Describe = Callable[[], CheckpointManifest | None]
-"""Called on another thread, once the device has finished the step. None gives the snapshot up."""
+"""Gives a snapshot's manifest, on another thread, once the device has finished the step. None
+gives the snapshot up."""
 
 
 def _never_committed() -> None:
@@ -26,26 +27,23 @@ def _never_committed() -> None:
 
 
 class Snapshots:
-    """All ranks make the same calls at the same steps. Until `start`, they do nothing."""
+    """Paces a round's snapshots. All ranks make the same calls at the same steps."""
 
     def __init__(
-        self,
-        world: World,
-        buffers: SnapshotBuffers | None = None,
-        when_stopped: Callable[[], None] = lambda: None,
+        self, world: World, buffers: SnapshotBuffers | None, when_stopped: Callable[[], None]
     ) -> None:
         """`when_stopped` is called if snapshots give way within the round."""
         self._world, self._buffers, self._when_stopped = world, buffers, when_stopped
         self._shards = 0
         self._describe: Describe = _never_committed
-        """The last attempt's."""
+        """Describes the last attempt."""
         self._snapshotter: Snapshotter | None = None
         self._cut: Callable[[], ShardTensors] = dict
         self._free_bytes: Callable[[], int] = int
         self._pace = Pace()
         self._last_step = self._updates = self._ask_at_update = 0
         self._answer: Callable[[], list[int]] | None = None
-        """Waits for all ranks' word: steps to wait, whether to give up, and a snapshot's steps."""
+        """Waits for all ranks' maxima: steps to wait, whether to give up, a snapshot's steps."""
         self._held_seconds: float | None = None
         """For how long the loop has been held up by the attempt that is yet to be counted."""
 
@@ -68,7 +66,9 @@ class Snapshots:
         spread = Spread.of(world, model_shards, roster.mirrored_peers)
         self._cut, self._shards = lambda: spread.cut(slices()), spread.shards
         like, trouble = self._cut(), ""
-        need = host.snapshot_bytes(world.local_size * layout.file_bytes(like), len(spread.wards))
+        need = host.snapshot_bytes(
+            world.local_size * layout.file_bytes(like), len(spread.mirrored_peers)
+        )
         if buffers and world.local_rank == 0:
             buffers.release(but=resumed)
             trouble = room.shortfall(need, buffers.held_bytes)
@@ -128,13 +128,13 @@ class Snapshots:
             self._begin(snapshotter, step, capture)
 
     def would_hold_up_save(self, step: int) -> bool:
-        """Whether a checkpoint of this step would have to wait for an earlier step's snapshot."""
+        """Return whether this step's checkpoint would wait for an earlier step's snapshot."""
         if not (snapshotter := self._snapshotter) or step == self._last_step:
             return False
         return bool(self._world.add_up([not snapshotter.attempt.done()])[0])
 
     def lend(self, step: int, describe: Describe) -> ShardSource | None:
-        """A snapshot of this step, to write a checkpoint from. None if snapshots are off.
+        """Return a snapshot of this step to write a checkpoint from, or None if they are off.
 
         The step's results must have been read, and the checkpoint before must be committed.
         """
@@ -159,7 +159,7 @@ class Snapshots:
             self._snapshotter.attempt.result()
 
     def take_last(self, step: int, capture: Callable[[], Describe]) -> bool:
-        """Take the round's last. True if it is committed, and can do without any one worker."""
+        """Take the round's last snapshot. Return whether it is committed and mirrored."""
         self.wait()  # An earlier attempt must still make room for this one.
         if self._snapshotter:
             self._snapshotter.expects_more = False
@@ -188,12 +188,13 @@ class Snapshots:
         self._last_step, self._held_seconds = step, time.monotonic() - began
 
     def _count_cost(self, snapshotter: Snapshotter) -> bool:
-        """False if it is not known yet. On a CPU, the thread's work is taken from the step's."""
+        """Tell the pace what the last attempt cost. Return False if that is not known yet."""
         taken = snapshotter.attempt.result()
         if self._held_seconds is None or snapshotter.copy is None:
             return True
         if (on_device := snapshotter.copy.device_wait_seconds()) is None:
             return False
+        # On a CPU, the snapshot thread takes its time from the step.
         beside = taken.cpu_seconds if self._world.device.type == "cpu" else on_device
         self._pace.finish(self._held_seconds + beside, taken.seconds)
         self._held_seconds = None

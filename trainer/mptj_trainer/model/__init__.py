@@ -1,1 +1,1 @@
-"""The model: its definition, its first weights, its loss, and how it is spread over the ranks."""
+"""The model before it is sharded: its definition, its precision, LoRA, attention and experts."""

@@ -31,6 +31,7 @@ from mptj_trainer.model.shape import caps_scores, check_sizes
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
 from mptj_trainer.model.source.empty import parameters_on_meta
 from mptj_trainer.model.source.overrides import checked, overridden
+from mptj_trainer.model.source.trial import ModelMaker
 from mptj_trainer.stores.model_sources import ModelSource
 
 _VOCABULARY_MULTIPLE = 64
@@ -51,13 +52,13 @@ class Origin:
 
     @property
     def source(self) -> ModelSource | None:
-        """None for a preset."""
+        """The model's source, or None for a preset."""
         uri = self.spec.model.uri
         return ModelSource(uri, self.model_revision, self.has_worked) if uri else None
 
     @property
     def tokenizer_source(self) -> ModelSource | None:
-        """None for `bytes`."""
+        """The tokenizer's source, or None for `bytes`."""
         named = self.spec.model.tokenizer
         if named is None:
             return self.source
@@ -88,26 +89,36 @@ class Origin:
             uri = self.spec.model.tokenizer or self.spec.model.uri
             raise BadInputError(str(error).replace(str(folder), str(uri))) from error
 
-    def config(self, tokenizer: PreTrainedTokenizerBase, build: ModelBuild) -> PretrainedConfig:
-        """Of the whole model, of which only the language model may be trained."""
+    def config(
+        self, tokenizer: PreTrainedTokenizerBase, build: ModelBuild, *, begun: bool
+    ) -> PretrainedConfig:
+        """Return the whole model's config, of which only the language model may be trained.
+
+        A run that has `begun` goes on even with an override that nothing reads.
+        """
+        make_model = None if begun else self.model_of
         with _blamed_on(self.spec.model.uri or "model.config"):
             if self.spec.model.preset:
-                config = self._preset_config(tokenizer, build)
-            elif build.first_release:
+                config = self._preset_config(tokenizer, build, make_model)
+            elif build.rules == 1:
                 config = self.saved_config(**self.spec.model.config)
             else:
                 untied = {"tie_word_embeddings": False} if build.own_head else {}
-                config = overridden(self.saved_config(), untied | self._overrides())
-            if not (build.first_release or self.overrides("vocab_size")):
+                config = overridden(self.saved_config(), untied | self._overrides(), make_model)
+            if not (build.rules == 1 or self.overrides("vocab_size")):
                 _make_room(config.get_text_config(), tokenizer)
             _check(config, self.spec)
         return config
 
     def empty_model(
-        self, tokenizer: PreTrainedTokenizerBase, build: ModelBuild = PLAIN_BUILD
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        build: ModelBuild = PLAIN_BUILD,
+        *,
+        begun: bool = False,
     ) -> PreTrainedModel:
-        """The model with its parameters on the meta device, and real buffers."""
-        return self.model_of(self.config(tokenizer, build))
+        """Return the model with its parameters on the meta device, and real buffers."""
+        return self.model_of(self.config(tokenizer, build, begun=begun))
 
     def model_of(self, config: PretrainedConfig) -> PreTrainedModel:
         if caps_scores(config):  # Some releases of transformers take SDPA, and drop the cap.
@@ -121,7 +132,7 @@ class Origin:
         return model
 
     def generation_config(self) -> GenerationConfig | None:
-        """A pretrained model's own settings for generating, to pass on with the trained one."""
+        """Return a pretrained model's own settings for generating, for the export to keep."""
         found = self._folder and (self._folder / "generation_config.json").exists()
         return GenerationConfig.from_pretrained(str(self._folder)) if found else None
 
@@ -132,7 +143,7 @@ class Origin:
         return config
 
     def saved_fields(self) -> dict[str, Any]:
-        """The config as its file has it. Empty for a preset."""
+        """Return the config as its file has it, or nothing for a preset."""
         return dict(json.loads((self._folder / CONFIG_NAME).read_bytes())) if self._folder else {}
 
     def overrides(self, name: str) -> bool:
@@ -151,7 +162,7 @@ class Origin:
         return fields
 
     def _preset_config(
-        self, tokenizer: PreTrainedTokenizerBase, build: ModelBuild
+        self, tokenizer: PreTrainedTokenizerBase, build: ModelBuild, make_model: ModelMaker | None
     ) -> PretrainedConfig:
         model = self.spec.model
         settings: dict[str, Any] = {
@@ -170,9 +181,9 @@ class Origin:
                 raise BadInputError("A preset is a Llama. For another model_type, use model.uri.")
             return LlamaConfig(**fields)
 
-        if build.first_release:
+        if build.rules == 1:
             return make(model.config)
-        return checked(LlamaConfig(), self._overrides(), make)
+        return checked(LlamaConfig(), self._overrides(), make, make_model)
 
 
 def _make_room(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -183,7 +194,7 @@ def _make_room(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> 
 
 @contextmanager
 def _blamed_on(origin: str) -> Iterator[None]:
-    """The files are local by now, so whatever transformers objects to is in them or in the spec."""
+    """Turn transformers' errors into bad input: the files are local, so no retry can help."""
     try:
         yield
     except (BadInputError, MemoryError):

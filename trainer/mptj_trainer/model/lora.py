@@ -30,10 +30,10 @@ class Adapter:
     pairs: frozenset[str]
     """The names of the small matrices: `<layer>.lora_A.weight` and `<layer>.lora_B.weight`."""
     trained: frozenset[str]
-    """Those, and the embedding and the head if tokens were added."""
+    """The names of the pairs and, if tokens were added, of the embedding and the head."""
 
     def merged(self, name: str, weight: Tensor, read: Callable[[str], Tensor]) -> Tensor:
-        """Any of the base's weights, with its pair's product added if it has one."""
+        """Return a weight of the base, with its pair's product added if it has one."""
         layer, _, kind = name.rpartition(".")
         if kind != "weight" or f"{layer}.lora_A.weight" not in self.pairs:
             return weight
@@ -44,12 +44,12 @@ class Adapter:
 
 
 def plain_name(name: str) -> str:
-    """A parameter's name as files have it, without what PEFT's wrappers add."""
+    """Return a parameter's name as files have it, without what PEFT's wrappers add."""
     return _WRAPPING.sub("", name)
 
 
 def adapted_layers(model: PreTrainedModel, lora: LoraSpec) -> dict[str, tuple[int, int]]:
-    """The layers that get a pair, with the widths of their inputs and outputs."""
+    """Return the layers that get a pair, with the widths of their inputs and outputs."""
     in_blocks = {module for block in find_blocks(model) for module in block.modules()}
     # FP16 spares the most. Were it the mode's own list, a fallback could change what trains.
     exact = kept_in_fp32(model, torch.float16)
@@ -76,7 +76,7 @@ def adapted_layers(model: PreTrainedModel, lora: LoraSpec) -> dict[str, tuple[in
 
 
 def adapt(
-    model: PreTrainedModel, spec: JobSpec, dtype: torch.dtype, in_fp32: Collection[str] = ()
+    model: PreTrainedModel, spec: JobSpec, dtype: torch.dtype, in_fp32: Collection[str]
 ) -> Adapter:
     """Change a model that is on the meta device. What is frozen gets the compute dtype."""
     # PEFT imports torchao, which must not happen before the ranks are forked.
@@ -116,7 +116,7 @@ def _last_words(names: Collection[str]) -> list[str]:
 
 
 def _target_modules(model: PreTrainedModel, layers: Collection[str]) -> list[str]:
-    """Short names, as servers expect them, unless PEFT would take them to mean more."""
+    """Return short names, as servers expect, unless PEFT would match more layers with them."""
     short = _last_words(layers)
     meant = {name for name, _ in model.named_modules() if name.rpartition(".")[2] in short}
     has_stacks = any(parameter.dim() > 2 for parameter in model.parameters())

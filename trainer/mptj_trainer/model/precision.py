@@ -20,7 +20,7 @@ _ROTARY_NAMES = ("inv_freq", "rotary", "rope", "cos", "sin")
 
 
 def mode_for(precision: PrecisionSpec, device: torch.device) -> Mode:
-    """The spec's mode, or its fallback where the device lacks that. A CPU emulates FP8."""
+    """Return the spec's mode, or its fallback where the device lacks that. A CPU emulates FP8."""
     first_with_fp8 = (9, 4) if torch.version.hip else (8, 9)
     has_fp8 = device.type == "cpu" or torch.cuda.get_device_capability(device) >= first_with_fp8
     if mode := precision.mode_on(has_fp8=has_fp8):
@@ -32,19 +32,19 @@ def mode_for(precision: PrecisionSpec, device: torch.device) -> Mode:
 
 
 def reduce_dtype(precision: PrecisionSpec, mode: Mode) -> torch.dtype:
-    """FP16 gradients need the loss scale, so a fallback from FP16 reduces in FP32."""
+    """Return the dtype of gradient sums. FP16 needs a loss scale, so a fallback uses FP32."""
     unscaled = precision.reduce_dtype == "fp16" and mode != "fp16"
     return torch.float32 if unscaled else DTYPES[precision.reduce_dtype]
 
 
 def allow_tf32(allowed: bool) -> None:
-    """Only on GPUs: the global switch would also change how CPUs multiply."""
+    """Allow TF32 on GPUs only. The global switch would also change how CPUs multiply."""
     torch.backends.cuda.matmul.allow_tf32 = allowed
     torch.backends.cudnn.allow_tf32 = allowed
 
 
-def cast_buffers(model: nn.Module, dtype: Dtype, in_fp32: Collection[str] = ()) -> None:
-    """Rotary frequencies stay FP32: in BF16, angles are off by whole radians at position 4096."""
+def cast_buffers(model: nn.Module, dtype: Dtype, in_fp32: Collection[str]) -> None:
+    """Cast buffers, except rotary frequencies: in BF16, angles are radians off at position 4096."""
     for prefix, module in model.named_modules():
         for name, buffer in module.named_buffers(recurse=False):
             rotary = any(
@@ -96,7 +96,7 @@ def convert_to_fp8(
 
 
 def refresh_fp8_scales(model: nn.Module) -> None:
-    """After the weights change: one reduction for all their scales, rather than one a layer."""
+    """Recompute the weights' FP8 scales in one reduction, rather than one for each layer."""
     from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
 
     precompute_float8_dynamic_scale_for_fsdp(model)

@@ -27,7 +27,7 @@ _SHAPE_FIELDS = (
 
 
 def _largest(config: PretrainedConfig, name: str) -> Any:
-    """A size that may differ from layer to layer. None if no layer has it."""
+    """Return the largest value of a size over the layers, or None if no layer has it."""
     layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
     found = (getattr(layer, name, None) for layer in layers)
     sizes = (size for each in found for size in (each if isinstance(each, list) else [each]))
@@ -39,7 +39,7 @@ def caps_scores(config: PretrainedConfig) -> bool:
 
 
 def shape_of(model: PreTrainedModel, spec: ModelSpec | None = None) -> Shape:
-    """Of a model that has no LoRA yet, with what `spec` will add."""
+    """Return the shape of a model that has no LoRA yet, with what `spec` will add."""
     config = model.config.get_text_config()
     names = (*_SHAPE_FIELDS, "sliding_window")
     sizes = {name: _largest(config, name) for name in names}
@@ -62,7 +62,7 @@ def shape_of(model: PreTrainedModel, spec: ModelSpec | None = None) -> Shape:
 
 
 def job_shape(model: PreTrainedModel, spec: JobSpec, moved: Collection[str] = ()) -> Shape:
-    """With the layers that FP8 leaves out: those excluded, and those that the run has `moved`."""
+    """Return a job's shape, with the layers that are excluded from FP8 or were `moved` out."""
     fp8 = spec.precision.fp8_settings
     layers = excluded_layers(model, fp8.exclude or ())
     if fp8.adaptive:

@@ -20,15 +20,15 @@ _ACTIVATION, _GRADIENT, _UNDERFLOW = range(3)
 
 @dataclass(frozen=True)
 class Ranges:
-    """The most on any rank: of the first block's input, and then of each block's output."""
+    """The largest figures on any rank, for the first block's input and each block's output."""
 
     activations: list[float]
-    """Infinite for NaN too, like `gradients`."""
+    """The largest magnitudes. NaN counts as infinite here and in `gradients`."""
     gradients: list[float]
     underflow: list[float]
 
     def first_broken_block(self) -> int | None:
-        """The one that was given finite values, and made others of them."""
+        """Return the block that made values that are not finite from finite ones, if any."""
         forward, backward = (
             [place for place, peak in enumerate(peaks) if math.isinf(peak)]
             for peaks in (self.activations, self.gradients)
@@ -45,13 +45,13 @@ class BlockRanges:
         self._blocks, self._device, self._with_input = blocks, device, with_input
         self._smallest = torch.finfo(dtype).smallest_normal
         self._extremes: list[tuple[int, int, Tensor]] = []
-        """Each with its kind and its place."""
+        """Each extreme value, after its kind and its place."""
         self._samples: dict[int, Tensor] = {}
         self._found = torch.zeros(3, len(blocks) + 1)
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Around a step, on all ranks. The reduction is queued behind the step, with no wait."""
+        """Measure one step, on all ranks. The reduction is queued behind the step, with no wait."""
         self._extremes, self._samples = [], {}
         with ExitStack() as hooks:
             for place, block in enumerate(self._blocks, 1):
@@ -65,11 +65,11 @@ class BlockRanges:
             dist.all_reduce(self._found, dist.ReduceOp.MAX)
 
     def read(self) -> Ranges:
-        """The ranges of the last measured step. Waits for the device."""
+        """Wait for the device, and return the ranges of the last measured step."""
         return Ranges(*self._found.tolist())
 
     def _own_figures(self) -> Tensor:
-        """This rank's figures, by kind and place, on the device."""
+        """Return this rank's figures, by kind and place, on the device."""
         found = torch.zeros(3, width := len(self._blocks) + 1, device=self._device)
         cells = [kind * width + place for kind, place, _ in self._extremes]
         cells += [_UNDERFLOW * width + place for place in self._samples]
@@ -105,11 +105,11 @@ class BlockRanges:
             self._samples[place] = gradient.take(_spread_over(gradient.numel(), gradient.device))
 
     def _note(self, kind: int, place: int, values: Tensor) -> None:
-        """Unlike `abs().max()`, this reads the values once and takes no memory."""
+        """Note the extremes. Unlike `abs().max()`, `aminmax` reads once and takes no memory."""
         self._extremes += ((kind, place, extreme) for extreme in values.aminmax())
 
 
 @cache
 def _spread_over(count: int, device: torch.device) -> Tensor:
-    """An odd step, so as not to meet the same few channels again and again."""
+    """Return indices to sample, an odd stride apart so that they meet many channels."""
     return torch.arange(_SAMPLED_VALUES, device=device) * (count // _SAMPLED_VALUES | 1) % count

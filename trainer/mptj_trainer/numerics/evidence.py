@@ -23,7 +23,7 @@ def _first_tensor(values: Any) -> Tensor | None:
 
 
 def _norms(tensor: Tensor, rows: int, order: float) -> Tensor:
-    """Of each row. Where the rows don't come first, each gets the norm of the whole."""
+    """Return each row's norm. Where the rows don't come first, each gets the norm of the whole."""
     parts = rows if tensor.shape[:1] == (rows,) else 1
     flat = tensor.detach().reshape(parts, -1)
     norms: Tensor = torch.linalg.vector_norm(flat, order, dim=1, dtype=torch.float32)
@@ -31,16 +31,18 @@ def _norms(tensor: Tensor, rows: int, order: float) -> Tensor:
 
 
 class RowGradients:
-    """The norm of the gradient at the first block's input, which all of a row's backward pass goes
-    into. Unlike the weights' gradients, it is one rank's work alone."""
+    """Measures each row's gradient at the first block's input, where its backward pass ends.
+
+    Unlike the weights' gradients, that gradient is one rank's work alone.
+    """
 
     def __init__(self, blocks: list[nn.Module]) -> None:
         self._gradient_is_hooked, self._norms = False, torch.empty(0)
-        for block in blocks[:2]:  # With LoRA, the first one's input may have no gradient.
+        for block in blocks[:2]:  # With LoRA, the first block's input may have no gradient.
             block.register_forward_pre_hook(self._hook_input, prepend=True, with_kwargs=True)
 
     def begin_pass(self, inputs: Tensor) -> Tensor:
-        """The norms, which the backward pass fills in."""
+        """Return a tensor of the rows' norms, which the backward pass fills in."""
         self._gradient_is_hooked = False
         self._norms = inputs.new_zeros(len(inputs), dtype=torch.float32)
         return self._norms
@@ -70,9 +72,9 @@ class ModuleRanges:
     """The largest value that each module gives in each row, and the same of its gradient."""
 
     def __init__(self, sharded: ShardedModel, *, compiled: bool) -> None:
-        """A hook inside a compiled block would not run, or would have it compiled again."""
+        # A hook inside a compiled block would not run, or would have the block compiled again.
         inner = {module for block in sharded.blocks for module in [*block.modules()][1:]}
-        self._objective = sharded.objective
+        self._decoder = sharded.decoder
         self._modules = [
             (plain_name(name), module)
             for name, module in sharded.model.named_modules()
@@ -85,13 +87,13 @@ class ModuleRanges:
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as hooks:
-            hooks.enter_context(self._objective.register_forward_pre_hook(self._begin_pass))
+            hooks.enter_context(self._decoder.register_forward_pre_hook(self._begin_pass))
             for index, (_, module) in enumerate(self._modules):
                 hooks.enter_context(module.register_forward_hook(partial(self._look, index)))
             yield
 
     def table(self, real_rows: int) -> Tensor:
-        """Modules by output and gradient by the largest, the usual and the order of running."""
+        """Return the peak, the median row's peak and the turn of each output and gradient."""
         peaks = torch.zeros(len(self._modules), 2, self._first_row + self._rows)
         order = torch.full(peaks.shape[:2], math.inf)
         parts = [each[3] for each in self._seen]
@@ -104,7 +106,7 @@ class ModuleRanges:
         return torch.stack([peaks.amax(2), peaks[..., :real_rows].median(2).values, order], 2)
 
     def first_excess(self, tables: Tensor) -> Excess | None:
-        """From all ranks' tables: the first that is not finite, or else far above its usual."""
+        """Find in all ranks' tables the first value that is not finite, or else far above usual."""
         largest, usual = tables[..., 0].amax(0), tables[..., 1].nanmedian(0).values
         beyond = largest.isinf()
         if not beyond.any():
@@ -116,8 +118,8 @@ class ModuleRanges:
         name, at = self._modules[index][0], (index, side)
         return Excess(name, bool(side), float(largest[at]), float(usual[at]))
 
-    def _begin_pass(self, _objective: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self._first_row, self._rows = self._first_row + self._rows, len(args[0])
+    def _begin_pass(self, _decoder: nn.Module, args: tuple[Any, ...]) -> None:
+        self._first_row, self._rows = self._first_row + self._rows, len(args[0].inputs)
 
     def _look(self, index: int, _module: nn.Module, _inputs: Any, output: Any) -> None:
         if (tensor := _first_tensor(output)) is not None:

@@ -17,7 +17,6 @@ from torch import Tensor
 
 from mptj_trainer.model.fp8_layers import linear_layers
 from mptj_trainer.parallel.sharding import ShardedModel, local_tensor
-from mptj_trainer.stores.tensor_files import shard_rows
 
 if TYPE_CHECKING:
     from mptj_trainer.model.fp8_linear import Fp8Linear
@@ -30,13 +29,13 @@ _OUTPUTS = 64
 class LayerError:
     block: int
     mean: float
-    """About 0.03 from rounding alone, and up to 1 where outliers leave the rest no range."""
+    """The relative error: about 0.03 from rounding, and up to 1 where outliers take the range."""
     broke: bool
-    """It made values that are not finite of ones that are."""
+    """The layer made values that are not finite from finite inputs."""
 
 
 class Fp8Errors:
-    """Make it before the blocks are compiled."""
+    """Measures the FP8 layers' errors. It must exist before the blocks are compiled."""
 
     def __init__(self, sharded: ShardedModel, device: torch.device) -> None:
         from mptj_trainer.model.fp8_linear import Fp8Linear
@@ -47,7 +46,7 @@ class Fp8Errors:
             {names[layer]: layer for layer in block.modules() if isinstance(layer, Fp8Linear)}
             for block in sharded.blocks
         ]
-        """Those of each block that are still in FP8."""
+        """Each block's layers that are still in FP8."""
         self._sums: dict[str, Tensor] = {}
         self._measured: dict[str, int] = {}
         """The block of each layer that has a row in `_totals`."""
@@ -68,7 +67,7 @@ class Fp8Errors:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Around a step, on all ranks. The reduction is queued behind the step, with no wait."""
+        """Measure one step, on all ranks. The reduction is queued behind the step, with no wait."""
         self._sums = {}
         with ExitStack() as hooks:
             for block, layers in zip(self._sharded.blocks, self._layers, strict=True):
@@ -83,7 +82,7 @@ class Fp8Errors:
             dist.all_reduce(self._totals)
 
     def read(self) -> dict[str, LayerError]:
-        """The last measured step's errors, in the model's order. Waits for the device."""
+        """Wait for the device, and return the last measured step's errors in the model's order."""
         rows = zip(self._measured.items(), self._totals.tolist(), strict=True)
         return {
             name: LayerError(block, total / max(count, 1), broken > 0)
@@ -91,7 +90,7 @@ class Fp8Errors:
         }
 
     def _clear(self, layers: "dict[str, Fp8Linear]", *_: Any) -> None:
-        """Or a layer that gets no tokens, such as an expert, would show another block's."""
+        """Clear the samples, or a layer with no tokens (an expert) would show another block's."""
         if layers.keys() - self._sums.keys():
             torch._foreach_zero_([kept for layer in layers.values() for kept in layer.sample or ()])
 
@@ -101,10 +100,10 @@ class Fp8Errors:
                 self._sums[name] = self._compare(name, layer)
 
     def _compare(self, name: str, layer: "Fp8Linear") -> Tensor:
-        """The sum of the errors, their count, and the count of results that broke."""
+        """Return the sum of the errors, their count, and the count of results that broke."""
         assert layer.sample is not None
         (inputs, outputs), sharded = layer.sample, self._sharded
-        rows = shard_rows(layer.out_features, sharded.shard, sharded.shards)
+        rows = sharded.mesh.own_rows(layer.out_features)
         every = len(rows) // _OUTPUTS | 1
 
         def own(kind: str) -> Tensor:

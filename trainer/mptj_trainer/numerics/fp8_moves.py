@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from mptj_trainer.numerics.fp8_errors import LayerError
 
 MAX_ERROR = 0.15
-"""Five times what rounding alone gives."""
+"""The error at which a layer leaves FP8: five times what rounding alone gives."""
 PATIENCE_STEPS = 3
-"""Fewer steps in a row that are not finite may be the data's doing."""
+"""The skipped steps in a row after which layers move. Fewer may be the data's doing."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,10 @@ def next_move(
     if bad := [name for name, error in errors.items() if error.mean > MAX_ERROR]:
         worst = max(errors[name].mean for name in bad)
         return Move(bad, f"in FP8 the results were off by {worst:.0%}")
-    suspects = [name for name, error in errors.items() if error.block == broken_block]
-    if not suspects or skipped_in_a_row < PATIENCE_STEPS:
+    in_block = [name for name, error in errors.items() if error.block == broken_block]
+    if not in_block or skipped_in_a_row < PATIENCE_STEPS:
         return None
     # A layer spoils all that follow it, so the first may be enough.
-    first = [name for name in suspects if errors[name].broke][:1]
+    first = [name for name in in_block if errors[name].broke][:1]
     why = f"{skipped_in_a_row} steps in a row were skipped, and values stopped being finite there"
-    return Move(first or suspects, why)
+    return Move(first or in_block, why)

@@ -1,6 +1,6 @@
 """The loss scale, skipped steps, and telling when a run has diverged. Pure, and on the host.
 
-Every rank feeds it the same globally reduced numbers, so all agree without a word between them.
+Every rank works from the same reduced numbers, so all agree without communicating.
 """
 
 import math
@@ -18,22 +18,22 @@ _MAX_SCALE = 2.0**100
 
 
 class Numerics(Record):
-    """The state after some step. It is checkpointed, so a resumed run scales as if unbroken."""
+    """The loss scale and its counters after a step. Checkpoints hold them, for exact resumes."""
 
     mode: Mode
     scale: float = 1
     clean_steps: int = 0
-    """Since the last overflow or growth."""
+    """The steps since the last overflow, or the scale's last growth."""
     overflows: int = 0
-    """Since the last growth."""
+    """The overflows since the scale's last growth."""
     skipped_in_a_row: int = 0
     hopeless_in_a_row: int = 0
-    """Of those, the ones after which the scale could go no lower."""
+    """Those skipped steps in a row that no lower scale could mend."""
     skips: Skips = Field(default_factory=Skips)
 
     @classmethod
     def start(cls, mode: Mode, policy: LossScaleSpec, earlier: Self | None = None) -> Self:
-        """The state to begin a round with. A change of mode keeps only the counts of skips."""
+        """Return the state to begin a round with. A change of mode keeps only the skip counts."""
         if earlier and earlier.mode == mode and (mode != "fp16" or policy.dynamic):
             return earlier
         fresh = cls(mode=mode, scale=policy.initial if mode == "fp16" else 1)
@@ -57,7 +57,7 @@ class Numerics(Record):
         return self.adapts(policy) and self.scale > policy.min
 
     def after_left_out(self) -> Self:
-        """For a spike. It tells nothing of the scale, and is no step toward divergence."""
+        """Count a spike that was left out. It affects neither the scale nor divergence."""
         return self.but(skips=self.skips.but(spike=self.skips.spike + 1))
 
     def after(self, loss: float, grad_norm: float, policy: LossScaleSpec) -> Self:
@@ -80,7 +80,7 @@ class Numerics(Record):
         )
 
     def divergence(self, step: int, total_steps: int, *, loss: float) -> str | None:
-        """What went wrong, if the run can't go on in this mode after this step."""
+        """Say what went wrong, if the run can't go on in this mode after this step."""
         learnt_nothing = self.skipped_in_a_row >= total_steps
         if self.hopeless_in_a_row < PATIENCE_STEPS and not learnt_nothing:
             return None

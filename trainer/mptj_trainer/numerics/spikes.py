@@ -11,15 +11,15 @@ from mptj_api.wire import Record
 WINDOW_STEPS = 128
 _LEAST_STEPS = 20
 _EARLY_RATIO = 10
-"""To the highest so far, until there are steps enough for a deviation."""
+"""A spike is so many times the highest so far, until there are steps enough for a deviation."""
 _DEVIATIONS = 6
 _LEAST_LOSS_RISE = 0.05
 _LEAST_NORM_RATIO = 2
-"""Where the recent steps hardly differ, six deviations are no event."""
+"""These two are floors for the limits, in case the recent steps hardly differ."""
 
 
 def limits_of(window: Tensor) -> Tensor:
-    """From steps by loss and norm, the highest loss and norm that are no spike."""
+    """Return the highest loss and norm that are no spike, from a row of both for each step."""
     if not len(window):
         return window.new_full((2,), torch.finfo(window.dtype).max)
     if len(window) < _LEAST_STEPS:
@@ -30,10 +30,10 @@ def limits_of(window: Tensor) -> Tensor:
 
 
 class Recent(Record):
-    """It is checkpointed, so a resumed run finds the same spikes."""
+    """The last steps' figures. Checkpoints hold them, so a resumed run finds the same spikes."""
 
     steps: tuple[tuple[float, float], ...] = ()
-    """The loss and the gradient norm of each finite one, oldest first."""
+    """The loss and the gradient norm of each finite step, oldest first."""
     last_was_spike: bool = False
 
     def window(self) -> Tensor:
@@ -44,8 +44,10 @@ class Recent(Record):
         return loss, grad_norm
 
     def after(self, loss: float, grad_norm: float, *, spike: bool) -> Self:
-        """A lone spike counts as its limit, or it would hide the next. A lasting rise counts as
-        it is, and so becomes usual within a few steps."""
+        """Add a step. A lone spike is clamped to its limit first, or it would hide the next.
+
+        A lasting rise is not clamped, and so becomes usual within a few steps.
+        """
         if not math.isfinite(loss + grad_norm):
             return self
         if spike and not self.last_was_spike:

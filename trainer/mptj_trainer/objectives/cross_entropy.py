@@ -10,7 +10,7 @@ from mptj_trainer.data import IGNORED
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """The FP32 loss at each position, flattened. A position with no target has a loss of 0."""
+    """Return the FP32 loss at each position, flattened. It is 0 where there is no target."""
     logits, targets = logits.float().flatten(0, -2), targets.flatten()
     if torch.compiler.is_compiling():  # The compiler fuses torch's own form.
         return F.cross_entropy(logits, targets, reduction="none")

@@ -18,7 +18,7 @@ from mptj_api.spec import JobSpec, compute_dtype
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.lora import Adapter
 from mptj_trainer.model.precision import DTYPES
-from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
+from mptj_trainer.model.source.build import ModelBuild
 from mptj_trainer.output import exported_files
 from mptj_trainer.output.drop_in import adapter_files, descriptions, tokenizer_files
 from mptj_trainer.output.drop_in.adapter_files import AdapterFiles
@@ -45,14 +45,14 @@ class Contents:
     tokenizer: PreTrainedTokenizerBase
     generation: GenerationConfig | None
     shapes: Mapping[str, torch.Size]
-    """Of the parameters, with those of the adapter."""
+    """The shapes of the parameters, the adapter's included."""
     dtype: torch.dtype
     in_fp32: frozenset[str]
     adapter: Adapter | None
 
     @property
     def model(self) -> PreTrainedModel:
-        """Without LoRA."""
+        """The model without LoRA."""
         return self.inherited.model
 
     @cached_property
@@ -90,7 +90,7 @@ class Contents:
         return self.inherited.as_stored(needed, self.files[file], tick)
 
     def descriptions(self) -> dict[str, bytes]:
-        """All but the weights and their index, with the config last."""
+        """Return all files but the weights and their index, with the config last."""
         with tempfile.TemporaryDirectory() as name:
             scratch = Path(name)
             for side_file, content in self.inherited.side_files.items():
@@ -102,10 +102,9 @@ class Contents:
             descriptions.write_config(scratch, self.model, self.inherited.config, self.dtype)
             return descriptions.files_in(scratch, last=CONFIG_FILE)
 
-    def of_the_adapter(self, origin: Origin | None) -> AdapterFiles | None:
+    def of_the_adapter(self, origin: Origin) -> AdapterFiles | None:
         if self.adapter is None:
             return None
-        assert origin is not None
         trained = {
             name: torch.empty(self.shapes[name], dtype=self.dtype_of(name), device="meta")
             for name in sorted(self.adapter.trained)
@@ -113,7 +112,7 @@ class Contents:
         return AdapterFiles(self.adapter, trained, self.tokenizer, origin)
 
     def _groups(self) -> Iterator[list[str]]:
-        """A block stays together, as transformers converts it whole."""
+        """Group tensors into files. A block stays together, as transformers converts it whole."""
         names = [name for name, _ in self.model.named_parameters()]
         sizes = {name: self.shapes[name].numel() * self.dtype_of(name).itemsize for name in names}
         blocks = groupby(names, lambda name: re.sub(r"(\.\d+\.).*", r"\1", name))
@@ -125,20 +124,19 @@ class Contents:
 def export(
     sharded: ShardedModel,
     tokenizer: PreTrainedTokenizerBase,
-    generation: GenerationConfig | None,
     world: World,
     fence: Fence,
-    origin: Origin | None = None,
-    build: ModelBuild = PLAIN_BUILD,
+    origin: Origin,
+    build: ModelBuild,
 ) -> None:
-    """All ranks call this, and each worker writes a file at a time, beside the others.
+    """Write the model. All ranks call this, and the workers write files side by side.
 
     The model's config is written last, so where there is one, the model and the adapter are whole.
     """
     contents = Contents(
         inherited=inherit(sharded.plain, tokenizer, world, origin, build),
         tokenizer=tokenizer,
-        generation=generation,
+        generation=origin.generation_config(),
         shapes={name: parameter.shape for name, parameter in sharded.parameters.items()},
         dtype=DTYPES[compute_dtype(sharded.mode)],
         in_fp32=sharded.in_fp32,
@@ -204,7 +202,7 @@ def in_files(groups: Iterable[list[str]], sizes: Mapping[str, int]) -> Iterator[
 def write_weights(
     folder: Folder, name: str, tensors: dict[str, Tensor], tick: Callable[[], None]
 ) -> dict[str, int]:
-    """Returns the tensors' sizes, for the index."""
+    """Write one file of weights, and return the tensors' sizes for the index."""
     sizes = {key: tensor.nbytes for key, tensor in tensors.items()}
 
     def write() -> None:
@@ -237,7 +235,7 @@ def _export_adapter(
     world: World,
     fence: Fence,
 ) -> None:
-    """PEFT reads one file, so the lead holds all of it."""
+    """Write the adapter. PEFT reads one file, so the lead gathers all of it."""
     world.meet()
     tensors = _gather(sharded, contents, list(adapter.trained), world, 0)
     world.meet()
@@ -251,7 +249,7 @@ def _export_adapter(
 def _gather(
     sharded: ShardedModel, contents: Contents, names: list[str], world: World, writer: int
 ) -> dict[str, Tensor]:
-    """Parameters, whole on the rank `writer`, and none on the others."""
+    """Return whole parameters on the rank `writer`, and nothing on the other ranks."""
     tensors = {}
     for name in names:
         parameter = sharded.parameters[name]

@@ -94,7 +94,7 @@ class Fence:
         elif latest != mine:
             raise _taken_over(self.output)
 
-    def prove_shared(self, patience_seconds: float, *, has_trained: bool = False) -> None:
+    def prove_shared(self, patience_seconds: float, *, has_trained: bool) -> None:
         """A worker that can't see the lead's fence would write its shards where nobody looks."""
         uri, cure = self.output.uri, "a ReadWriteMany claim (pvc://) or a bucket (s3://, gs://)"
 

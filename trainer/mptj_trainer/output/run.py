@@ -9,7 +9,7 @@ from mptj_api import uris
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.figures import Progress, Saved, Setup
 from mptj_api.spec import JobSpec
-from mptj_trainer.data import READING, PinnedData, check_pinned, pin_data
+from mptj_trainer.data import RULES_VERSION, PinnedData, check_pinned, pin_data
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.stored import Stored, read_record
 from mptj_trainer.stores import refusals
@@ -32,7 +32,7 @@ class Run(Stored):
     """What was pinned when the run first started."""
 
     version: int = _VERSION
-    """A release that knows only the first reading must not go on with a run that has a later."""
+    """A release that knows only the first data rules must refuse a run with later rules."""
     job: str
     fingerprint: dict[str, Any]
     """The fields that decide which weights see which samples."""
@@ -40,13 +40,13 @@ class Run(Stored):
     model_revision: str | None = None
     tokenizer_revision: str | None = None
     inherited: dict[str, Any] | None = None
-    """Of a branch: the source's fields that define the model, as in `fingerprint`."""
+    """A branch's copy of its source's fields that define the model, as in `fingerprint`."""
     keep_best: bool | None = None
     """`output.keepBest` of the last job that set it."""
 
 
 class Done(Stored):
-    """Written last of all: the model is exported."""
+    """The record of a finished run, which is written after the export."""
 
     setup: Setup
     progress: Progress
@@ -167,11 +167,11 @@ def replaces_untrained_run(output: Folder, run: Run) -> bool:
     return earlier is not None and earlier.job != run.job and not holds_results(output)
 
 
-def keeps_an_earlier_reading(spec: JobSpec) -> bool:
+def keeps_earlier_data_rules(spec: JobSpec) -> bool:
     """Whether the output folder holds a run that reads its data by older rules than a new one."""
     with suppress(BadInputError):
         run = read_record(Run, Folder.at(spec.output.uri), RUN_FILE)
-        return run is not None and run.data.reading < READING
+        return run is not None and run.data.rules_version < RULES_VERSION
     return False
 
 
@@ -215,7 +215,7 @@ def _check_mounted(branch: Run) -> None:
 
 
 def holds_results(output: Folder) -> bool:
-    """Step 0 is none: a job that failed before it trained may be mended in the same folder."""
+    """Return whether a run got beyond step 0. Until then, a mended job may reuse its folder."""
     saved = any(map(_AFTER_STEP_0.match, (output / CHECKPOINTS).names()))
     exported = any((output / name).names() for name in (MODEL, ADAPTER))
     return saved or exported or not history_files.holds_only_step_0(output)

@@ -1,7 +1,7 @@
 """Adding up gradients where each rank holds the whole model.
 
-FSDP would copy each one three times in every pass, into new memory, and on gloo wait for each
-block's sum. Here it goes once into its lasting place, and the sums run beside the backward pass.
+FSDP would copy each gradient three times in every pass, into new memory, and on gloo wait for each
+block's sum. Here each goes once into a lasting bucket, which is summed beside the backward pass.
 """
 
 from collections import deque
@@ -31,7 +31,7 @@ class _Bucket:
         self._unused = set(parameters)
         self._sum: dist.Work | None = None
         self.awaited: set[str] = set()
-        """Those that the current pass has yet to give."""
+        """The gradients that the current pass has yet to give."""
 
     def begin_pass(self) -> None:
         self.awaited = set(self._gradients)
@@ -55,7 +55,7 @@ class _Bucket:
             self._sum = dist.all_reduce(self._sent, async_op=True)
 
     def take(self) -> dict[str, Tensor]:
-        """The sums. A parameter that no rank used has none, and so is not even decayed."""
+        """Return the sums. A parameter that no rank used has none, and so is not even decayed."""
         if self._sum:
             self._sum.wait()
             self._flat.copy_(self._sent)
@@ -84,7 +84,7 @@ class ReplicatedGradients:
         self._unsent = deque(self._buckets if last else ())
 
     def take(self) -> dict[str, Tensor]:
-        """After a step's last pass. The next step overwrites them."""
+        """Return the summed gradients after a step's last pass. The next step overwrites them."""
         while self._unsent:
             self._unsent.popleft().send(self._dtype)
         return {name: sum_ for bucket in self._buckets for name, sum_ in bucket.take().items()}

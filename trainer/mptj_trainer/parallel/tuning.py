@@ -28,7 +28,7 @@ from mptj_api.spec import Checkpointing
 Forward = Callable[..., Any]
 
 MAX_GRAPHS = 512
-"""For one function. A kind of block has up to 36: for 9 shapes of pass and 2 levels of
+"""The most graphs of one function. A kind of block has up to 36: 9 shapes of pass by 2 levels of
 recomputation, in training and in evaluation. A move from FP8 to BF16 makes a new kind."""
 
 _MAX_GRAPHS_WITH_EXPERTS = 64
@@ -116,7 +116,7 @@ def _with_copies(keeping: AbstractContextManager[Any], policy: _Policy) -> Itera
 
 
 def _contexts(policy: _Policy) -> tuple[AbstractContextManager[Any], ...]:
-    """The contexts of a block's forward pass and of its recomputation."""
+    """Return the contexts of a block's forward pass and of its recomputation."""
     # The compiler replaces each change in place with a new tensor, so none can spoil a kept result.
     tracing = get_proxy_mode() is not None
     contexts = create_selective_checkpoint_contexts(policy, allow_cache_entry_mutation=tracing)
@@ -128,10 +128,10 @@ def _contexts(policy: _Policy) -> tuple[AbstractContextManager[Any], ...]:
 def recomputing(
     forward: Forward,
     level: Checkpointing,
-    lora_rank: int | None = None,
-    expert_counts: Collection[int] = (),
+    lora_rank: int | None,
+    expert_counts: Collection[int],
 ) -> Forward:
-    """A block's `forward`, recomputed at `level`. A model with experts keeps its routing."""
+    """Return a block's `forward`, recomputed at `level`. A model with experts keeps its routing."""
     if level == "none":
         return forward
     options: dict[str, Any] = {"use_reentrant": False}
@@ -146,7 +146,7 @@ def recomputing(
 
 @cache
 def _context_fn(policy: _Policy) -> Callable[[], Any]:
-    """One object for all blocks, so that they share a graph."""
+    """Return one context function for all blocks, so that they share a graph."""
     context_fn = partial(_contexts, policy)
     # Without a hash, AOTAutograd's cache is bypassed, and every round traces the block again.
     vars(context_fn)["cache_hash"] = f"{policy} {get_hash_for_files((__file__,)).hex()}"
@@ -172,7 +172,7 @@ class _InputsAreFree(CustomPartitionerFn):
 
 
 def compiled(forward: Forward, *, exact_casts: bool = False, has_experts: bool = False) -> Forward:
-    """`forward`, compiled for static shapes.
+    """Return `forward`, compiled for static shapes.
 
     With `exact_casts`, fused kernels round wherever separate ones would. FP8 with a scale for each
     row needs that, or recomputed values differ and lead to NaN (pytorch/pytorch#150859).

@@ -36,7 +36,7 @@ def seed_from(*parts: object) -> int:
 
 
 def initialize(sharded: ShardedModel, seed: int, tick: Callable[[], None]) -> None:
-    """Llama's initialisation, with a seed for each band of rows, so sharding can't change it."""
+    """Initialize as Llama does, with a seed for each band of rows so that sharding can't matter."""
     deviation = sharded.model.config.initializer_range
 
     def fill(name: str, weight: Slice) -> None:
@@ -59,7 +59,7 @@ def initialize(sharded: ShardedModel, seed: int, tick: Callable[[], None]) -> No
 
 
 def initialize_pairs(sharded: ShardedModel, seed: int) -> None:
-    """As PEFT does: their product is zero. Each is made whole, so sharding can't change it."""
+    """Initialize LoRA's pairs as PEFT does. Each is made whole, so that sharding can't matter."""
     weights = sharded.weights()
     for name in sharded.adapter.pairs if sharded.adapter else ():
         whole = torch.zeros(weights[name].shape)
@@ -86,14 +86,14 @@ class Pretrained:
             return self._stored[key].read(key)
 
     def size(self, key: str) -> int | None:
-        """In bytes. None for a quantized tensor, which can't be read."""
+        """Return a tensor's bytes, or None for a quantized tensor, which can't be read."""
         try:
             return math.prod(self._shape(key)) * self._stored[key].dtype(key).itemsize
         except UnreadableFileError:
             return None
 
     def identity(self) -> str:
-        """A digest of the names, the shapes and some values from the middle of the tensors."""
+        """Return a digest of the tensors' names, their shapes, and values from their middles."""
         keys = sorted(key for key in self._stored if self.size(key))
         digest = hashlib.sha256(repr([(key, self._shape(key)) for key in keys]).encode())
 
@@ -186,7 +186,7 @@ class Pretrained:
         targets: dict[str, Slice],
         tick: Callable[[], None],
     ) -> None:
-        """Of stacked experts a rank reads only its own. Of anything else, one whole at a time."""
+        """Load converted tensors: a rank's own rows of stacked experts, and others whole."""
 
         def fill(row: int | None) -> None:
             for name, made in conversion.apply(model, self.tensor, row).items():
@@ -202,14 +202,14 @@ class Pretrained:
             list(pool.map(fill, stack.rows))
 
     def _fill_new_rows(self, key: str, target: Slice, tick: Callable[[], None]) -> None:
-        """With the mean of the others, so that a new token takes little from any prediction."""
+        """Fill new tokens' rows with the old rows' mean, which disturbs predictions little."""
         old = self._shape(key)[0]
         if new := overlap(target.rows, range(old, target.shape[0])):
             sums = [band.double().sum(0) for band in self._bands(key, tick)]
             target.part(new).copy_(torch.stack(sums).sum(0) / old)
 
     def _bands(self, key: str, tick: Callable[[], None]) -> Iterator[torch.Tensor]:
-        """A tensor, a few rows at a time."""
+        """Yield a tensor a few rows at a time."""
         count, *row = self._shape(key)
         rows, each = range(count), max(READ_BYTES // (4 * math.prod(row)), 1)
         for start in rows[::each]:

@@ -11,12 +11,17 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PretrainedConfig
+
+from mptj_api.sizing.layout import Layout
+from mptj_api.spec import JobSpec
+from mptj_trainer.model.source.rope import rescales_with_length
 
 MAX_LENGTHS = 8
 _TILE = 128
 """The shortest length, and a divisor of the others. Attention kernels work in such tiles."""
 _PASS_TOKENS = 8192
-"""Enough to keep a GPU busy. In a larger pass, one long row would pad more short ones."""
+"""Enough tokens to keep a GPU busy. In a larger pass, one long row would pad more short rows."""
 _PASS_OVERHEAD_TOKENS = 1024
 """The cost of one more pass, which gathers the weights again, as a number of tokens."""
 
@@ -40,7 +45,7 @@ class Buckets:
     def within(
         cls, full: PassShape, share_rows: int, max_rows: int | None = None, chunk: int = 0
     ) -> Self:
-        """Buckets whose passes have no more tokens than `full`, for which memory was planned.
+        """Return buckets whose passes have no more tokens than `full`, which is known to fit.
 
         `share_rows` is the most rows that a rank has in a step. The model itself pads each row to
         a multiple of `chunk` tokens, as Mamba's scan does.
@@ -55,12 +60,12 @@ class Buckets:
         return cls(tuple(sorted(shapes, key=lambda shape: (shape.length, shape.rows))))
 
     def demand(self, row_lengths: NDArray[np.int64]) -> list[int]:
-        """For each shape, how many of the rows are too long for the shapes before it."""
+        """Count, for each shape, the rows that are too long for the shapes before it."""
         shorter = [0, *(shape.length for shape in self.shapes)][:-1]
         return [int((row_lengths > length).sum()) for length in shorter]
 
     def plan(self, demand: Sequence[int]) -> PassPlan:
-        """The cheapest passes that meet a demand. The largest of all ranks' suits every rank."""
+        """Return the cheapest passes that meet a demand. All ranks' maximum suits every rank."""
         count = max(demand, default=0)
         # From each row to the last: the least cost, and the first pass of that plan.
         best: dict[int, tuple[int, PassShape]] = {}
@@ -79,11 +84,23 @@ class Buckets:
         return tuple(passes)
 
 
-NO_BUCKETS = Buckets()
+def buckets_for(
+    spec: JobSpec, config: PretrainedConfig, layout: Layout, micro_batch_size: int
+) -> Buckets:
+    """Return a round's buckets: none if rows are packed, or a shorter pass changes results."""
+    length, training, text = spec.data.sequence_length, spec.training, config.get_text_config()
+    if spec.data.packing or rescales_with_length(config, length):
+        return Buckets()
+    return Buckets.within(
+        PassShape(micro_batch_size, length),
+        share_rows=layout.rows_per_share(training.global_batch_size),
+        max_rows=training.micro_batch_size,
+        chunk=getattr(text, "mamba_chunk_size", 0) or getattr(text, "chunk_size", 0) or 0,
+    )
 
 
 def _lengths(longest: int, tile: int) -> set[int]:
-    """Lengths from one tile to `longest`, evenly spread on a logarithmic scale."""
+    """Return lengths from one tile to `longest`, evenly spread on a logarithmic scale."""
     ratio = longest / tile
     gaps = min(math.ceil(math.log2(ratio)), MAX_LENGTHS - 1)
     return {tile * round(ratio ** (gap / gaps)) for gap in range(gaps)} | {longest}

@@ -4,39 +4,43 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mptj_trainer.data import IGNORED, Rows
-from mptj_trainer.ranks.world import World
-from mptj_trainer.step.buckets import NO_BUCKETS, Buckets, PassPlan
+from mptj_api.spec import TrainingSpec
+from mptj_trainer.data import IGNORED, Corpus, Rows
+from mptj_trainer.model.decoder import Pass
+from mptj_trainer.objectives.base import Objective
+from mptj_trainer.parallel.mesh import Axis, Mesh
+from mptj_trainer.step.buckets import Buckets, PassPlan
 
 _READ_AHEAD = 2
-
-Pass = tuple[Tensor, Tensor, Tensor | None]
-"""The inputs, targets and positions of one forward pass."""
 
 
 @dataclass(frozen=True)
 class Share:
-    """Some rows, padded with rows that have no target so that all ranks run the same passes."""
+    """A rank's rows of a batch, padded with rows that have no target so that passes pair up."""
 
     inputs: Tensor
     """Passes by rows by positions, like `targets` and `positions`."""
     targets: Tensor
     positions: Tensor | None
-    target_count: int
-    token_count: int
-    batch: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    divisor: int
+    """What these rows add to the loss's divisor."""
+    tokens: int
+    batch: NDArray[np.int64]
     """The numbers of the whole batch's rows."""
-    lengths: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    lengths: NDArray[np.int64]
     """The length of each real row, up to its last target."""
     plan: PassPlan = ()
     """The passes to cut unpacked rows to. Without a plan, passes are as `inputs` has them."""
+    following: "Share | None" = None
+    """The next step's share, whose vote can run beside this step."""
 
     def cut_to(self, plan: PassPlan) -> "Share":
         return replace(self, plan=plan)
@@ -44,7 +48,7 @@ class Share:
     @property
     def workload(self) -> int:
         """The tokens that the time of this share's passes grows with."""
-        return sum(rows * length for rows, length in self.plan) or self.token_count
+        return sum(rows * length for rows, length in self.plan) or self.tokens
 
     def passes(self, device: torch.device) -> list[Pass]:
         if self.plan:
@@ -52,9 +56,9 @@ class Share:
         inputs = self.inputs.to(device, non_blocking=True)
         targets = self.targets.to(device, non_blocking=True)
         if self.positions is None:
-            return [(*pair, None) for pair in zip(inputs, targets, strict=True)]
+            return [Pass(*pair, positions=None) for pair in zip(inputs, targets, strict=True)]
         positions = self.positions.to(device, non_blocking=True)
-        return list(zip(inputs, targets, positions, strict=True))
+        return list(map(Pass, inputs, targets, positions))
 
     def in_row_order(self, figures: Tensor) -> Tensor:
         """Reorder a table with a line for each row of `passes` to have the rows of `inputs`."""
@@ -78,40 +82,43 @@ class Share:
                 waiting = waiting[rows:]
 
         pairs = zip(cut(self.inputs, 0), cut(self.targets, IGNORED), strict=True)
-        return [(inputs, targets, None) for inputs, targets in pairs]
+        return [Pass(inputs, targets, None) for inputs, targets in pairs]
 
 
+@dataclass(frozen=True)
 class Feed:
-    def __init__(
-        self, rows: Rows, world: World, micro_batch_size: int, buckets: Buckets = NO_BUCKETS
-    ) -> None:
-        self._widest_pass = max((shape.rows for shape in buckets.shapes), default=micro_batch_size)
-        self._rows, self._world, self._micro = rows, world, micro_batch_size
+    """Reads a rank's shares of some rows."""
+
+    rows: Rows
+    objective: Objective
+    mesh: Mesh
+    micro_batch_size: int
 
     def shares(self, batches: Iterable[NDArray[np.int64]]) -> Iterator[Share]:
-        """This rank's share of each global batch of row numbers."""
+        """Yield this rank's share of each global batch of row numbers."""
         # Lazy, so that the reader's thread also draws the rows.
-        shares = (self.share(batch, self._world.rank) for batch in batches)
+        shares = (self.share(batch, self.mesh.batch) for batch in batches)
         with ThreadPoolExecutor(1, thread_name_prefix="feed") as reader:
             ahead = deque(reader.submit(next, shares, None) for _ in range(_READ_AHEAD))
             while share := ahead.popleft().result():
                 ahead.append(reader.submit(next, shares, None))
                 yield share
 
-    def all_rows(self) -> Iterator[Share]:
-        """Every row once, as many at a time as the widest pass takes."""
-        count, each = len(self._rows), self._widest_pass * self._world.size
+    def all_rows(self, buckets: Buckets) -> Iterator[Share]:
+        """Yield shares of every row once, as many rows at a time as the widest pass takes."""
+        widest = max((shape.rows for shape in buckets.shapes), default=self.micro_batch_size)
+        count, each = len(self.rows), widest * self.mesh.batch.size
         return self.shares(np.arange(i, min(i + each, count)) for i in range(0, count, each))
 
-    def share(self, indices: NDArray[np.int64], rank: int) -> Share:
-        world = self._world
-        batch = self._rows.batch(indices[rank :: world.size].tolist())
-        passes = math.ceil(len(indices) / (world.size * self._micro))
+    def share(self, indices: NDArray[np.int64], place: Axis) -> Share:
+        """Return the share of a global batch that belongs to a place on the batch axis."""
+        batch, micro = self.rows.batch(place.deal(indices).tolist()), self.micro_batch_size
+        passes = math.ceil(len(indices) / (place.size * micro))
         length, trained = batch.inputs.shape[1], batch.targets != IGNORED
 
         def padded(array: NDArray[np.int64], filler: int | NDArray[np.int64]) -> Tensor:
-            whole = _padded(array, passes * self._micro, filler)
-            return _ready_for(world.device, whole).view(passes, self._micro, length)
+            whole = _padded(array, passes * micro, filler)
+            return _ready_for(self.mesh.world.device, whole).view(passes, micro, length)
 
         return Share(
             inputs=padded(batch.inputs, 0),
@@ -119,11 +126,36 @@ class Feed:
             positions=(
                 None if batch.positions is None else padded(batch.positions, np.arange(length))
             ),
-            target_count=int(trained.sum()),
-            token_count=batch.tokens,
+            divisor=self.objective.count(batch),
+            tokens=batch.tokens,
             batch=indices,
             lengths=length - trained[:, ::-1].argmax(1),
         )
+
+
+@dataclass(frozen=True)
+class TrainingFeed:
+    """Reads a rank's share of each step. The data, the seed and the step decide a step's rows."""
+
+    feed: Feed
+    corpus: Corpus
+    training: TrainingSpec
+    total_steps: int
+
+    def after(self, last_step: int) -> Iterator[tuple[int, Share]]:
+        steps = range(last_step + 1, self.total_steps + 1)
+        shares = pairwise(chain(self.feed.shares(map(self._rows_of, steps)), [None]))
+        for step, (share, following) in zip(steps, shares, strict=True):
+            assert share is not None
+            yield step, replace(share, following=following)
+
+    def _rows_of(self, step: int) -> NDArray[np.int64]:
+        size, seed, epochs = (
+            self.training.global_batch_size,
+            self.training.seed,
+            self.training.epochs,
+        )
+        return self.corpus.step_rows(seed=seed, step=step, batch_size=size, epochs=epochs)
 
 
 def _padded(
@@ -135,7 +167,7 @@ def _padded(
 
 
 def _ready_for(device: torch.device, array: NDArray[np.int64]) -> Tensor:
-    """A host tensor that can be copied to the device with no wait."""
+    """Return a host tensor that can be copied to the device with no wait."""
     tensor = torch.from_numpy(array)
     if device.type == "cpu":
         return tensor

@@ -1,13 +1,13 @@
 """The first pass of each kind in a round, which may compile, and so must not be called a stall."""
 
 import gc
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
-from torch import nn
-
 from mptj_api.protocol.up import Activity
+from mptj_trainer.model.decoder import Decoder
 from mptj_trainer.ranks.world import World
+from mptj_trainer.step.layer_watch import LayerWatch
 
 
 class FirstPasses:
@@ -18,19 +18,14 @@ class FirstPasses:
     """
 
     def __init__(
-        self,
-        objective: nn.Module,
-        world: World,
-        model_version: Callable[[], int],
-        *,
-        compiled: bool,
+        self, decoder: Decoder, world: World, layers: LayerWatch, *, compiled: bool
     ) -> None:
-        """`model_version` rises whenever the model changes so that it must compile again."""
         self.under_way = False
-        self._world, self._model_version = world, model_version
-        self._activity = Activity.COMPILING if compiled else None
+        self.activity = Activity.COMPILING if compiled else None
+        """What a rank reports during a first pass, if that differs from other passes."""
+        self._world, self._layers = world, layers
         self._seen: set[Hashable] = set()
-        objective.register_forward_pre_hook(self._before_pass, prepend=True)
+        decoder.register_forward_pre_hook(self._before_pass, prepend=True)
 
     def finish(self, then: Activity) -> None:
         """If a first pass is under way, wait for all ranks to be through it, and begin `then`."""
@@ -42,9 +37,9 @@ class FirstPasses:
         self._world.add_up([0])
         self._world.channel.send(activity=then, warming_up=False, worked=True)
 
-    def _before_pass(self, objective: nn.Module, arguments: tuple[Any, ...]) -> None:
-        shapes = tuple(getattr(argument, "shape", None) for argument in arguments)
-        if (kind := (objective.training, shapes, self._model_version())) not in self._seen:
+    def _before_pass(self, decoder: Decoder, arguments: tuple[Any, ...]) -> None:
+        shapes = tuple(getattr(tensor, "shape", None) for tensor in arguments[0])
+        if (kind := (decoder.training, shapes, self._layers.model_version)) not in self._seen:
             self._seen.add(kind)
             self.under_way = True
-            self._world.channel.send(activity=self._activity, warming_up=True, worked=True)
+            self._world.channel.send(activity=self.activity, warming_up=True, worked=True)

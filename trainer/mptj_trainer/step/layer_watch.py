@@ -25,7 +25,7 @@ _TOLD_LAYERS = 7
 
 
 class LayerWatch:
-    """All ranks make the same calls at the same steps."""
+    """Measures the layers at some steps. All ranks make the same calls at the same steps."""
 
     def __init__(
         self,
@@ -36,9 +36,9 @@ class LayerWatch:
         adaptive: bool,
         compiled: bool,
     ) -> None:
-        """Make it before the first step, with the state that the round starts from."""
+        """`state` is the state that the round starts from. No step may have been taken yet."""
         self.figures: LayerFigures | None = None
-        """Of the last step that `after_step` was called for."""
+        """The figures of the last step that `after_step` was called for."""
         self.model_version = 0
         """Rises with each move after which some blocks must compile again."""
         dtype = DTYPES[compute_dtype(sharded.mode)]
@@ -54,12 +54,12 @@ class LayerWatch:
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        """Around all passes of a step. It forgets what was measured before."""
+        """Measure all passes of one step, in place of what was measured before."""
         with self._ranges.measuring(), self._fp8.measuring() if self._fp8 else nullcontext():
             yield
 
     def after_step(self, state: RunState, scale: float) -> RunState:
-        """Once `state` counts the measured step, whose loss scale was `scale`."""
+        """Read the measured step, which `state` must count, and move layers out of FP8 if due."""
         ranges, errors = self._ranges.read(), self._fp8.read() if self._fp8 else {}
         skipped = state.numerics.skipped_in_a_row
         if self._adaptive and (move := next_move(errors, ranges.first_broken_block(), skipped)):

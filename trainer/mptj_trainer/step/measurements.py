@@ -12,7 +12,7 @@ _SAMPLES_PER_TENSOR = 4096
 
 
 def count_underflow(gradients: Iterable[Tensor], dtype: torch.dtype) -> tuple[Tensor | int, int]:
-    """Of a sample of gradient values, how many are below the dtype's normal range, and of how many.
+    """Return how many sampled gradient values are below the dtype's normal range, and of how many.
 
     Zeros count: once a value has underflowed altogether, nothing else is left of it.
     """
@@ -43,7 +43,7 @@ class ComputeTimer:
             yield
 
     def seconds(self) -> float:
-        """Call it once the device has finished the timed step."""
+        """Return the timed step's seconds. The device must have finished the step."""
         spans = zip(self._marks[::2], self._marks[1::2], strict=True)
         if self._on_gpu:
             return float(sum(start.elapsed_time(end) for start, end in spans) / 1000)
@@ -81,7 +81,7 @@ class Speedometer:
         return self._since - started
 
     def read(self) -> tuple[float, float]:
-        """Seconds a step and tokens a second, since the last reading."""
+        """Return the seconds a step and the tokens a second, since the last call."""
         speeds = self._seconds / self._steps, self._tokens / self._seconds
         self._steps, self._tokens, self._seconds = 0, 0, 0.0
         return speeds

@@ -15,10 +15,10 @@ from torch import Tensor
 from mptj_api.protocol.figures import Verdicts
 from mptj_api.spec import JobSpec
 from mptj_trainer.output.checkpoints.checkpoint import RunState
+from mptj_trainer.parallel.mesh import Axis
 from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.parallel.weights import seed_from
 from mptj_trainer.ranks.faults import DivergedError, GradientsDivergedError
-from mptj_trainer.ranks.world import World
 from mptj_trainer.step.buckets import PassPlan
 from mptj_trainer.step.feed import Share
 from mptj_trainer.step.layer_watch import LayerWatch
@@ -35,12 +35,14 @@ class StopAgreed(Exception):
 
 @dataclass(frozen=True)
 class StepOrder:
+    """All that is needed to take a step, or to take it again."""
+
     step: int
     batch: NDArray[np.int64]
-    """Its rows' numbers. Their tokens would hold pinned memory for as long as it is unread."""
-    targets: int
+    """The numbers of the step's rows. Their tokens would hold pinned memory until it is read."""
+    divisor: int
     tokens: int
-    """Of the global batch, like `targets`."""
+    """The tokens of the global batch."""
     logged: bool
     plan: PassPlan
 
@@ -50,29 +52,29 @@ class _Unread:
     order: StepOrder
     result: StepResult
     buffers: dict[str, Tensor]
-    """As they were before the step, whose forward passes may change them."""
+    """The model's buffers before the step, whose forward passes may change them."""
 
 
 class StepQueue:
-    """Without a replayer, no step is suspect. All ranks make the same calls."""
+    """Takes steps and reads their results. Without a replayer, no step is ever withheld."""
 
     def __init__(
         self,
         spec: JobSpec,
         total_steps: int,
-        world: World,
         sharded: ShardedModel,
         stepper: Stepper,
-        layers: LayerWatch | None,
+        layers: LayerWatch,
         replayer: Replayer | None,
     ) -> None:
+        world = sharded.mesh.world
+        self.sharded, self.layers, self.replayer = sharded, layers, replayer
         self.speed = Speedometer()
         self.compute = ComputeTimer(sharded.blocks, world.device)
         self.last: StepResult | None = None
-        """The latest that was read."""
+        """The latest result that was read."""
         self._spec, self._total, self._world = spec, total_steps, world
-        self._stepper, self._layers, self._replayer = stepper, layers, replayer
-        self._sharded, self._has_read = sharded, False
+        self._stepper, self._place, self._has_read = stepper, sharded.mesh.batch, False
         self._changing = list(sharded.buffers()) if replayer else []
         """The buffers that a forward pass may change."""
         self._gate = Gate(world.device)
@@ -82,33 +84,34 @@ class StepQueue:
         return len(self._unread)
 
     @property
-    def holds_a_suspect(self) -> bool:
-        """As far as this rank knows without waiting."""
+    def holds_a_suspect_step(self) -> bool:
+        """Whether an unread step is withheld, as far as this rank knows without waiting."""
         return bool(self._unread) and self._gate.is_known_shut
 
     def begin(self, state: RunState) -> None:
         self._gate.open(state.recent)
+        self.speed.resume()
 
     def take(self, order: StepOrder, share: Share, state: RunState) -> None:
-        """`state` need not count the unread steps: a scale that adapts has none."""
+        """Queue a step. `state` may lag behind: a loss scale that adapts leaves no step unread."""
         buffers = {name: buffer.clone() for name, buffer in self._buffers().items()}
         forgives = state.numerics.can_lower(self._spec.precision.loss_scale)
         gate = partial(self._gate.withholds, forgives_overflow=forgives)
-        self._rewind(order.step, {}, self._world.rank)
+        self.rewind(order.step, {}, self._place)
         with self._measuring(order), self.compute.timing() if order.logged else nullcontext():
             result = self._stepper.train(
                 share,
-                targets=order.targets,
+                divisor=order.divisor,
                 tokens=order.tokens,
                 rate=self._rate(order),
                 scale=state.numerics.scale,
                 sample=order.logged,
-                gate=gate if self._replayer else None,
+                gate=gate if self.replayer else None,
             )
         self._unread.append(_Unread(order, result, buffers))
 
     def read(self, state: RunState, *, long_steps: bool) -> tuple[RunState, Exception | None]:
-        """Wait for the device. Returns the state, and the error that ends the round, if any.
+        """Wait for the device. Return the state, and the error that ends the round, if any.
 
         Replays of long steps could outlast the grace period: a stop leaves those to the next round.
         """
@@ -127,7 +130,7 @@ class StepQueue:
                 behind.extendleft(each.order for each in reversed(self._unread))
                 self._unread.clear()
                 if all(self._world.add_up([long_steps, self._world.channel.stop_requested])):
-                    self._rewind(unread.order.step, unread.buffers, self._world.rank)
+                    self.rewind(unread.order.step, unread.buffers, self._place)
                     return state, StopAgreed()
                 state, error = self._judge(state, unread)
             if not self._unread:
@@ -139,7 +142,10 @@ class StepQueue:
         return state, error
 
     def read_later(self, state: RunState) -> Callable[[], RunState | None]:
-        """For when the device has come so far. None if a step was withheld, or the run diverged."""
+        """Return a call that gives the state after the unread steps, once the device is there.
+
+        The call gives None if a step was withheld, or the run diverged.
+        """
         results = [each.result.sent_to_host() for each in self._unread]
         seconds = state.kept_seconds + (self.speed.since_lap() if results else 0)
 
@@ -154,9 +160,9 @@ class StepQueue:
         return read
 
     def _judge(self, state: RunState, unread: _Unread) -> tuple[RunState, Exception | None]:
-        assert self._replayer
+        assert self.replayer
         order = unread.order
-        rewind = partial(self._rewind, order.step)
+        rewind = partial(self.rewind, order.step)
         withheld = Withheld(
             step=order.step,
             share=self._share(order),
@@ -167,11 +173,11 @@ class StepQueue:
             buffers=unread.buffers,
             rewind=rewind,
         )
-        judged, counts = self._replayer.judge(withheld), dict(state.verdicts or Verdicts())
+        judged, counts = self.replayer.judge(withheld), dict(state.verdicts or Verdicts())
         counts[judged.verdict] += 1
         state = state.but(verdicts=Verdicts(**counts))
         if judged.fault:
-            rewind(unread.buffers, self._world.rank)
+            rewind(unread.buffers, self._place)
             return state, judged.fault
         measured = order.logged or not judged.result.figures().isfinite().all()
         return self._count(
@@ -183,14 +189,14 @@ class StepQueue:
     ) -> tuple[RunState, Exception | None]:
         state, error = self._after(state, result, **judged)
         self.last = result
-        if measured and self._layers and not error:
-            state = self._layers.after_step(state, result.scale)
+        if measured and not error:
+            state = self.layers.after_step(state, result.scale)
         return state, error
 
     def _after(
         self, state: RunState, result: StepResult, *, spike: bool = False, left_out: bool = False
     ) -> tuple[RunState, DivergedError | None]:
-        """The state after one more step, and what went wrong if the run has diverged."""
+        """Return the state after one more step, and the error if the run has diverged."""
         loss, grad_norm, _ = result.read()
         numerics = state.numerics.after(loss, grad_norm, self._spec.precision.loss_scale)
         state = state.but(
@@ -204,11 +210,11 @@ class StepQueue:
         return state, error(what) if what else None
 
     def _buffers(self) -> dict[str, Tensor]:
-        found = self._sharded.buffers() if self._changing else {}
+        found = self.sharded.buffers() if self._changing else {}
         return {name: found[name] for name in self._changing}
 
     def _find_changing_buffers(self) -> None:
-        """By the round's first step. Others may be large, like a mask, and need no copies."""
+        """Find the buffers that the first step changed. Only those are copied for a replay."""
         if self._changing and not self._has_read:
             before, now = self._unread[0].buffers, self._buffers()
             changed = self._world.add_up([not now[name].equal(before[name]) for name in now])
@@ -216,21 +222,21 @@ class StepQueue:
         self._has_read = True
 
     def _share(self, order: StepOrder) -> Share:
-        assert self._replayer
-        return self._replayer.feed.share(order.batch, self._world.rank).cut_to(order.plan)
+        assert self.replayer
+        return self.replayer.feed.share(order.batch, self._place).cut_to(order.plan)
 
     def _rate(self, order: StepOrder) -> float:
         return learning_rate(self._spec.training, order.step, self._total)
 
     def _measuring(self, order: StepOrder) -> AbstractContextManager[None]:
-        return self._layers.measuring() if order.logged and self._layers else nullcontext()
+        return self.layers.measuring() if order.logged else nullcontext()
 
-    def _rewind(self, step: int, buffers: dict[str, Tensor], rank: int) -> None:
-        """Set what a step's passes on a rank depend on, besides weights and rows."""
+    def rewind(self, step: int, buffers: dict[str, Tensor], place: Axis) -> None:
+        """Set the buffers and the random seed for the passes of one share of a step."""
         for name, buffer in self._buffers().items() if buffers else ():
             buffer.copy_(buffers[name])
         # Unlike `torch.manual_seed`, which formats a traceback for each kind of device not in use.
-        seed = seed_from(self._spec.training.seed, step, rank)
+        seed = seed_from(self._spec.training.seed, step, place.index)
         torch.default_generator.manual_seed(seed)
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)

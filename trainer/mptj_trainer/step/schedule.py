@@ -6,7 +6,7 @@ from mptj_api.spec import TrainingSpec
 
 
 def learning_rate(training: TrainingSpec, step: int, total_steps: int) -> float:
-    """Steps count from 1. The peak is at the last warm-up step, the minimum at `decaySteps`."""
+    """Return the rate of a step, counted from 1. It peaks at the last warm-up step."""
     warmup = training.warmup_steps or round((training.warmup_ratio or 0) * total_steps)
     if step <= warmup:
         return training.learning_rate * step / warmup

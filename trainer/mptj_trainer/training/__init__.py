@@ -1,1 +1,1 @@
-"""What a rank does: `rank` starts a `round`, which runs the `loop`, which takes each `step`."""
+"""What a rank does: `rank` starts a `round`, which has `assembly` build the loop, and runs that."""

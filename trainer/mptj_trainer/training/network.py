@@ -5,13 +5,12 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
+from mptj_api.protocol.figures import Setup
 from mptj_api.spec import JobSpec, Mode, compute_dtype
-from mptj_trainer.loop.loop import Parts
 from mptj_trainer.model import precision
 from mptj_trainer.parallel.sharding import ShardedModel, is_gathered_in_fp8
 from mptj_trainer.ranks import rdma
@@ -22,7 +21,7 @@ _GB = 1e9
 
 
 class Network:
-    """Make it before the round's first collective on a GPU. With one worker it does nothing."""
+    """Checks the network, if there are several workers. Make it before any collective on a GPU."""
 
     def __init__(self, world: World) -> None:
         self._world = world
@@ -33,23 +32,28 @@ class Network:
             # NCCL does not fall back from this: it would fail in every round.
             os.environ["NCCL_NET"] = "Socket"
 
-    def check(self, parts: Parts) -> Parts:
-        """The parts, with the bandwidth in their setup. Warns of sockets, and of a slow network."""
+    def check(
+        self, spec: JobSpec, setup: Setup, sharded: ShardedModel, peak: float | None
+    ) -> Setup:
+        """Add the bandwidth to the setup, and warn of sockets and of a slow network.
+
+        `peak` is the tokens a second at an MFU of 1, if that is known.
+        """
         if not self._spans_workers:
-            return parts
-        bandwidth = self._time_all_reduce(_timed_bytes(parts.sharded, self._world.device))
+            return setup
+        bandwidth = self._time_all_reduce(_timed_bytes(sharded, self._world.device))
         warnings = []
         if cause := self._shortfall or self._ask_all(rdma.why_on_sockets):
             warnings.append(f"The workers talk over TCP sockets, not RDMA. {cause}")
-        if bandwidth and (pace := _slow_pace(parts, bandwidth)):
+        if bandwidth and peak and (pace := _slow_pace(spec, setup, sharded, peak, bandwidth)):
             warnings.append(pace)
         # A report holds one warning, and the lead's may be of the data or a damaged checkpoint.
         if warnings and self._world.rank == self._world.local_size:
             self._world.channel.warn(" ".join(warnings))
-        return replace(parts, setup=parts.setup.but(all_reduce_bytes_per_second=bandwidth))
+        return setup.but(all_reduce_bytes_per_second=bandwidth)
 
     def _ask_all(self, look: Callable[[], str]) -> str:
-        """One rank's finding, if any has one. A pod that can't be looked into has none."""
+        """Return some rank's finding, if any. A pod that can't be looked into has none."""
         if not self._uses_nccl:
             return ""
         finding = ""
@@ -58,7 +62,7 @@ class Network:
         return self._world.first_error(finding)
 
     def _time_all_reduce(self, size: int) -> float | None:
-        """Bus bandwidth, as nccl-tests defines it. None if some rank has no room to measure."""
+        """Return the bus bandwidth as nccl-tests defines it, or None if some rank has no room."""
         world, buffer = self._world, None
         with suppress(RuntimeError):  # A GPU that is at fault, and not just full, fails the step.
             buffer = torch.zeros(math.ceil(size / 4), dtype=torch.float32, device=world.device)
@@ -77,13 +81,13 @@ class Network:
         return round(2 * _sent_share(world.size) * buffer.nbytes / seconds)
 
 
-def bytes_sent_in_step(sharded: ShardedModel, spec: JobSpec, ranks: int, passes: int) -> float:
-    """What a step's collectives send over each link between workers."""
-    values = _count(sharded.objective)
+def bytes_sent_in_step(sharded: ShardedModel, spec: JobSpec, passes: int) -> float:
+    """Return the bytes that a step's collectives send over each link between workers."""
+    values, layout = _count(sharded.decoder), sharded.mesh.layout
     trained = sum(each.numel() for each in sharded.parameters.values() if each.requires_grad)
     gradients = trained * precision.reduce_dtype(spec.precision, sharded.mode).itemsize
     if sharded.strategy in ("hybrid", "none"):
-        return 2 * _sent_share(ranks // sharded.shards) * gradients
+        return 2 * _sent_share(layout.replicas) * gradients
     width = _compute_width(sharded.mode)
     blocks = [_gathered_bytes(block, width) for block in sharded.blocks]
     weights = (values - sum(map(_count, sharded.blocks))) * width
@@ -92,22 +96,22 @@ def bytes_sent_in_step(sharded: ShardedModel, spec: JobSpec, ranks: int, passes:
         weights += passes * (sum(blocks) + sum(blocks[:-1]))
     else:
         weights += sum(blocks)
-    return _sent_share(ranks) * (weights + passes * gradients)
+    return _sent_share(layout.ranks) * (weights + passes * gradients)
 
 
-def _slow_pace(parts: Parts, bandwidth: float) -> str:
-    """The warning, if a step's traffic takes longer than the arithmetic that should hide it."""
-    if parts.peak_tokens_per_second is None:
-        return ""
-    spec, ranks, rows = parts.spec, parts.world.size, parts.spec.training.global_batch_size
-    passes = math.ceil(math.ceil(rows / ranks) / parts.setup.micro_batch_size)
-    sent = bytes_sent_in_step(parts.sharded, spec, ranks, passes)
-    speed = _likely_mfu(parts.sharded.mode, spec) * parts.peak_tokens_per_second
+def _slow_pace(
+    spec: JobSpec, setup: Setup, sharded: ShardedModel, peak: float, bandwidth: float
+) -> str:
+    """Return a warning if a step's traffic takes longer than the arithmetic that should hide it."""
+    rows = spec.training.global_batch_size
+    passes = math.ceil(sharded.mesh.layout.rows_per_share(rows) / setup.micro_batch_size)
+    sent = bytes_sent_in_step(sharded, spec, passes)
+    speed = _likely_mfu(sharded.mode, spec) * peak
     sending, computing = sent / bandwidth, rows * spec.data.sequence_length / speed
     if sending <= computing:
         return ""
     cure = "raise training.globalBatchSize"
-    if parts.sharded.strategy in ("full", "gradOp"):
+    if sharded.strategy in ("full", "gradOp"):
         cure = "set sharding.strategy to hybrid if one worker can hold the model"
     return (
         f"The network will set the pace, not the GPUs: at the measured {bandwidth / _GB:.3g} GB/s, "
@@ -117,15 +121,15 @@ def _slow_pace(parts: Parts, bandwidth: float) -> str:
 
 
 def _likely_mfu(mode: Mode, spec: JobSpec) -> float:
-    """Of the BF16 peak, of which TF32 has a half and plain FP32 a fifteenth."""
+    """Return the likely share of the BF16 peak. TF32 peaks at a half, and FP32 at a fifteenth."""
     if mode != "fp32":
         return 0.4
     return 0.2 if spec.precision.tf32 else 0.04
 
 
 def _timed_bytes(sharded: ShardedModel, device: torch.device) -> int:
-    """A block's weights: the size of FSDP's own messages, and less than a step allocates."""
-    values = max(map(_count, sharded.blocks or [sharded.objective]))
+    """Return the bytes to time: a block's weights, as in FSDP's own messages."""
+    values = max(map(_count, sharded.blocks or [sharded.decoder]))
     return min(values * _compute_width(sharded.mode), _MOST_TIMED_BYTES[device.type])
 
 

@@ -6,22 +6,23 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from mptj_api.errors import BadInputError
-from mptj_api.protocol.down import Assignment, Roster
+from mptj_api.protocol.down import Assignment, Optimisation, Roster
+from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Activity
 from mptj_api.reasons import Reason
 from mptj_api.spec import JobSpec
 from mptj_api.spec.surprises import surprises
 from mptj_trainer import data
-from mptj_trainer.loop.loop import Loop, Parts
+from mptj_trainer.loop.loop import Ended, Loop
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.output import run
-from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.checkpoints.checkpointer import find_candidates
 from mptj_trainer.output.claim import claim_output
 from mptj_trainer.output.export import export, is_exported
 from mptj_trainer.output.sinks.trackers.followers import require_clients
 from mptj_trainer.output.snapshots.recall import recall
 from mptj_trainer.output.stored import write_record
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.world import World
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
 from mptj_trainer.snapshot_buffers.compile_cache import CompileCache
@@ -44,7 +45,7 @@ class Round:
         roster: Roster,
         world: World,
         scratch: Path,
-        buffers: SnapshotBuffers | None = None,
+        buffers: SnapshotBuffers | None,
     ) -> None:
         self._buffers, self._handed_over = buffers, False
         self._assignment, self._roster, self._world = assignment, roster, world
@@ -84,7 +85,7 @@ class Round:
         for surprise in surprises(self._spec, total_steps):
             world.warn(surprise)
         network = Network(world)
-        parts, state = Assembly(
+        sharded, setup, loop = Assembly(
             assignment=self._assignment,
             roster=self._roster,
             world=world,
@@ -96,20 +97,20 @@ class Round:
             recalled=recalled,
             buffers=self._buffers,
         ).build(tokenizer)
-        parts = network.check(parts)
-        if parts.compiled:
+        setup = network.check(self._spec, setup, sharded, loop.reporting.peak_tokens_per_second)
+        if Optimisation.COMPILE in setup.optimisations:
             self._share_compile_cache()
-        world.channel.send(setup=parts.setup)
+        world.channel.send(setup=setup)
         outages.trust("")  # Everything that the run reads has been read once.
         self._tracking.follow()
-        loop = Loop(parts, state)
-        if not loop.run():
-            self._handed_over = loop.handed_over
-            if not loop.handed_over:
-                parts.journal.close()
-            return Reason.STOPPED
-        self._finish(parts, loop.state, tokenizer)
-        return Reason.COMPLETED
+        ended = loop.run()
+        if ended is Ended.FINISHED:
+            self._finish(sharded, setup, loop, tokenizer)
+            return Reason.COMPLETED
+        if ended is Ended.SAVED:
+            loop.reporting.journal.close()
+        self._handed_over = ended is Ended.HANDED_OVER
+        return Reason.STOPPED
 
     def _prepare_data(self, tokenizer: PreTrainedTokenizerBase) -> data.Corpus:
         world = self._world
@@ -166,19 +167,21 @@ class Round:
         self._tracking.follow(done)
         return True
 
-    def _finish(self, parts: Parts, state: RunState, tokenizer: PreTrainedTokenizerBase) -> None:
-        world, checkpoint = self._world, parts.checkpointer.last
+    def _finish(
+        self, sharded: ShardedModel, setup: Setup, loop: Loop, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        """Export the model, and record that the run is done."""
+        world, state, checkpoint = self._world, loop.steps.state, loop.saving.checkpointer.last
         assert state.progress is not None
         assert checkpoint is not None
         progress = state.progress.but(kept_seconds=state.kept_seconds)
         world.channel.send(progress=progress)
         world.channel.begin(Activity.EXPORTING)
-        parts.journal.close()
-        origin, generation = self._origin, self._origin.generation_config()
-        export(parts.sharded, tokenizer, generation, world, self._fence, origin, state.build)
+        loop.reporting.journal.close()
+        export(sharded, tokenizer, world, self._fence, self._origin, state.build)
         if world.is_lead:
             done = run.Done(
-                setup=parts.setup,
+                setup=setup,
                 progress=progress,
                 checkpoint=checkpoint,
                 settings=reruns.settings(self._spec),

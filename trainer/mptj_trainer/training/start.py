@@ -1,5 +1,6 @@
 """What a round starts from: a snapshot, a checkpoint, another run's, or first weights."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from mptj_api.protocol.up import Activity
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.source.build import ModelBuild
 from mptj_trainer.numerics.scaling import Numerics
-from mptj_trainer.optimizers.adamw import Optimizer
+from mptj_trainer.optimizers.base import Optimizer
 from mptj_trainer.output.branch import BranchPoint
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.checkpoints.checkpointer import Candidate, Checkpointer
@@ -38,7 +39,7 @@ class Start:
         return BranchPoint(self.world, source) if source else None
 
     def resume(self, checkpointer: Checkpointer) -> RunState:
-        """From the snapshot that is loaded, or else from a checkpoint."""
+        """Return the state of the snapshot that is loaded, or else load a checkpoint."""
         loaded, output = checkpointer.resumed and checkpointer.resumed.manifest, self.fence.guarded
         state = loaded.state if loaded else checkpointer.resume(self.candidates)
         if state.step > self.total_steps:
@@ -63,11 +64,12 @@ class Start:
 
     def was_cut_short(self, state: RunState) -> bool:
         """Whether `steps` has been lowered to a step that was not the last when it was saved."""
-        logged = state.progress and (state.progress.step, state.progress.total_steps)
-        return state.step == self.total_steps and logged != (state.step, state.step)
+        logged = state.progress
+        logged_as_last = logged and logged.step == state.step and logged.total_steps == state.step
+        return state.step == self.total_steps and not logged_as_last
 
     def as_last_step(self, state: RunState) -> RunState:
-        """With a line for the loop to evaluate and log. A step that was not logged has no loss."""
+        """Give a state a last line for the loop to log. It has no loss if its step had none."""
         if state.numerics.skipped_steps == state.step:
             raise BadInputError(
                 f"All {state.step} steps of the run in {self.fence.output.uri} were skipped, so "
@@ -94,9 +96,10 @@ class Start:
         return weights.Pretrained(folder, source.uri)
 
     def build_for(self, pretrained: weights.Pretrained, model: PreTrainedModel) -> ModelBuild:
-        """What only the files can tell. Says where the model departs from its config."""
+        """Find what only the files can tell, and say where the model departs from its config."""
         world, origin, uri = self.world, self.origin, self.origin.spec.model.uri
-        own_head = bool(world.from_lead(lambda: "y" * pretrained.has_own_head(model, world.tick)))
+        found = world.from_lead(lambda: json.dumps(pretrained.has_own_head(model, world.tick)))
+        own_head = json.loads(found)
         if own_head and origin.overrides("tie_word_embeddings"):
             own_head = False
             world.warn(f"The head in {uri} is dropped, as model.config ties it to the embedding.")
@@ -121,7 +124,7 @@ class Start:
         return ModelBuild(own_head=own_head, plain_files=pretrained.layout(model).is_plain)
 
     def load_base(self, sharded: ShardedModel, earlier: RunState) -> None:
-        """No checkpoint holds what LoRA freezes, so each round reads that from the source."""
+        """Load the weights that LoRA freezes from the source, as no checkpoint holds them."""
         if sharded.adapter and (pretrained := self.open_pretrained()):
             if self.world.is_lead:
                 pretrained.check_is(earlier.base)
@@ -144,12 +147,12 @@ class Start:
     def branch(
         self, sharded: ShardedModel, optimizer: Optimizer, checkpointer: Checkpointer
     ) -> RunState:
-        """Its first act is a checkpoint of its own: from then on it can do without the source."""
+        """Load another run's checkpoint and save a copy, so that the branch can do without it."""
         source = self.origin.spec.model.from_checkpoint
         assert source is not None
         assert self.branch_point is not None
         with_moments = source.optimizer
-        unwanted = () if with_moments else optimizer.moments()
+        unwanted = () if with_moments else optimizer.state()
         slices = {
             name: each for name, each in checkpointer.slices().items() if name not in unwanted
         }

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from mptj_trainer.parallel.mesh import Axis
 from mptj_trainer.step.suspects.attempts import Attempt
 from mptj_trainer.step.suspects.replay import Replayer
 from tests.trainer.training.noise import LOSS_NOISE, norm_noise
@@ -57,20 +58,20 @@ def judged(mode, step):
         _gather = staticmethod(lambda _, shift: step.attempt(shift))
         _on_other_ranks = staticmethod(lambda _, shift: (step.attempt(shift), None))
 
-    ranks, stepper, cases = len(step.kernels), mock.Mock(), mock.Mock()
+    ranks, stepper, reports = len(step.kernels), mock.Mock(), mock.Mock()
     replayer = Simulated(
         world=mock.Mock(rank=0, size=ranks, local_size=1),
         sharded=SimpleNamespace(mode=mode),
         stepper=stepper,
-        feed=None,
-        casebook=cases,
+        feed=SimpleNamespace(mesh=SimpleNamespace(batch=Axis(0, ranks))),
+        reports=reports,
         measuring=nullcontext,
         compiled=True,
         skips_spikes=False,
     )
     share = SimpleNamespace(batch=np.arange(ranks * ROWS))
     judgement = replayer.judge(mock.Mock(step=9, limits=(0.0, 0.0), share=share))
-    worker = cases.add.call_args.args[0].worker if cases.add.called else None
+    worker = reports.add.call_args.args[0].worker if reports.add.called else None
     applied = [not call.args[2] for call in stepper.update.call_args_list].count(True) == 1
     return judgement.verdict == "hardware", worker, applied, judgement.fault is not None
 

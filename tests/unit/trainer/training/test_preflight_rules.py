@@ -55,9 +55,9 @@ def test_a_newcomer_is_slow_only_beside_most_of_its_peers(seconds, newcomers, de
         for worker, own in enumerate(seconds)
         for each in own
     ]
-    verdicts = judge(findings, newcomers, device)
-    assert [worker for worker, verdict in enumerate(verdicts) if verdict.slow] == slow
-    assert [verdict.seconds for verdict in verdicts] == list(map(max, seconds))
+    outcomes = judge(findings, newcomers, device)
+    assert [worker for worker, outcome in enumerate(outcomes) if outcome.slow] == slow
+    assert [outcome.seconds for outcome in outcomes] == list(map(max, seconds))
 
 
 def test_a_worker_that_computes_wrongly_sets_no_standard():

@@ -53,8 +53,8 @@ def prepare(
     Shards are dealt out by position, not by what is missing, which changes while others write.
     So parts need not talk to each other. Two that write the same shard write the same bytes.
     """
-    store = TokenCache(cache, spec, tokenizer, pinned.reading)
-    tools = _Tools(spec, tokenizer, pinned.reading)
+    store = TokenCache(cache, spec, tokenizer, pinned.rules_version)
+    tools = _Tools(spec, tokenizer, pinned.rules_version)
 
     def make(shard: Shard) -> None:
         with store.create(shard) as writer, ThreadPoolExecutor(1) as thread:
@@ -70,9 +70,11 @@ def prepare(
 class _Tools:
     """What all shards are made with. Only chats need a template, and only new shards the rest."""
 
-    def __init__(self, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, reading: int) -> None:
-        self.spec, self.reading = spec, reading
-        kinds = ScreenedKinds if reading > 1 else RecordKinds
+    def __init__(
+        self, spec: DataSpec, tokenizer: PreTrainedTokenizerBase, rules_version: int
+    ) -> None:
+        self.spec, self.rules_version = spec, rules_version
+        kinds = ScreenedKinds if rules_version > 1 else RecordKinds
         self.schema = kinds(spec, has_template=bool(tokenizer.chat_template))
         self._tokenizer = tokenizer
 
@@ -82,7 +84,7 @@ class _Tools:
 
     @cached_property
     def template(self) -> Template | FirstTemplate:
-        return (Template if self.reading > 1 else FirstTemplate)(self._tokenizer)
+        return (Template if self.rules_version > 1 else FirstTemplate)(self._tokenizer)
 
 
 class _ShardMaker:
@@ -113,7 +115,9 @@ class _ShardMaker:
                 raise changed(piece.file)
             stored.seek(0)
             tools = self._tools
-            source = OpenPiece(piece, stored, tools.spec, tools.schema, reading=tools.reading)
+            source = OpenPiece(
+                piece, stored, tools.spec, tools.schema, rules_version=tools.rules_version
+            )
             self._take_all(index, source)
             self._summary.lines = source.line_breaks
 

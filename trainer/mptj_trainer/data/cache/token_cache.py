@@ -17,7 +17,6 @@ from mptj_api.spec import DataSpec
 from mptj_trainer.data.cache.blocks import BlockWriter, Words, file_size, read_words
 from mptj_trainer.data.cache.shards import Shard
 from mptj_trainer.data.encoding.encoder import fingerprint
-from mptj_trainer.data.files.opening import READING
 from mptj_trainer.data.findings import Entry
 from mptj_trainer.stores.folders import Folder
 
@@ -61,10 +60,10 @@ class TokenCache:
         root: Folder,
         spec: DataSpec,
         tokenizer: PreTrainedTokenizerBase,
-        reading: int = READING,
+        rules_version: int,
     ) -> None:
         settings = [spec.format, spec.text_field, spec.token_dtype, spec.packing]
-        later = [reading] if reading > 1 else []  # The first reading's folders don't name it.
+        later = [rules_version] if rules_version > 1 else []  # Version 1 is in no folder's name.
         recipe = json.dumps([fingerprint(tokenizer), settings, *later])
         self.folder = root / f"v{VERSION}" / hashlib.sha256(recipe.encode()).hexdigest()[:32]
         self._length = spec.sequence_length

@@ -1,4 +1,4 @@
-"""How reading 1 finds a chat's replies. The runs that pinned it depend on every detail.
+"""How version 1 of the data rules finds a chat's replies. Its runs depend on every detail.
 
 The whole chat is rendered again with a placeholder for one reply: what the two renderings don't
 share is the reply.

@@ -20,10 +20,10 @@ from mptj_trainer.stores.folders import locate
 from mptj_trainer.stores.streams import PatientReader
 
 SAMPLE = "sample://python-docs"
-READING = 2
-"""The rules by which a new run turns files into tokens. Raise it, and the version of `Run`, with
-any change to the tokens that the same input gives, and keep the old rules for the runs that pinned
-them."""
+RULES_VERSION = 2
+"""The version of the data rules by which a new run turns files into tokens. Raise it, and the
+version of `Run`, with any change to the tokens that the same input gives, and keep the old rules
+for the runs that pinned them."""
 
 Layout = Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "npy", "bin"]
 Compression = Literal["gzip", "zstd", "bz2"]

@@ -12,7 +12,7 @@ from mptj_api.errors import BadInputError
 from mptj_api.spec import DataSpec
 from mptj_api.wire import Record
 from mptj_trainer.data.files.listing import Listed, exists, expand
-from mptj_trainer.data.files.opening import READING, Form, PinnedFile, bad_file, open_stored
+from mptj_trainer.data.files.opening import RULES_VERSION, Form, PinnedFile, bad_file, open_stored
 from mptj_trainer.data.files.sniffing import HEAD_BYTES, sniff
 from mptj_trainer.data.files.token_files import INDEX_MAGIC, TokenIndex, index_of
 from mptj_trainer.data.findings import RecordError
@@ -33,12 +33,12 @@ class PinnedData(Record):
     eval: list[PinnedFile]
     skipped: list[str] = Field(default_factory=list)
     """Files in the spec's folders that don't look like data."""
-    reading: int = 1
-    """The rules by which the files are read, which a run keeps to its end."""
+    rules_version: int = Field(default=1, alias="reading")
+    """The version of the data rules, which a run keeps to its end."""
     files_per_train_source: list[int] | None = None
-    """Only weights tell these sources apart."""
+    """The number of files in each training source, if the sources have weights."""
     files_per_eval_source: list[int] | None = None
-    """Names may be given later. Earlier releases did not record it."""
+    """The number of files in each evaluation source, which may be named later. Old runs lack it."""
 
 
 def pin_data(spec: DataSpec) -> PinnedData:
@@ -61,7 +61,7 @@ def pin_data(spec: DataSpec) -> PinnedData:
         train=files[: len(train)],
         eval=files[len(train) :],
         skipped=sorted(unread),
-        reading=READING,
+        rules_version=RULES_VERSION,
         files_per_train_source=counts[: len(spec.train)] if spec.weighted else None,
         files_per_eval_source=counts[len(spec.train) :] or None,
     )

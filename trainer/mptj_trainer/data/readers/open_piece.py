@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from mptj_api.spec import DataSpec
-from mptj_trainer.data.files.opening import READING, Piece, decompressed, open_stored
+from mptj_trainer.data.files.opening import Piece, decompressed, open_stored
 from mptj_trainer.data.findings import RecordError
 from mptj_trainer.data.records.contents import MAX_RECORD_CHARACTERS, RecordKinds
 from mptj_trainer.data.records.cutting import STRETCH, first_cut
@@ -39,9 +39,9 @@ class OpenPiece:
     stored: IO[bytes]
     spec: DataSpec
     schema: RecordKinds
+    rules_version: int
     line_breaks: int = 0
-    """How many `text` has given so far."""
-    reading: int = READING
+    """The line breaks that `text` has given so far."""
 
     def text(self) -> Iterator[str]:
         """The piece in chunks, without a byte-order mark, and with every line ending as LF."""

@@ -34,7 +34,7 @@ class Columns:
     def __init__(self, source: OpenPiece, schema: pa.Schema) -> None:
         if not source.schema.fits(schema.names):
             raise RecordError(f"{source.schema.mismatch(schema.names)}.")
-        self._as_json = source.reading > 1
+        self._as_json = source.rules_version > 1
         screened = self._as_json and source.spec.text_field is None
         self.read = [
             column.name

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -52,14 +52,14 @@ class Corpus:
     eval: Rows | None
     counts: Counts
     file_warnings: list[str]
-    """Those that are not about single records."""
+    """The warnings that are not about single records."""
     max_token_id: int
     isolated: bool
     """Whether rows hold several chats, which must not attend to each other."""
-    evals: dict[str, Rows] = field(default_factory=dict)
+    evals: dict[str, Rows]
     """`eval` in disjoint parts, by name. "" holds what has no name."""
-    sources: Sequence[WeightedSource] = ()
-    """Those whose rows lie end to end in `train`. Empty without weights."""
+    sources: Sequence[WeightedSource]
+    """The weighted sources, whose rows lie end to end in `train`. Empty without weights."""
 
     @property
     def warnings(self) -> list[str]:
@@ -91,7 +91,7 @@ def open_corpus(
     spec: DataSpec, pinned: PinnedData, tokenizer: PreTrainedTokenizerBase, cache: Folder
 ) -> Corpus:
     """Open what `prepare` left in the cache, once every part is done."""
-    store = TokenCache(cache, spec, tokenizer, pinned.reading)
+    store = TokenCache(cache, spec, tokenizer, pinned.rules_version)
     train = _open_groups(store, training_groups(spec, pinned), spec.sequence_length)
     evaluation = _open_groups(store, evaluation_groups(spec, pinned), spec.sequence_length)
     shards = [pair for own in train for pair in own.shards]

@@ -39,9 +39,9 @@ class Batch:
 @dataclass(frozen=True)
 class RowOrigin:
     place: str
-    """How a message points to its source in the manifest."""
+    """How a message points to the row's source in the manifest."""
     pieces: list[Piece]
-    """Its tokens come from some of these: the cache does not say which."""
+    """The row's tokens come from some of these pieces. The cache does not say which."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Rows:
     read: Callable[[int], Words]
     length: int
     isolated: bool
-    origin: Callable[[int], RowOrigin] | None = None
+    origin: Callable[[int], RowOrigin]
 
     def __len__(self) -> int:
         return self.count
@@ -115,7 +115,6 @@ def _drawn_from(like: Rows, count: int, find: Callable[[int], tuple[Rows, int]])
 
     def origin(row: int) -> RowOrigin:
         rows, index = find(row)
-        assert rows.origin is not None
         return rows.origin(index)
 
     return replace(like, count=count, read=read, origin=origin)

@@ -6,60 +6,63 @@ where transformers itself would set them afterwards, and leave the derived ones 
 
 import copy
 import difflib
-import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PretrainedConfig
+from transformers import PretrainedConfig
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.model.source.rope import old_rope_keys
+from mptj_trainer.model.source.trial import ModelMaker, try_model
 
 ConfigFields = dict[str, Any]
+ConfigMaker = Callable[[ConfigFields], PretrainedConfig]
 
 BALANCE_FIELD = "router_aux_loss_coef"
 _ATTENTION_FIELD = "attn_implementation"
 
 
 def text_section(config: PretrainedConfig) -> str | None:
-    """The field that holds the language model's config, in that of a model with more parts."""
+    """Return the field that holds the language model's config, if the model has more parts."""
     text = config.get_text_config()
     return next((name for name in config.sub_configs if getattr(config, name) is text), None)
 
 
-def overridden(config: PretrainedConfig, overrides: ConfigFields) -> PretrainedConfig:
-    """A new config. In a model with more parts, the language model's fields need no prefix."""
+def overridden(
+    config: PretrainedConfig, overrides: ConfigFields, make_model: ModelMaker | None
+) -> PretrainedConfig:
+    """Return a new config. In a model with more parts, the language model needs no prefix."""
     if not overrides:
         return config
     if section := text_section(config):
         text, overrides = getattr(config, section), dict(overrides)
-        outer, inner = _known(config), _known(text)
+        outer, inner = _declared(config), _declared(text)
         nested = overrides.pop(section, {})
         own = {name: v for name, v in overrides.items() if name in inner or name not in outer}
         overrides = {name: value for name, value in overrides.items() if name in outer}
         config = copy.copy(config)
-        setattr(config, section, overridden(text, own | nested))
+        setattr(config, section, overridden(text, own | nested, make_model))
     fields = _given_fields(config, overrides)
-    return checked(config, overrides, lambda some: _make(config, fields, some))
+    return checked(config, overrides, lambda some: _make(config, fields, some), make_model)
 
 
 def checked(
     config: PretrainedConfig,
     overrides: ConfigFields,
-    make: Callable[[ConfigFields], PretrainedConfig],
+    make: ConfigMaker,
+    make_model: ModelMaker | None,
 ) -> PretrainedConfig:
-    """`make(overrides)`, if each of them changes the result or says what is so anyway."""
-    known, kind, now = _known(config), type(config).__name__, config.to_dict()
-    for name in sorted(overrides):
-        if name not in known and not (name in now and _holds(now[name], overrides[name])):
-            near = difflib.get_close_matches(name, known, n=1)
-            hint = f"Did you mean {near[0]}?" if near else "Remove it."
-            raise BadInputError(f"model.config.{name} is not in {kind}. {hint}")
+    """Return `make(overrides)`, if each override changes the result or says what is so anyway.
+
+    With `make_model`, an override that neither the config nor its model reads is refused too.
+    """
+    kind, now = type(config).__name__, config.to_dict()
     # Kubernetes stores 1.0 as 1, which transformers refuses where it wants a float.
     whole = (name for name, value in overrides.items() if type(value) is int)
     overrides = overrides | {n: float(overrides[n]) for n in whole if type(now.get(n)) is float}
     made = make(overrides)
+    if make_model:
+        _refuse_unread(config, overrides, make, make_model)
     for name, value in overrides.items():
         found = (vars(made) | old_rope_keys(made)).get(name, getattr(made, name, None))
         if name == _ATTENTION_FIELD or _holds(found, value):
@@ -82,24 +85,49 @@ def _holds(found: Any, value: Any) -> bool:
     return bool(found == value)
 
 
-def _known(config: PretrainedConfig) -> set[str]:
-    """A file may hold fields that nothing reads, and code may read some that the file lacks."""
-    kind = type(config)
-    classes: list[Any] = [kind, MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, kind)]
-    code = "".join(inspect.getsource(inspect.getmodule(each) or each) for each in classes)
-    read = set(re.findall(r'(?:config\.|config, "|kwargs\.(?:get|pop)\(")([a-z]\w+)\b(?!\()', code))
-    fields = set(config.to_dict())
-    if kind.__module__.startswith("transformers."):  # We don't have other models' code yet.
-        fields &= {*kind.__dataclass_fields__, *re.findall(r"self\.(\w+) =", code)}
+def _declared(config: PretrainedConfig) -> set[str]:
+    """Return the fields that a config's class declares. A file may hold others, or lack some."""
+    kind, fields = type(config), set(config.to_dict())
+    if kind.__module__.startswith("transformers."):  # Other classes need not be dataclasses.
+        fields &= kind.__dataclass_fields__.keys()
     if any("expert" in name for name in fields):
         fields.add(BALANCE_FIELD)
-    if text_section(config):
-        read = set()  # That code is mostly the language model's.
-    return {*fields, *read, *config.attribute_map, *old_rope_keys(config), _ATTENTION_FIELD}
+    return {*fields, *config.attribute_map, *old_rope_keys(config), _ATTENTION_FIELD}
+
+
+def _refuse_unread(
+    config: PretrainedConfig, overrides: ConfigFields, make: ConfigMaker, make_model: ModelMaker
+) -> None:
+    declared, now = _declared(config), config.to_dict()
+    doubtful = [
+        name
+        for name in sorted(overrides.keys() - declared)
+        if not (name in now and _holds(now[name], overrides[name]))
+        # A property, such as `rope_scaling`, stores its value whether or not a model uses that.
+        and (hasattr(type(config), name) or not _shapes_other_fields(name, overrides, make))
+    ]
+    if not doubtful:
+        return
+    trial = try_model(make(overrides), make_model)
+    for name in doubtful:
+        near = difflib.get_close_matches(name, declared, n=1)
+        # Where the trial broke off, only a name that looks misspelt is refused.
+        if name not in trial.fields_read and (trial.is_complete or near):
+            hint = f"Did you mean {near[0]}?" if near else "Remove it."
+            raise BadInputError(f"model.config.{name} is not in {type(config).__name__}. {hint}")
+
+
+def _shapes_other_fields(name: str, overrides: ConfigFields, make: ConfigMaker) -> bool:
+    """Return whether a config's constructor uses a field: a nonsense value shows, or fails."""
+    try:
+        probed = make(overrides | {name: "nonsense"}).to_dict()
+    except Exception:  # Each config has checks, and errors, of its own.
+        return True
+    return probed | {name: None} != make(overrides).to_dict() | {name: None}
 
 
 def _given_fields(config: PretrainedConfig, overrides: ConfigFields) -> ConfigFields:
-    """The config's fields, less those that would keep the ones behind them from having effect."""
+    """Return a config's fields, less the derived ones, which would defeat overrides."""
     fields = config.to_dict()
     if keys := old_rope_keys(config):
         fields |= {"rope_parameters": None, **keys}

@@ -1,10 +1,6 @@
 """Rotary settings: whether they depend on a row's length, and their keys in transformers 4."""
 
 import copy
-import inspect
-import re
-from functools import cache
-from types import ModuleType
 from typing import Any
 
 from transformers import PretrainedConfig
@@ -12,6 +8,17 @@ from transformers import PretrainedConfig
 from mptj_api.wire import by_path
 
 _BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
+_OLD_NAMES = (
+    "global_rope_theta",
+    "local_rope_theta",
+    "partial_rotary_factor",
+    "rope_local_base_freq",
+    "rope_theta",
+    "rotary_emb_base",
+    "rotary_pct",
+    "swa_rope_theta",
+)
+"""The names that configs of version 4 had for those two. A config shows which of them it takes."""
 _MARK = 0.75
 """A value that any of the keys may have, to see where it ends up."""
 
@@ -31,7 +38,7 @@ def rescales_with_length(config: PretrainedConfig, length: int) -> bool:
 
 
 def old_rope_keys(config: PretrainedConfig) -> dict[str, Any]:
-    """The keys that version 5 folds into `rope_parameters`.
+    """Return the keys that version 5 folds into `rope_parameters`.
 
     Empty if the model has no rotary positions, or if the old keys can't describe them.
     """
@@ -45,20 +52,12 @@ def old_rope_keys(config: PretrainedConfig) -> dict[str, Any]:
     is_scaled = scaling.get("rope_type", "default") != "default" or len(scaling) > 1
     keys: dict[str, Any] = {"rope_scaling": scaling if is_scaled else None}
     values, unmarked = by_path(parameters), by_path(_read_back(config, {}))
-    for name in _old_names(inspect.getmodule(config)):
+    for name in _OLD_NAMES:
         marked = by_path(_read_back(config, {name: _MARK})).items()
         paths = (path for path, value in marked if value == _MARK != unmarked.get(path))
         if (path := next(paths, "")) in values:
             keys[name] = values[path]
     return keys if _read_back(config, keys) == parameters else {}
-
-
-@cache
-def _old_names(module: ModuleType | None) -> list[str]:
-    """The usual ones, and any of its own that a config still takes, such as `rotary_pct`."""
-    code = inspect.getsource(module) if module else ""
-    own = re.findall(r'kwargs\.(?:get|pop)\(\s*"(\w*(?:rope|rotary)\w*)"', code)
-    return sorted({*_BESIDE_SCALING, *own} - {"rope_scaling", "rope_parameters"})
 
 
 def _read_back(config: PretrainedConfig, keys: dict[str, Any]) -> dict[str, Any]:

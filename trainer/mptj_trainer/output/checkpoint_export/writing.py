@@ -9,6 +9,7 @@ import torch
 from mptj_api.errors import BadInputError
 from mptj_api.spec import compute_dtype
 from mptj_trainer.model import lora
+from mptj_trainer.model.conversion import never_rounded
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.precision import DTYPES
 from mptj_trainer.output import export
@@ -24,7 +25,6 @@ from mptj_trainer.output.checkpoint_export.reading import SavedWeights
 from mptj_trainer.output.checkpoints.checkpoint import DamagedCheckpointError, RunState
 from mptj_trainer.output.drop_in.inheritance import inherit
 from mptj_trainer.output.export import Contents
-from mptj_trainer.parallel.sharding import never_rounded
 from mptj_trainer.parallel.weights import INDEX_FILE, Pretrained
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.run_folder import ADAPTER
@@ -118,10 +118,10 @@ def _for_any_machine(origin: Origin) -> Origin:
 
 
 def _contents(origin: Origin, state: RunState, alone: LoneExporter) -> Contents:
-    """Of the model as the round that saved this state built it."""
+    """Return the export's contents, for the model as the round that saved this state built it."""
     spec, build, dtype = origin.spec, state.build, DTYPES[compute_dtype(state.numerics.mode)]
     tokenizer = origin.tokenizer()
-    model = origin.empty_model(tokenizer, build)
+    model = origin.empty_model(tokenizer, build, begun=True)
     in_fp32 = never_rounded(model, spec, build, dtype)
     adapter = lora.adapt(model, spec, dtype, in_fp32) if spec.model.lora else None
     return Contents(

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.figures import Saved
-from mptj_trainer.optimizers.adamw import Optimizer
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.checkpoint import (
     CheckpointManifest,
@@ -25,7 +24,7 @@ from mptj_trainer.ranks.world import World
 from mptj_trainer.snapshot_buffers.holders import SnapshotFiles
 from mptj_trainer.stores import outages
 from mptj_trainer.stores.run_folder import CHECKPOINTS
-from mptj_trainer.stores.tensor_files import Slice, shard_rows
+from mptj_trainer.stores.tensor_files import Slice
 
 _ASK_AGAIN_SECONDS = 0.25
 
@@ -40,10 +39,10 @@ class Candidate:
 
     @property
     def fence(self) -> int:
-        """The number of the round that made it, or 0."""
+        """The number of the round that made this candidate."""
         if self.in_memory:
             return self.in_memory.snapshot.fence
-        return checkpoint.place_of(self.name)[0] if self.name else 0
+        return checkpoint.place_of(self.name)[0]
 
 
 @dataclass(frozen=True)
@@ -83,17 +82,22 @@ class Checkpointer:
     """
 
     def __init__(
-        self, world: World, fence: Fence, sharded: ShardedModel, optimizer: Optimizer, keep: int
+        self,
+        world: World,
+        fence: Fence,
+        sharded: ShardedModel,
+        optimizer_state: Callable[[], dict[str, Slice]],
+        keep: int,
     ) -> None:
         self.last: Saved | None = None
-        """Known to be committed."""
+        """The last checkpoint that is known to be committed."""
         self.last_step = 0
-        """Committed, or on its way."""
+        """The step of the last checkpoint, committed or under way."""
         self.resumed: Candidate | None = None
         self.unsaved_seconds = 0.0
         """For how long the snapshot that was resumed had trained since a checkpoint."""
         self._world, self._fence, self._first_keep = world, fence, keep
-        self._sharded, self._optimizer = sharded, optimizer
+        self._sharded, self._optimizer_state = sharded, optimizer_state
         self._folder = fence.guarded / CHECKPOINTS
         self._damaged: set[str] = set()
         self._staging: Staging | None = None
@@ -154,7 +158,7 @@ class Checkpointer:
         is_copy = bool(source or self._staging)
         if not source:
             shard = self._staging.copy(self._shard()) if self._staging else self._shard()
-            source = ShardSource(self._sharded.shards, nullcontext(shard))
+            source = ShardSource(self._sharded.mesh.layout.shards, nullcontext(shard))
         self._writing = self._writer.submit(self._write, source, state, before_commit)
         if not is_copy:
             self.wait()  # The next step would change what is being written.
@@ -164,7 +168,7 @@ class Checkpointer:
         return step == self.last_step and bool(self._writing or self.last)
 
     def stored_steps(self) -> set[int]:
-        """Those of the committed checkpoints. All ranks call this."""
+        """Return the steps of the committed checkpoints. All ranks call this."""
 
         def look() -> str:
             states = retention.usable(self._folder, self._damaged).values()
@@ -176,19 +180,19 @@ class Checkpointer:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def is_held_up(self) -> bool:
+    def try_to_wait(self) -> bool:
         """Wait for the checkpoint under way, unless storage is away or the round is to stop.
 
-        All ranks call this.
+        Return whether no checkpoint is under way any more. All ranks call this.
         """
         while self._writing:
             self.raise_if_failed()
             hindered = self._world.channel.stop_requested or (self.busy and outages.longest_wait())
             busy, held_up = self._world.add_up([self.busy, bool(hindered)])
             if held_up or not busy:
-                return bool(busy)
+                return not busy
             wait([self._writing], _ASK_AGAIN_SECONDS)
-        return False
+        return True
 
     def raise_if_failed(self) -> None:
         if self._staging:
@@ -203,15 +207,15 @@ class Checkpointer:
             self._writing = None
 
     def prune(self, best_step: int | None = None) -> None:
-        """For a lower `keepCheckpoints`, or a best step that the last checkpoint does not know of.
+        """Delete the checkpoints that are no longer kept. No write may be under way.
 
-        No write may be under way.
+        `best_step` is a best step that the last checkpoint does not know of.
         """
         if self._world.is_lead:
             retention.prune(self._folder, self._keep, self._damaged, best_step)
 
-    def roll_back(self, best_step: int | None = None) -> None:
-        """After divergence. The best step's checkpoint is spared, as the job may end here."""
+    def roll_back(self, best_step: int | None) -> None:
+        """Delete the checkpoints of a divergence, but for the best step's: the job may end here."""
         self.wait()
         if self._world.is_lead:
             doomed = retention.doomed(self._folder, self._damaged)
@@ -223,12 +227,12 @@ class Checkpointer:
         self._world.meet()
 
     def slices(self) -> dict[str, Slice]:
-        """This rank's part of all that is saved."""
+        """Return this rank's part of all that is saved."""
         slices = {f"weights/{name}": part for name, part in self._sharded.trained().items()}
         for name, buffer in self._sharded.buffers().items():
             size = buffer.numel()
             slices[f"buffers/{name}"] = Slice(buffer.view(size), range(size), (size,))
-        return slices | self._optimizer.moments()
+        return slices | self._optimizer_state()
 
     @property
     def _keep(self) -> int:
@@ -236,7 +240,7 @@ class Checkpointer:
         return settings.keep_checkpoints if settings else self._first_keep
 
     def _load(self, candidate: Candidate) -> str:
-        """What is wrong with this rank's part, if anything."""
+        """Load this rank's part, and return what is wrong with it, if anything."""
         if candidate.manifest is None:
             return "its manifest fails its checksum"
         folder = candidate.in_memory or self._folder / candidate.name
@@ -247,14 +251,10 @@ class Checkpointer:
         return ""
 
     def _shard(self) -> ShardTensors:
-        """The rows that this rank writes."""
-        index, shards = self._sharded.shard, self._sharded.shards
-        if self._world.rank >= shards:
-            return {}  # It holds copies of another rank's.
-        return {
-            name: whole.part(shard_rows(whole.shape[0], index, shards))
-            for name, whole in self.slices().items()
-        }
+        """Return the rows that this rank writes. Later replicas hold only copies."""
+        mesh = self._sharded.mesh
+        slices = self.slices() if mesh.in_first_replica else {}
+        return {name: whole.part(mesh.own_rows(whole.shape[0])) for name, whole in slices.items()}
 
     def _write(
         self, source: ShardSource, state: RunState, before_commit: Callable[[], None]

@@ -51,14 +51,14 @@ class Inheritance:
     config: dict[str, Any]
     """The fields of `config.json`."""
     layout: WeightLayout | None = None
-    """None where transformers' own serves."""
+    """The source's layout, or None where transformers' default serves."""
     pretrained: Pretrained | None = None
     untrained: dict[str, int] = field(default_factory=dict)
     """The source's tensors that are no part of the model that trains, with their sizes."""
     side_files: dict[str, bytes] = field(default_factory=dict)
-    """On the lead alone."""
+    """The small files that the export passes on. Only the lead has them."""
     left_out: dict[str, bytes] = field(default_factory=dict)
-    """The source's small files that are not passed on as they are. On the lead alone."""
+    """The source's small files that are not passed on as they are. Only the lead has them."""
 
     def as_stored(
         self, trained: dict[str, Tensor], names: list[str], tick: Callable[[], None]
@@ -78,12 +78,12 @@ def inherit(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     world: Exporters,
-    origin: Origin | None,
+    origin: Origin,
     build: ModelBuild,
 ) -> Inheritance:
-    """All ranks call this. The user is told of what is left out."""
+    """Find what the export takes from the source, and say what it leaves. All ranks call this."""
     found = Inheritance(model, own_config(model))
-    if origin and origin.source:
+    if origin.source:
         if build.plain_files:
             found.layout = WeightLayout(model, dict(model.named_parameters()) | buffers_of(model))
         else:
@@ -91,16 +91,16 @@ def inherit(
             found.pretrained = pretrained = world.local_leader_first(weights)
             found.layout = pretrained.layout(model)
             found.untrained = _untrained(pretrained, found.layout.unused, origin, world)
-        config = origin.config(tokenizer, build)
+        config = origin.config(tokenizer, build, begun=True)
         found.config = changed_config(origin.saved_fields(), origin.saved_config(), config)
         found.config.setdefault("architectures", [type(model).__name__])
-    if origin and world.is_lead:
+    if world.is_lead:
         found.side_files, found.left_out = _side_files(origin, tokenizer, world)
     return found
 
 
 def buffers_of(model: PreTrainedModel) -> dict[str, Tensor]:
-    """Those that belong in a file."""
+    """Return a model's persistent buffers."""
     stored = model.state_dict(keep_vars=True)
     every = model.named_buffers(remove_duplicate=False)
     return {name: buffer for name, buffer in every if name in stored}
@@ -129,7 +129,7 @@ def _weights(source: ModelSource, world: Exporters) -> Pretrained:
 def _untrained(
     pretrained: Pretrained, unused: list[str], origin: Origin, world: Exporters
 ) -> dict[str, int]:
-    """Not those that `model.config` has taken out of the model, such as its last layers."""
+    """Return the sizes of the source's unused tensors, less those that `model.config` removed."""
     kept = unused
     if unused and origin.spec.model.config:
         never_used = set(pretrained.layout(origin.model_of(origin.saved_config())).unused)

@@ -33,17 +33,17 @@ class Spread:
 
     index: int
     shards: int
-    wards: list[int]
+    mirrored_peers: list[int]
     """The workers whose shards this one mirrors."""
 
     @classmethod
-    def of(cls, world: World, model_shards: int, wards: list[int]) -> "Spread":
+    def of(cls, world: World, model_shards: int, mirrored_peers: list[int]) -> "Spread":
         if model_shards <= world.local_size:
             return cls(world.local_rank, world.local_size, [])
-        return cls(world.rank, world.size, wards)
+        return cls(world.rank, world.size, mirrored_peers)
 
     def cut(self, slices: Mapping[str, Slice]) -> ShardTensors:
-        """The model's buffers are copied at once, since a forward pass may change them."""
+        """Return this rank's rows. Buffers are copied now, as a forward pass may change them."""
         shard = {}
         for name, whole in slices.items():
             part = whole.part(shard_rows(whole.shape[0], self.index, self.shards))
@@ -53,7 +53,7 @@ class Spread:
 
 @dataclass(frozen=True)
 class Taken:
-    """How an attempt went. All ranks get the same, but for the times."""
+    """How an attempt went. The times differ between ranks, and the rest does not."""
 
     committed: bool = False
     seconds: float = 0
@@ -89,9 +89,9 @@ class Snapshotter:
         self._copied: Future[tuple[SnapshotId, ShardFile]] = Future()
         """Done once the last attempt's shard is in host memory."""
         self._loan: Loan | None = None
-        """Until all ranks have agreed that their writers have returned theirs."""
+        """The shard that is lent, until all ranks agree that their writers have returned theirs."""
         self._has_warned = False
-        self._pairs = holders.buffers.shards[world.local_rank][: 1 + len(spread.wards)]
+        self._pairs = holders.buffers.shards[world.local_rank][: 1 + len(spread.mirrored_peers)]
         self._files: dict[str, ShardFile] = {}
         self._mirrors: dict[str, memoryview] = {}
         self._mirror_failures = 0
@@ -217,7 +217,7 @@ class Snapshotter:
             return taken
         for pair in self._holders.buffers.shards[self._world.local_rank][len(self._pairs) :]:
             for buffer in pair:
-                buffer.release()  # An earlier round had more wards.
+                buffer.release()  # An earlier round had more mirrored peers.
         return self._make_room(shard, taken)
 
     def _overwrite(self, shard: ShardTensors) -> None:
@@ -245,10 +245,10 @@ class Snapshotter:
         return True
 
     def _mirror_all(self, snapshot: SnapshotId, buffers: list[Buffer]) -> bool:
-        """False if the snapshot is not to be committed. After some tries, it does without."""
+        """Fetch the peers' shards. Return whether to commit: after some failures, unmirrored."""
         roster, problem = self._holders.roster, ""
-        for ward, buffer in zip(self._spread.wards, buffers, strict=True):
-            label, address = self._label(snapshot, self._index_at(ward)), roster.peers[ward]
+        for peer, buffer in zip(self._spread.mirrored_peers, buffers, strict=True):
+            label, address = self._label(snapshot, self._index_at(peer)), roster.peers[peer]
             try:
                 self._holders.read_into(self._mirrors[buffer.path], address, snapshot, label.name)
             except OSError as error:
@@ -266,7 +266,7 @@ class Snapshotter:
         return not (failed and self.mirrored)
 
     def _make_room(self, like: ShardTensors, taken: Taken) -> Taken:
-        """For the next snapshot, and ahead of it, so that no update waits for this."""
+        """Allocate the next snapshot's buffers ahead of it, so that no update waits for that."""
         own, *mirrors = map(self._free, self._pairs)
         failed, held = False, sum(buffer.capacity for buffer in (own, *mirrors))
         try:
@@ -274,8 +274,8 @@ class Snapshotter:
             if len(self._pairs) * self._sizes[0] - held > cgroups.free_memory_bytes():
                 raise MemoryError
             self._files[own.path] = ShardFile(own, like, self._world.channel.note)
-            for ward, buffer in zip(self._spread.wards, mirrors, strict=True):
-                pages = buffer.map(self._sizes[self._index_at(ward)])
+            for peer, buffer in zip(self._spread.mirrored_peers, mirrors, strict=True):
+                pages = buffer.map(self._sizes[self._index_at(peer)])
                 self._mirrors[buffer.path] = memoryview(pages)
         except (OSError, MemoryError):
             failed = True
@@ -293,7 +293,7 @@ class Snapshotter:
         return Label(snapshot=snapshot, name=shard_file(index), size=self._sizes[index])
 
     def _gather(self, number: int) -> list[int]:
-        """One number for each shard, from the first rank that has it."""
+        """Return a number for each shard, from the first rank that has the shard."""
         return self._add_up([number * (i == self._world.rank) for i in range(self._spread.shards)])
 
     def _add_up(self, numbers: list[int]) -> list[int]:

@@ -21,13 +21,13 @@ class Attempt:
     rows: Tensor
     """Shares by rows by the row's summed loss and its gradient's norm."""
     shift: int
-    """Each rank took the share of the one so many after it."""
+    """Each rank took the share of the rank so many places after it."""
 
     def rank_of(self, share: int) -> int:
         return (share - self.shift) % len(self.rows)
 
     def distance(self, other: "Attempt", rounding: Rounding) -> float:
-        """The largest difference in any figure, in tolerances."""
+        """Return the largest difference in any figure, in tolerances."""
         rows = rounding.of_rows(self.rows, other.rows)
         return float(max(rows.max(), rounding.of_totals(self.totals, other.totals).max()))
 
@@ -37,7 +37,7 @@ class Comparison:
     """What the attempts at a step show."""
 
     confirmed: bool
-    """The last attempt agrees with the one before, which other ranks made."""
+    """The last attempt agrees with the attempt before, which other ranks made."""
     repeats: bool
     """All attempts on the step's own ranks agree."""
     is_stray: bool
@@ -81,7 +81,7 @@ def compare(attempts: Sequence[Attempt], rounding: Rounding) -> Comparison:
 
 
 def _outlier(attempts: Sequence[Attempt], rounding: Rounding, tolerances: float) -> _Outlier | None:
-    """The rank without whose work all rows would agree within so many tolerances.
+    """Find the rank without whose work all rows would agree within so many tolerances.
 
     Of only two ranks that each stick to their answer, both fit. One is then named only if its
     answers are absurd for both shares, as the step may be suspect for the data of one.

@@ -13,27 +13,27 @@ from mptj_trainer.step.suspects.attempts import Comparison
 
 ROWS_SHOWN = 8
 _DEVIATIONS = 6 * 1.4826
-"""Six standard ones, in median absolute ones."""
+"""Six standard deviations, in median absolute deviations."""
 _LEAST_RATIOS = torch.tensor([1.5, 3])
-"""To the median row's loss and gradient. Among few rows, the deviation is often small by chance."""
+"""The least ratios to the median row's loss and gradient. Few rows may hardly deviate by chance."""
 _LEAST_SHARE = 0.1
-"""Of the worst row's score: a row far below that one is not the cause."""
+"""The least share of the worst row's score. A row far below the worst is not the cause."""
 
 
 @dataclass(frozen=True)
 class RowFigures:
     row: int
-    """Its number in the training data."""
+    """The row's number in the training data."""
     targets: int
     loss: float
-    """The mean over its targets."""
+    """The mean over the row's targets."""
     gradient: float
-    """As a multiple of the median row's."""
+    """The gradient's norm, as a multiple of the median row's."""
     stands_out: bool
 
 
 def worst_rows(batch: NDArray[np.int64], rows: Tensor, targets: Tensor) -> list[RowFigures]:
-    """Worst first. `rows` and `targets` are by share, to which the batch was dealt in turn."""
+    """Return the worst rows, worst first. `rows` and `targets` are by share, dealt in turn."""
     targets = targets.T.flatten()[: len(batch)]
     trained = targets > 0
     rows, targets = rows.transpose(0, 1).flatten(0, 1)[: len(batch)][trained], targets[trained]
@@ -59,7 +59,7 @@ def worst_rows(batch: NDArray[np.int64], rows: Tensor, targets: Tensor) -> list[
 
 
 def verdict_on(totals: Tensor, limits: tuple[float, float], rows: list[RowFigures]) -> str:
-    """For a result that repeats. A spike in the loss explains a gradient that overflows."""
+    """Return the verdict on a result that repeats. A loss spike explains a gradient's overflow."""
     if totals.isinf().any() and not limits[0] < totals[0] < math.inf:
         return "precision"
     return "data" if any(row.stands_out for row in rows) else "unexplained"

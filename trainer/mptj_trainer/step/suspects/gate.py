@@ -14,17 +14,17 @@ class Gate:
 
     @property
     def is_known_shut(self) -> bool:
-        """It turns true once the device has come to a suspect step, which may be late."""
+        """Whether the device has come to a suspect step. The host may learn of that late."""
         return bool(self._alarm)
 
     def open(self, recent: Recent) -> None:
-        """Call it when every result has been read."""
+        """Let updates through again. Every result must have been read."""
         self._window = recent.window().to(self._device)
         self._shut = torch.zeros((), dtype=torch.bool, device=self._device)
         self._alarm.zero_()
 
     def withholds(self, figures: Tensor, *, forgives_overflow: bool) -> Tensor:
-        """From a step's loss and gradient norm."""
+        """Return, on the device, whether to withhold a step with this loss and gradient norm."""
         if forgives_overflow:
             figures = torch.stack([figures[0], figures[1].nan_to_num(0, posinf=0)])
         self._shut = self._shut | ~(figures <= limits_of(self._window)).all()

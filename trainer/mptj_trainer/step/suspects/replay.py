@@ -11,6 +11,7 @@ from torch import Tensor
 from mptj_api.protocol.up import SuspectStep
 from mptj_trainer.data import IGNORED
 from mptj_trainer.numerics.evidence import Excess, ModuleRanges
+from mptj_trainer.parallel.mesh import Axis
 from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.faults import PeerAtFaultError, WrongResultError
 from mptj_trainer.ranks.world import World
@@ -19,11 +20,13 @@ from mptj_trainer.step.stepper import Stepper, StepResult
 from mptj_trainer.step.suspects import explanation
 from mptj_trainer.step.suspects.attempts import Attempt, compare
 from mptj_trainer.step.suspects.rounding import Rounding
-from mptj_trainer.step.suspects.step_reports import Casebook, case_name
+from mptj_trainer.step.suspects.step_reports import StepReports, report_name
 
 
 @dataclass(frozen=True)
 class Withheld:
+    """A suspect step, with all that is needed to do it again."""
+
     step: int
     share: Share
     rate: float
@@ -31,9 +34,9 @@ class Withheld:
     result: StepResult
     limits: tuple[float, float]
     buffers: dict[str, Tensor]
-    """This rank's, before the step."""
-    rewind: Callable[[dict[str, Tensor], int], None]
-    """Sets these buffers, and the dropout of the given rank."""
+    """This rank's buffers before the step."""
+    rewind: Callable[[dict[str, Tensor], Axis], None]
+    """Sets the given buffers, and the dropout of the given share."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,13 @@ class Judgement:
 
 @dataclass(frozen=True)
 class Replayer:
-    """All ranks make the same calls at the same steps."""
+    """Replays suspect steps. All ranks make the same calls at the same steps."""
 
     world: World
     sharded: ShardedModel
     stepper: Stepper
     feed: Feed
-    casebook: Casebook
+    reports: StepReports
     measuring: Callable[[], AbstractContextManager[None]]
     compiled: bool
     skips_spikes: bool
@@ -70,7 +73,7 @@ class Replayer:
         for shift, is_last in zip(self._shifts(), (False, True), strict=True):
             elsewhere, excess = self._on_other_ranks(withheld, shift)
             with self.measuring():
-                withheld.rewind(withheld.buffers, self.world.rank)
+                withheld.rewind(withheld.buffers, self.feed.mesh.batch)
                 result = self._compute(withheld, withheld.share)
                 attempts += [elsewhere, here := self._gather(result, shift=0)]
                 found, totals = compare(attempts, rounding), here.totals.tolist()
@@ -99,40 +102,44 @@ class Replayer:
         else:
             words.append(explanation.describe_findings(rows, excess))
             words.append(self._outcome(here.totals, left_out=left_out))
-            words.append(f"Its rows are in {case_name(withheld.step)} in the output folder.")
+            words.append(f"Its rows are in {report_name(withheld.step)} in the output folder.")
         message = " ".join(words)
         suspect = SuspectStep(step=withheld.step, verdict=verdict, message=message, worker=worker)
-        self.casebook.add(suspect, rows, excess.module if excess else None)
+        self.reports.add(suspect, rows, excess.module if excess else None)
         self.world.channel.send(suspect=suspect)
         return Judgement(result, verdict, spike, left_out, None)
 
     def _shifts(self) -> tuple[int, int]:
-        """To another worker, if there is one. A second partner tells which of two is wrong."""
-        size, local_size = self.world.size, self.world.local_size
+        """Return how far shares move: to another worker, and then to a second partner."""
+        size, local_size = self.feed.mesh.batch.size, self.world.local_size
         first = local_size if size > local_size else 1
         return first, first + 1 if first + 1 < size else first
 
     def _on_other_ranks(self, withheld: Withheld, shift: int) -> tuple[Attempt, Excess | None]:
-        """Shares stay whole, as FP8's scales span a pass."""
-        world, ranges = self.world, ModuleRanges(self.sharded, compiled=self.compiled)
-        owner = (world.rank + shift) % world.size
+        """Compute the step with each share on another rank, whole, as FP8's scales span a pass."""
+        ranges = ModuleRanges(self.sharded, compiled=self.compiled)
+        owner = self.feed.mesh.batch.shifted(shift)
         share = self.feed.share(withheld.share.batch, owner).cut_to(withheld.share.plan)
-        theirs = {name: self._from_all(own.cpu())[owner] for name, own in withheld.buffers.items()}
+        buffers = withheld.buffers.items()
+        theirs = {name: self._from_all(own.cpu())[owner.index] for name, own in buffers}
         withheld.rewind(theirs, owner)
         with ranges.watching():
             result = self._compute(withheld, share)
         self.stepper.update(result, withheld.rate, True)
-        tables = self._from_all(ranges.table(len(share.batch[owner :: world.size])))
+        tables = self._from_all(ranges.table(len(owner.deal(share.batch))))
         return self._gather(result, shift), ranges.first_excess(tables)
 
     def _compute(self, withheld: Withheld, share: Share) -> StepResult:
         first = withheld.result
         return self.stepper.compute(
-            share, first.targets, first.tokens, first.scale, sample=withheld.sample
+            share,
+            divisor=first.divisor,
+            tokens=first.tokens,
+            scale=first.scale,
+            sample=withheld.sample,
         )
 
     def _gather(self, result: StepResult, shift: int) -> Attempt:
-        assert result.rows is not None
         rows = self._from_all(result.rows.cpu()).double().roll(shift, 0)
         totals = result.figures().cpu().nan_to_num(math.inf, math.inf)
         return Attempt(totals, rows.nan_to_num(math.inf, math.inf), shift)

@@ -33,17 +33,17 @@ class Rounding:
     """The number of targets in each row, as shares by rows."""
 
     def of_rows(self, one: Tensor, other: Tensor) -> Tensor:
-        """The differences, in tolerances, of two tables of rows' summed losses and norms."""
+        """Return the differences, in tolerances, of two tables of rows' summed losses and norms."""
         return self._differences(one, other, self.targets)
 
     def of_totals(self, one: Tensor, other: Tensor) -> Tensor:
-        """The differences, in tolerances, of two results for a step's mean loss and norm."""
+        """Return the differences, in tolerances, of two results for a step's mean loss and norm."""
         targets = self.targets.sum().clamp(min=1)
         to_sum = torch.tensor([int(targets), 1])
         return self._differences(one * to_sum, other * to_sum, targets)
 
     def _differences(self, one: Tensor, other: Tensor, targets: Tensor) -> Tensor:
-        """Two infinite figures agree. A row near zero is held to the size of the mean row."""
+        """Compare figures. Infinities agree, and a row near zero gets the mean row's scale."""
         lower = one.minimum(other)
         mean = lower.masked_fill(lower.isinf(), math.nan).view(-1, 2).nanmean(0).nan_to_num()
         loss, norm = (lower + mean).unbind(-1)

@@ -1,4 +1,4 @@
-"""`suspects/` in the output folder: the one place for the text of a suspect step's rows."""
+"""Step reports, in the output folder's `suspects/`: the only place with a suspect step's text."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
@@ -14,14 +14,14 @@ from mptj_trainer.step.suspects.explanation import RowFigures
 from mptj_trainer.stores.folders import Folder
 
 _WRITE_SECONDS = 1
-"""How long training waits for storage to take a case."""
+"""How long training waits for storage to take a report."""
 _LAST_WRITE_SECONDS = 10
-"""And how long a stop does."""
+"""How long a stop waits for the last report."""
 _FILES_SHOWN = 100
 
 
 class ShownRow(Record):
-    """Figures that are not finite are left out."""
+    """One row of a report. Figures that are not finite are left out."""
 
     row: int
     stands_out: bool
@@ -34,7 +34,7 @@ class ShownRow(Record):
     text: str
 
 
-class Case(Stored):
+class StepReport(Stored):
     step: int
     verdict: str
     message: str
@@ -42,18 +42,18 @@ class Case(Stored):
     rows: list[ShownRow]
 
 
-def case_name(step: int) -> str:
+def report_name(step: int) -> str:
     return f"suspects/step-{step:08d}.json"
 
 
-class Casebook:
-    """The lead writes, on a thread of its own, so that storage that is away holds up no step."""
+class StepReports:
+    """Writes reports on a thread of the lead, so that storage that is away holds up no step."""
 
     def __init__(
         self, world: World, output: Folder, rows: Rows, tokenizer: PreTrainedTokenizerBase
     ) -> None:
         self._world, self._output, self._rows, self._tokenizer = world, output, rows, tokenizer
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="casebook")
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="step-reports")
         self._writing: Future[None] | None = None
 
     def add(self, suspect: SuspectStep, rows: list[RowFigures], module: str | None) -> None:
@@ -66,16 +66,16 @@ class Casebook:
             wait([self._writing], None if patiently else _LAST_WRITE_SECONDS)
 
     def _write(self, suspect: SuspectStep, rows: list[RowFigures], module: str | None) -> None:
-        name = case_name(suspect.step)
+        name = report_name(suspect.step)
         try:
-            case = Case(
+            report = StepReport(
                 step=suspect.step,
                 verdict=suspect.verdict,
                 message=suspect.message,
                 module=module,
                 rows=[self._show(row) for row in rows],
             )
-            write_record(case, self._output, name)
+            write_record(report, self._output, name)
         except Exception as error:  # No run is to end for want of an explanation.
             self._world.warn(f"{name} could not be written: {type(error).__name__}.")
 
@@ -83,7 +83,6 @@ class Casebook:
         batch = self._rows.batch([figures.row])
         tokens = [*batch.inputs[0, : batch.tokens], batch.targets[0, batch.tokens - 1]]
         known = len(self._tokenizer)  # Files of tokens need not be this tokenizer's.
-        assert self._rows.origin is not None
         origin = self._rows.origin(figures.row)
         files = [
             uris.redact(piece.file.uri)

@@ -21,7 +21,7 @@ from mptj_trainer.ranks.faults import (
 from mptj_trainer.ranks.world import World
 from mptj_trainer.training.network import Network
 from mptj_trainer.training.preflight import background, links, measuring
-from mptj_trainer.training.preflight.outcomes import RankFinding, WorkerVerdict, judge
+from mptj_trainer.training.preflight.outcomes import RankFinding, WorkerOutcome, judge
 
 SECOND_LOOK_SECONDS = 2.0
 """Long enough for a GPU's clock to rise, and for a burst of other work to pass."""
@@ -35,7 +35,7 @@ class Preflight:
         self._newcomers = set(map(int, world.store.get(NEWCOMERS_KEY).split()))
         self._patience = self._spec.recovery.preflight_timeout_seconds
         self._too_long = f"did not end in {self._patience} s (recovery.stallTimeoutSeconds)"
-        self._verdict = WorkerVerdict()
+        self._outcome = WorkerOutcome()
 
     @staticmethod
     def is_due(world: World) -> bool:
@@ -55,14 +55,14 @@ class Preflight:
         world.meet()
         if world.local_rank == 0:
             finding = finding.but(broken_links=own_links.broken())
-        verdict = self._judged("first", finding)
-        if verdict.slow_worker is not None:
-            verdict = self._judged("second", self._measured(finding, SECOND_LOOK_SECONDS))
-        self._verdict = verdict
+        outcome = self._judged("first", finding)
+        if outcome.slow_worker is not None:
+            outcome = self._judged("second", self._measured(finding, SECOND_LOOK_SECONDS))
+        self._outcome = outcome
         if fault := self._fault():
             # Slowness is said once, so it must not be behind another cause.
-            unsaid = verdict.slow and not isinstance(fault, StragglerError)
-            if not (verdict.wrong or verdict.broken_links or unsaid):
+            unsaid = outcome.slow and not isinstance(fault, StragglerError)
+            if not (outcome.wrong or outcome.broken_links or unsaid):
                 self._tell_of_passing()
             with suppress(RuntimeError):  # The store goes with the lead, once all have read theirs.
                 world.meet()
@@ -78,8 +78,8 @@ class Preflight:
                 raise self._bad_sum(self._too_long, alone=GpuFaultError)
             if trouble := world.first_error("" if is_right else "gave a wrong sum"):
                 raise self._bad_sum(trouble, alone=WrongResultError)
-        if self._verdict.slow and world.local_rank == 0:
-            world.channel.warn(f"{self._verdict.slow} It will set the pace. {HARDWARE_CURE}")
+        if self._outcome.slow and world.local_rank == 0:
+            world.channel.warn(f"{self._outcome.slow} It will set the pace. {HARDWARE_CURE}")
         self._tell_of_passing()
         if world.device.type == "cuda":
             torch._C._cuda_clearCublasWorkspaces()
@@ -100,50 +100,50 @@ class Preflight:
             raise GpuFaultError(f"On rank {rank}, a product {self._too_long}. {HARDWARE_CURE}")
         return finding.but(seconds=min(best, finding.seconds or best))
 
-    def _judged(self, look: str, finding: RankFinding) -> WorkerVerdict:
+    def _judged(self, look: str, finding: RankFinding) -> WorkerOutcome:
         """The lead judges, so that each rank reads one small record however many there are."""
         world, key = self._world, f"preflight/{look}"
         world.store.append(key, f"{finding.to_json()}\n")  # type: ignore[attr-defined]
         world.meet()
         if world.is_lead:
             findings = list(map(RankFinding.model_validate_json, world.store.get(key).splitlines()))
-            verdicts = judge(findings, self._newcomers, world.device.type)
+            outcomes = judge(findings, self._newcomers, world.device.type)
             # The lead's word, as rosters that are written a moment apart may differ.
             replaces = self._launch.roster.replaces_stragglers
-            for place, verdict in enumerate(verdicts):
-                told = verdict if replaces or look == "first" else verdict.but(slow_worker=None)
+            for place, outcome in enumerate(outcomes):
+                told = outcome if replaces or look == "first" else outcome.but(slow_worker=None)
                 world.store.set(f"{key}/{place}", told.to_json())
         world.wait_for([f"{key}/{self._place}"])
-        return WorkerVerdict.model_validate_json(world.store.get(f"{key}/{self._place}"))
+        return WorkerOutcome.model_validate_json(world.store.get(f"{key}/{self._place}"))
 
     def _fault(self) -> Exception | None:
-        verdict = self._verdict
-        if verdict.wrong:
-            return WrongResultError(f"{verdict.wrong} {HARDWARE_CURE}")
-        if verdict.broken_links:
-            peer, trouble = min(verdict.broken_links.items())
+        outcome = self._outcome
+        if outcome.wrong:
+            return WrongResultError(f"{outcome.wrong} {HARDWARE_CURE}")
+        if outcome.broken_links:
+            peer, trouble = min(outcome.broken_links.items())
             message = f"The link between workers {self._place} and {peer} {trouble}."
-            return CutOffError(f"{message} {_NETWORK_CURE}", sorted(verdict.broken_links))
-        if verdict.unfit_worker is not None:
-            return PeerAtFaultError(f"Worker {verdict.unfit_worker} failed the preflight.")
-        if verdict.slow_worker is None:
+            return CutOffError(f"{message} {_NETWORK_CURE}", sorted(outcome.broken_links))
+        if outcome.unfit_worker is not None:
+            return PeerAtFaultError(f"Worker {outcome.unfit_worker} failed the preflight.")
+        if outcome.slow_worker is None:
             return None
-        if verdict.slow:
-            return StragglerError(f"{verdict.slow} {HARDWARE_CURE}")
-        return PeerAtFaultError(f"The preflight found worker {verdict.slow_worker} slow.")
+        if outcome.slow:
+            return StragglerError(f"{outcome.slow} {HARDWARE_CURE}")
+        return PeerAtFaultError(f"The preflight found worker {outcome.slow_worker} slow.")
 
     def _bad_sum(self, trouble: str, *, alone: type[Exception]) -> Exception:
-        """All ranks see it alike, so only the circumstances can point at a worker."""
+        """Return the error for a bad sum. All ranks see the same, so a newcomer is blamed."""
         workers, message = self._launch.roster.size, f"The preflight's all-reduce {trouble}."
         if workers == 1:
             return alone(f"{message} {HARDWARE_CURE}")
         message += " Check the network between the workers, and set NCCL_DEBUG=INFO."
         if workers > 2 and len(self._newcomers) > 1:
             return CollectiveFailedError(message)
-        suspect = max(self._newcomers)
-        others = [place for place in range(workers) if place != suspect][:MAX_UNREACHABLE]
-        return CutOffError(message, others if self._place == suspect else [suspect])
+        blamed = max(self._newcomers)
+        others = [place for place in range(workers) if place != blamed][:MAX_UNREACHABLE]
+        return CutOffError(message, others if self._place == blamed else [blamed])
 
     def _tell_of_passing(self) -> None:
         if self._place in self._newcomers:
-            self._world.channel.send(preflight_seconds=self._verdict.seconds)
+            self._world.channel.send(preflight_seconds=self._outcome.seconds)

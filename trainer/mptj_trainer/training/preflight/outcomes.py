@@ -13,31 +13,31 @@ _SLOW_RATIOS = {"cuda": 2, "cpu": 3}
 
 
 class RankFinding(Record):
-    """One rank's."""
+    """What one rank found."""
 
     worker: int
     seconds: float | None = None
-    """For the product: as just measured, or as its agent remembers. None if it came out wrong."""
+    """The product's time, as just measured or as the agent remembers. None if it came out wrong."""
     wrong: str = ""
     broken_links: dict[int, str] = Field(default_factory=dict)
 
 
-class WorkerVerdict(Record):
-    """One worker's."""
+class WorkerOutcome(Record):
+    """What becomes of one worker."""
 
     seconds: float | None = None
-    """Its slowest rank's."""
+    """The product's time on the worker's slowest rank."""
     wrong: str = ""
     broken_links: dict[int, str] = Field(default_factory=dict)
     slow: str = ""
-    """The figures, if it is new and far behind its peers."""
+    """The figures in words, if the worker is new and far behind its peers."""
     unfit_worker: int | None = None
-    """The first of the round that is wrong or has a broken link."""
+    """The round's first worker that is wrong or has a broken link."""
     slow_worker: int | None = None
 
 
-def judge(findings: Sequence[RankFinding], newcomers: set[int], device: str) -> list[WorkerVerdict]:
-    """By worker."""
+def judge(findings: Sequence[RankFinding], newcomers: set[int], device: str) -> list[WorkerOutcome]:
+    """Return each worker's outcome, in the workers' order."""
     wrong = {each.worker: each.wrong for each in findings if each.wrong}
     links: dict[int, dict[int, str]] = defaultdict(dict)
     seconds: dict[int, float] = {}
@@ -49,7 +49,7 @@ def judge(findings: Sequence[RankFinding], newcomers: set[int], device: str) -> 
     slow = _slow(seconds, newcomers, _SLOW_RATIOS[device])
     unfit_worker, slow_worker = min(wrong or links, default=None), min(slow, default=None)
     return [
-        WorkerVerdict(
+        WorkerOutcome(
             seconds=seconds.get(worker),
             wrong=wrong.get(worker, ""),
             broken_links=links.get(worker, {}),
