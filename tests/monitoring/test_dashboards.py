@@ -142,7 +142,7 @@ def prometheus(tmp_path_factory):
         for pod in ("old", "new")
     ]
     scrape = {"job_name": "mptj", "honor_labels": True, "static_configs": targets}
-    settings = {"global": {"scrape_interval": "200ms"}, "scrape_configs": [scrape]}
+    settings = {"global": {"scrape_interval": "500ms"}, "scrape_configs": [scrape]}
     (folder / "prometheus.yml").write_text(json.dumps(settings))
     address = f"127.0.0.1:{free_ports(1)[0]}"
     daemon = Daemon(folder, "prometheus")
@@ -152,13 +152,12 @@ def prometheus(tmp_path_factory):
             f"--config.file={folder}/prometheus.yml",
             f"--storage.tsdb.path={folder}/data",
             f"--web.listen-address={address}",
-            "--scrape.discovery-reload-interval=100ms",  # The first scrape waits for this.
         )
         url = f"http://{address}"
         daemon.wait_until(lambda: loopback.answers(f"{url}/-/ready"))
         wait_for(
             "some scrapes of each instance",
-            lambda: queries.values(url, "min(count_over_time(up[1m])) >= 12", *last_minute()),
+            lambda: queries.values(url, "min(count_over_time(up[1m])) >= 6", *last_minute()),
         )
         yield url
     finally:

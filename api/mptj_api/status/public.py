@@ -215,6 +215,6 @@ class PublicStatus(Record):
     start_time: datetime | None = None
     """When the operator first saw the job."""
     completion_time: datetime | None = None
-    """When it succeeded or failed."""
+    """When the job succeeded or failed."""
     image: str | None = None
     """The trainer image of the latest round."""

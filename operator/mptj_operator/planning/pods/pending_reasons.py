@@ -160,10 +160,8 @@ def _unseen(draft: Draft, pool: Pool, wanted: PlacementPods) -> Why | None:
     cure = "Check that it is installed and running."
     if template := pool.resources.gpu_claim_template:
         cure = f"Check that it runs, and that the namespace has ResourceClaimTemplate {template}."
-    return Why(
-        ConditionReason.NO_SCHEDULER,
-        f"Scheduler {pod.unseen_by} has not looked at the pods. {cure}",
-    )
+    note = f"Scheduler {pod.unseen_by} has not looked at the pods. {cure}"
+    return Why(ConditionReason.NO_SCHEDULER, note)
 
 
 def obstacle(pod: Pod) -> Why | None:
@@ -210,9 +208,8 @@ def _unplaced(draft: Draft, pool: Pool, wanted: PlacementPods, pod: Pod, queue: 
         if refusal := pools.refusal_beside_nodes(draft):
             cure += f" Another pool has nodes, but can't run the job. {refusal}"
         cure += _hints(draft, pool, pod)
-        return Why(
-            ConditionReason.NO_NODES, f"No usable node has the labels of pool {pool.name}. {cure}"
-        )
+        note = f"No usable node has the labels of pool {pool.name}. {cure}"
+        return Why(ConditionReason.NO_NODES, note)
     queued = schedulers.named(pod.gang_scheduler).why_none_placed(pod, queue)
     if queued and not wanted.placed:
         return queued

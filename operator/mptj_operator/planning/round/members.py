@@ -10,10 +10,7 @@ from mptj_api.status.memory import Member
 from mptj_operator.state.observation import Contact, Node, Observation
 from mptj_operator.state.pod import Exit, Pod
 
-_DISRUPTIONS = {
-    "PreemptionByScheduler": Reason.PREEMPTED,
-    "DeletionByPodGC": Reason.NODE_LOST,
-}
+_DISRUPTIONS = {"PreemptionByScheduler": Reason.PREEMPTED, "DeletionByPodGC": Reason.NODE_LOST}
 _UNSEEN_ENDS = ("Unknown", "ContainerStatusUnknown")
 """The runtime's and the kubelet's reasons for a container that they did not see end."""
 # The kubelet tells whose usage was to blame only in the words of its message.

@@ -85,13 +85,10 @@ def _why_not_full(draft: Draft, option: Option, pods: PlacementPods, size: int) 
         message = f"After a partition, more workers join once this round has lasted {healing} s."
         return Why(ConditionReason.GROWING, message)
     if len(pods.up) > size:
-        return Why(
-            ConditionReason.GROWING, "More workers join once this round has paid for its start-up."
-        )
-    return Why(
-        ConditionReason.WORKER_FAILED,
-        "A spare worker failed to start; see its log. It is tried later.",
-    )
+        note = "More workers join once this round has paid for its start-up."
+        return Why(ConditionReason.GROWING, note)
+    note = "A spare worker failed to start; see its log. It is tried later."
+    return Why(ConditionReason.WORKER_FAILED, note)
 
 
 def _give_back_too_few(draft: Draft, option: Option) -> None:

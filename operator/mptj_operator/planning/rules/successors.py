@@ -46,9 +46,8 @@ def replace_straggler(draft: Draft) -> None:
                 draft.event("StragglerRecovered", message)
         return
     option = replicas.current_option(draft)
-    if why := _obstacle(draft, pace, option) or (
-        option and _lack_of_room(draft, straggler, option)
-    ):
+    obstacle = _obstacle(draft, pace, option)
+    if why := obstacle or (option and _lack_of_room(draft, straggler, option)):
         _withdraw(draft, straggler)
         _tell(draft, straggler, why)
     elif stragglers.is_one_gang(draft):
@@ -77,9 +76,8 @@ def _obstacle(draft: Draft, pace: WorkerPace | None, option: Option | None) -> W
         note = f"It stays, since {slow} workers are slow and only {left} more may be replaced."
         return Why(ConditionReason.DOES_NOT_PAY, note)
     if not _pays(draft, pace):
-        return Why(
-            ConditionReason.DOES_NOT_PAY, "Too few steps are left to pay for a pause, so it stays."
-        )
+        note = "Too few steps are left to pay for a pause, so it stays."
+        return Why(ConditionReason.DOES_NOT_PAY, note)
     return None
 
 
@@ -129,9 +127,8 @@ def _lack_of_room(draft: Draft, straggler: Straggler, option: Option) -> Why | N
     if straggler.successor is not None and (failure := _failure(draft, straggler, option)):
         return Why(ConditionReason.NO_SUCCESSOR, f"It stays for now: its successor {failure}")
     if until and not draft.is_due(until):
-        return Why(
-            ConditionReason.NO_SUCCESSOR, f"The next try at a successor is at {until:%H:%M} UTC."
-        )
+        note = f"The next try at a successor is at {until:%H:%M} UTC."
+        return Why(ConditionReason.NO_SUCCESSOR, note)
     return None
 
 

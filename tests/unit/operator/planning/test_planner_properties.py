@@ -18,8 +18,6 @@ from mptj_operator.state.pod import Explanation
 from tests.unit.operator.world import World, make_job
 
 SEQUENCES = 2000
-BATCHES = 4
-"""Each is a test of its own, so that several processes can share the sequences."""
 STEPS = 28
 FAULTS = [Reason.CRASHED, Reason.STALLED, Reason.OUT_OF_MEMORY, Reason.DIVERGED, *NODE_FAULTS]
 
@@ -343,10 +341,9 @@ def _frozen_heap():
 
 
 @pytest.mark.usefixtures("_frozen_heap")
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_no_fault_sequence_breaks_a_promise(batch):
+def test_no_fault_sequence_breaks_a_promise():
     seen = set()
-    for seed in range(batch, SEQUENCES, BATCHES):
+    for seed in range(SEQUENCES):
         try:
             seen.update(weather(seed))
         except Exception as error:
