@@ -8,8 +8,9 @@ from tests.api_server.kubelet import CONTROLLER_MANAGER_FLAGS
 from tests.cluster.control_plane import ControlPlane
 
 # `ending` and `exit` keep their defaults: short ones would cut workers off on a busy machine.
+# There the scheduler also takes seconds to try a pod again, and `placement` must outlast that.
 VALUES = {
-    "timing": {"placement": 2, "unreachable": 1, "poll": 0.3, "progress": 0.5, "lease": 7},
+    "timing": {"placement": 6, "unreachable": 1, "poll": 0.3, "progress": 0.5, "lease": 7},
     "gpus": [{"name": "own", "memoryGib": 24, "bf16Tflops": 100}],
     "extraPools": [
         {

@@ -45,7 +45,7 @@ class Operator:
     def start(self) -> None:
         plane, (port,) = self._plane, free_ports(1)
         settings = plane.state_dir / f"{self.daemon.name}.yaml"
-        config_map = json.loads(plane.kubectl("get", "cm/mptj", "-n", SYSTEM, "-ojson").stdout)
+        config_map = plane.get(kube.path("v1", "configmaps", SYSTEM, "mptj"))
         settings.write_text(config_map["data"]["config.yaml"])
         self.url = f"http://127.0.0.1:{port}"
         self.daemon.start(
@@ -115,6 +115,11 @@ class Harness:
     def request(self, method: str, url: str, body: object = None, **query: str) -> Json:
         kind = kube.MERGE_PATCH if method == "PATCH" else "application/json"
         return self.wait(self.api.request(method, url, body, content_type=kind, query=query))
+
+    def try_to_create(self, job: Json) -> Json:
+        """Have the API server check a job as strictly as kubectl asks it to, and store nothing."""
+        url = kube.job_path("default")
+        return self.request("POST", url, job, dryRun="All", fieldValidation="Strict")
 
     def install(self, **values: object) -> None:
         """`helm upgrade --install`, with these values over the harness's own."""

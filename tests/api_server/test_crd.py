@@ -162,9 +162,10 @@ def test_both_accept_and_fill_in_the_same_defaults(harness, case):
 )
 def test_both_refuse_and_name_the_field(harness, changes, named):
     document = manifest(**changes)
-    result = apply(harness, document)
-    assert result.returncode != 0
-    assert named in result.stderr
+    with pytest.raises(ApiError) as answer:
+        harness.try_to_create(document)
+    assert answer.value.code in (400, 422)
+    assert named in answer.value.message
     with pytest.raises(ValidationError) as refusal:
         Manifest.model_validate(document)
     assert named in describe(refusal.value)

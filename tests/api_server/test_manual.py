@@ -115,7 +115,7 @@ def test_each_kind_of_example_is_found():
 def test_a_manifest_is_accepted(harness, job):
     Manifest.model_validate(job)
     job = job | {"metadata": job["metadata"] | {"namespace": "default"}}
-    harness.plane.kubectl("apply", "--dry-run=server", "-f", "-", input=json.dumps(job))
+    harness.try_to_create(job)
 
 
 @pytest.mark.parametrize("text", VALUES)

@@ -4,11 +4,13 @@ import json
 import secrets
 import shutil
 import subprocess
+import urllib.parse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from tests.cluster.machine import loopback
 from tests.cluster.machine.commands import run
 from tests.cluster.machine.daemon import Daemon, free_ports
 from tests.cluster.machine.tools import fetch, tool
@@ -16,6 +18,8 @@ from tests.cluster.machine.tools import fetch, tool
 SERVICE_RANGE = "10.96.0.0/16"
 _API_SERVICE_ADDRESS = "10.96.0.1"
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
+_FEWER_COLLECTIONS = {"GOGC": "200"}
+"""Go's programs then take less CPU time, and more memory."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,10 @@ class ControlPlane:
         """Kill the API server. etcd keeps every object for `start_api_server`."""
         self._daemons["kube-apiserver"].stop()
 
+    def get(self, path: str, **query: str) -> Any:
+        """Read an object or a list as administrator. Use this to poll: kubectl is slow to start."""
+        return json.loads(self._read(f"{path}?{urllib.parse.urlencode(query)}"))
+
     def kubectl(
         self, *args: object, input: str | None = None, check: bool = True
     ) -> subprocess.CompletedProcess[str]:
@@ -155,13 +163,23 @@ class ControlPlane:
         return {
             "KUBECONFIG": str(self.kubeconfig),
             "KUBECACHEDIR": str(self.state_dir / "client-cache"),
+            **_FEWER_COLLECTIONS,
         }
 
+    def _read(self, path: str) -> bytes:
+        token = json.loads(self.kubeconfig.read_text())["users"][0]["user"]["token"]
+        return loopback.get(f"{self.url}{path}", ca_file=self.ca_file, token=token)
+
     def _serves(self, path: str) -> bool:
-        return self.kubectl("get", "--raw", path, check=False).returncode == 0
+        try:
+            self._read(path)
+        except OSError:
+            return False
+        return True
 
     def _start(self, program: str, *flags: str) -> None:
-        self._daemons[program].start(*self._endpoints.enter, tool(program), *flags)
+        command = (*self._endpoints.enter, tool(program), *flags)
+        self._daemons[program].start(*command, env=_FEWER_COLLECTIONS)
 
     def _start_etcd(self) -> None:
         shutil.rmtree(self.state_dir / "etcd", ignore_errors=True)

@@ -77,7 +77,7 @@ class Images:
 
 
 def build_images(source: Path = REPOSITORY) -> Images:
-    """Build a checkout with today's Dockerfile. Only new dependencies take more than seconds."""
+    """Build a checkout with today's Dockerfile, unless the same files have been built before."""
     with ThreadPoolExecutor() as pool:
         builder = pool.submit(fetch, "buildah", "netavark")
         added = _packages_of_dockerfile()
@@ -90,11 +90,7 @@ def build_images(source: Path = REPOSITORY) -> Images:
     with locked(CACHE / "images"):
         os.utime(folder)
         _prune_workshops()
-        workshop = _Workshop(folder, base)
-        sandbox = workshop.build_base()
-        return Images(
-            workshop.build("operator", source), workshop.build("trainer", source), sandbox
-        )
+        return _Workshop(folder, base).images_of(source)
 
 
 class _Workshop:
@@ -113,7 +109,21 @@ class _Workshop:
             "disable-pip-version-check = true\n"
         )
 
-    def build_base(self) -> Image:
+    def images_of(self, source: Path) -> Images:
+        sandbox = self._build_base()
+
+        def build(record: Path) -> None:
+            for target in ("operator", "trainer"):
+                (record / target).write_text(self._build(target, source).manifest_digest)
+
+        record = cached(f"{self._folder}/built/{_fingerprint_of_build(source)}", build)
+        operator, trainer = (
+            Image(f"localhost/mptj-{target}", self._layout, (record / target).read_text())
+            for target in ("operator", "trainer")
+        )
+        return Images(operator, trainer, sandbox)
+
+    def _build_base(self) -> Image:
         """Make the Dockerfile's BASE_IMAGE. Asleep, it also serves as the pod sandbox."""
         if sandbox := self._exported("sandbox"):
             return sandbox
@@ -126,7 +136,7 @@ class _Workshop:
         )
         return self._export(_BASE_IMAGE, "sandbox")
 
-    def build(self, target: str, source: Path) -> Image:
+    def _build(self, target: str, source: Path) -> Image:
         name = f"localhost/mptj-{target}"
         self._buildah(
             *("build", *self._build_flags, "--layers", "--target", target, "-t", name),
@@ -189,6 +199,19 @@ class _Workshop:
             *args,
             env={"CONTAINERS_CONF": f"{self._folder}/containers.conf"},
         )
+
+
+def _fingerprint_of_build(source: Path) -> str:
+    """Hash the Dockerfile, and the files of `source` that its .dockerignore lets in."""
+    rules = (source / ".dockerignore").read_text()
+    roots = [source / name for name in re.findall(r"^!(.+)", rules, re.M)]
+    paths = sorted(path for root in roots for path in (root, *root.rglob("*")))
+    files = [
+        (str(path.relative_to(source)), path.read_bytes())
+        for path in paths
+        if path.is_file() and "__pycache__" not in path.parts
+    ]
+    return fingerprint((REPOSITORY / "Dockerfile").read_text(), rules, files)
 
 
 def _packages_of_dockerfile() -> list[str]:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tests.cluster import control_plane
 from tests.cluster.control_plane import ControlPlane, Endpoints
@@ -120,6 +120,9 @@ class LocalCluster:
         with locked(self.state_dir / "cluster"):
             self._stop()
 
+    def get(self, path: str, **query: str) -> Any:
+        return self.control_plane.get(path, **query)
+
     def kubectl(
         self, *args: object, input: str | None = None, check: bool = True
     ) -> subprocess.CompletedProcess[str]:
@@ -143,8 +146,8 @@ class LocalCluster:
 
     def pod_pids(self, pod: str, namespace: str = "default") -> list[int]:
         """The host's ids for the processes in a pod's containers."""
-        uid = self.kubectl("get", "pod", pod, "-n", namespace, "-o=jsonpath={.metadata.uid}")
-        return processes.of_pod(uid.stdout)
+        found = self.get(f"/api/v1/namespaces/{namespace}/pods/{pod}")
+        return processes.of_pod(found["metadata"]["uid"])
 
     def runtime_pid(self, node: str) -> int:
         """The host's id of a node's containerd."""
@@ -170,7 +173,7 @@ class LocalCluster:
             self._network.set_link(one, other, broken=False)
 
     def wait_for_nodes(self) -> None:
-        """Until both take pods. After an outage they may be marked not ready for a minute."""
+        """Wait until both nodes take pods, which after an outage may be in a minute."""
         for each in self._nodes.values():
             self._wait_for_node(each)
 
@@ -265,9 +268,8 @@ class LocalCluster:
 
     def _wait_for_node(self, node: Node) -> None:
         def takes_pods() -> bool:
-            state = '-o=jsonpath={.status.conditions[?(@.type=="Ready")].status}{.spec.taints}'
-            found = self.kubectl("get", "node", node.name, state, check=False).stdout
-            return found.startswith("True") and "node.kubernetes.io/" not in found
+            listed = self.get("/api/v1/nodes", fieldSelector=f"metadata.name={node.name}")
+            return any(map(_takes_pods, listed["items"]))
 
         node.daemon.wait_until(takes_pods)
 
@@ -291,8 +293,8 @@ class LocalCluster:
         }
         for manifest in (volume, claim):
             self.kubectl("apply", "-f", "-", input=json.dumps(manifest))
-        phase = ("get", "pvc", name, "-n", namespace, "-o=jsonpath={.status.phase}")
-        wait_for(f"claim {name} to be bound", lambda: self.kubectl(*phase).stdout == "Bound")
+        path = f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{name}"
+        wait_for(f"claim {name} to be bound", lambda: self.get(path)["status"]["phase"] == "Bound")
 
     def _deploy(self, source: Path) -> None:
         self._say("Installing the chart")
@@ -305,8 +307,13 @@ class LocalCluster:
         values = self.state_dir / "values.json"
         values.write_text(json.dumps(self.values))
         self.helm(
-            *("upgrade", "--install", "mptj", chart),
-            *("--namespace", OPERATOR_NAMESPACE, "--create-namespace", "--values", values),
+            "upgrade",
+            "mptj",
+            chart,
+            "--install",
+            "--create-namespace",
+            f"--namespace={OPERATOR_NAMESPACE}",
+            f"--values={values}",
             *(
                 f"--set-string={role}.image.repository={image.repository},"
                 f"{role}.image.tag={image.tag}"
@@ -321,3 +328,10 @@ class LocalCluster:
                 "logs", *in_namespace, "--selector=pod-template-hash", "--tail=40", check=False
             )
             raise ClusterError(f"The operator did not start:\n{pods}{logs.stdout}{logs.stderr}")
+
+
+def _takes_pods(node: dict[str, Any]) -> bool:
+    conditions = {each["type"]: each["status"] for each in node["status"].get("conditions", ())}
+    taints = (taint["key"] for taint in node["spec"].get("taints", ()))
+    is_tainted = any(key.startswith("node.kubernetes.io/") for key in taints)
+    return conditions.get("Ready") == "True" and not is_tainted

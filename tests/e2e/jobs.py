@@ -1,12 +1,15 @@
-"""A job on the local cluster, as kubectl shows it."""
+"""A job on the local cluster, as the API server shows it."""
 
 import json
+import os
 import shutil
+import signal
 from pathlib import Path
 
 from mptj_api import names, uris
 from mptj_api.spec import JobSpec
 from mptj_api.status import JobStatus
+from mptj_operator.runtime import kube
 from tests.cluster.images import REPOSITORY
 from tests.cluster.local_cluster import OPERATOR_NAMESPACE, SHARED_CLAIM
 from tests.cluster.machine.waiting import wait_for
@@ -16,12 +19,15 @@ PATIENCE_SECONDS = 240
 _PLANTS = ("tests/e2e/bad_node.py", "tests/trainer/plants.py", "tests/trainer/training/flips.py")
 
 
+def operator_pods(cluster):
+    return cluster.get(kube.pod_path(OPERATOR_NAMESPACE))["items"]
+
+
 def leading_operator(cluster):
-    """Its pod, if one leads."""
-    listed = cluster.kubectl("get", "leases,pods", "--namespace", OPERATOR_NAMESPACE, "-o=json")
-    lease, *pods = json.loads(listed.stdout)["items"]
+    """Return the pod of the operator's leader, if there is a leader."""
+    lease = cluster.get(kube.path("coordination.k8s.io/v1", "leases", OPERATOR_NAMESPACE, "mptj"))
     holder = (lease["spec"].get("holderIdentity") or "").partition("_")[0]
-    return next((pod for pod in pods if pod["metadata"]["name"] == holder), None)
+    return next((pod for pod in operator_pods(cluster) if pod["metadata"]["name"] == holder), None)
 
 
 class ClusterJob:
@@ -66,16 +72,16 @@ class ClusterJob:
         (self.planted / "hurry").touch()
 
     def status(self):
-        found = json.loads(self.kubectl("get", "mptj", self.name, "-o=json"))
+        found = self.cluster.get(kube.job_path(self.namespace, self.name))
         return JobStatus.model_validate(found.get("status", {}))
 
     def pods(self):
-        selector = f"--selector={names.JOB_LABEL}={self.name}"
-        return json.loads(self.kubectl("get", "pods", selector, "-o=json"))["items"]
+        selector = f"{names.JOB_LABEL}={self.name}"
+        return self.cluster.get(kube.pod_path(self.namespace), labelSelector=selector)["items"]
 
     def events(self):
-        selector = f"--field-selector=involvedObject.name={self.name}"
-        return json.loads(self.kubectl("get", "events", selector, "-o=json"))["items"]
+        path = kube.path("v1", "events", self.namespace)
+        return self.cluster.get(path, fieldSelector=f"involvedObject.name={self.name}")["items"]
 
     def patch(self, **spec):
         self.kubectl("patch", "mptj", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
@@ -85,8 +91,19 @@ class ClusterJob:
         path = f"/api/v1/namespaces/{self.namespace}/pods/{pod}/eviction"
         self.kubectl("create", "--raw", path, "-f", "-", input=json.dumps(eviction))
 
+    def freeze_rank(self, pod):
+        """Stop a pod's rank, and wait until that ends the round.
+
+        The stall timeout is short only meanwhile: a busy machine could trip it at any other time.
+        """
+        number = self.status().round
+        os.kill(self.rank_pid(pod), signal.SIGSTOP)
+        self.patch(recovery={"stallTimeoutSeconds": 10})
+        self.wait("the stall to be found", lambda s: any(r.round == number for r in s.rounds))
+        self.patch(recovery={"stallTimeoutSeconds": None})
+
     def wait(self, description, condition, patience=PATIENCE_SECONDS):
-        """The first status that meets a condition. A job that has finished can meet no other."""
+        """Return the first status that meets a condition. Fail if the job finishes without."""
 
         def met():
             status = self.status()
@@ -96,7 +113,7 @@ class ClusterJob:
         return wait_for(description, met, patience, interval=0.5, explain=self._story)
 
     def trains(self, workers, after_round):
-        """The status once a later round of that size has taken a step."""
+        """Return the status once a later round of that size has taken a step."""
 
         def condition(status):
             training = status.current and status.current.step and not status.current.cause

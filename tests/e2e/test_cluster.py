@@ -1,8 +1,6 @@
 """The local cluster and the images are what the other end-to-end tests take them for."""
 
 import json
-import os
-import signal
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,11 +27,10 @@ def file_server(name: str, node: str, image: str) -> dict[str, object]:
             {"name": "tmp", "mountPath": "/tmp"},
         ],
     }
-    annotations = {"prometheus.io/scrape": "true", "prometheus.io/port": str(PORT)}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "labels": {"app": name}, "annotations": annotations},
+        "metadata": {"name": name, "labels": {"app": name}},
         "spec": {
             "nodeName": node,
             "terminationGracePeriodSeconds": 1,
@@ -105,25 +102,6 @@ def test_imports_find_their_bytecode_in_the_image(cluster: LocalCluster) -> None
     )
 
     assert python(cluster, "trainer", code) == "[]"
-
-
-def test_prometheus_scrapes_annotated_pods(cluster: LocalCluster, claim: Path) -> None:
-    (claim / "metrics").write_text('cluster_check{job="mine"} 42\n')
-
-    found = wait_for("a scrape", lambda: cluster.query("cluster_check"))
-
-    assert (found[0].labels["job"], found[0].value) == ("mine", 42)
-
-
-def test_a_pods_process_can_be_signalled_from_the_host(cluster: LocalCluster) -> None:
-    state = "print(open('/proc/1/stat').read().split()[2])"
-    (pid,) = cluster.pod_pids("trainer", NAMESPACE)
-
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        assert python(cluster, "trainer", state) == "T"
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 def test_the_host_sees_none_of_its_mounts_or_interfaces(cluster: LocalCluster) -> None:

@@ -5,9 +5,8 @@ import json
 import re
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.e2e.exported import loss_on
 from tests.e2e.jobs import ClusterJob
 from tests.trainer.harness import column
 
@@ -16,6 +15,7 @@ PATIENCE_SECONDS = 1200
 """The C++ compiler takes minutes on a busy machine."""
 
 
+@pytest.mark.background
 @pytest.mark.timeout(2 * PATIENCE_SECONDS)
 def test_a_compiled_bf16_job_trains_to_an_exported_model(cluster):
     training = {"compile": True, "steps": STEPS, "profile": {"firstStep": STEPS, "steps": 1}}
@@ -44,7 +44,4 @@ def test_a_compiled_bf16_job_trains_to_an_exported_model(cluster):
     assert len(graphs) >= 2 * 2 + 1, "both blocks, forward and backward, and the loss"
 
     assert column(job.spec, "step") == list(range(1, STEPS + 1))
-    model = AutoModelForCausalLM.from_pretrained(output / "model")
-    tokens = AutoTokenizer.from_pretrained(output / "model")("the name in the", return_tensors="pt")
-    with torch.no_grad():
-        assert model(tokens.input_ids, labels=tokens.input_ids).loss < 5, "untrained, it is 5.6"
+    assert loss_on("the name in the", output / "model") < 5, "an untrained model has 5.6"

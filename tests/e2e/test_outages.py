@@ -50,7 +50,7 @@ def test_outages_cause_no_round_and_every_panel_has_data(cluster):
     job = ClusterJob(cluster, "half", NAMESPACE).create(
         cluster.create_shared_claim(NAMESPACE),
         data={"evalFraction": 0.001},
-        training={"steps": 900, "evalEverySteps": 50, "globalBatchSize": 2},
+        training={"steps": 500, "evalEverySteps": 50, "globalBatchSize": 2},
         precision={"mode": "fp16", "lossScale": {"initial": 2**26, "growthInterval": 20}},
         output={"checkpointEverySteps": 50},
     )

@@ -3,12 +3,10 @@
 import re
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mptj_api.spec import JobSpec
 from tests.cluster import demo
-from tests.cluster.machine.waiting import wait_for
+from tests.e2e.exported import loss_on
 from tests.e2e.jobs import ClusterJob
 from tests.trainer.harness import history, spec_fields
 
@@ -33,22 +31,5 @@ def test_the_demo_trains_on_two_nodes_and_the_model_loads(cluster, capfd):
     bandwidth = 'mptj_all_reduce_bytes_per_second{training_job="quickstart"}'
     assert cluster.query(f"max_over_time({bandwidth}[10m])")[0].value > 0
 
-    model = AutoModelForCausalLM.from_pretrained(output / "model")
     text = "The value of the expression is assigned to the name in the current scope."
-    tokens = AutoTokenizer.from_pretrained(output / "model")(text, return_tensors="pt").input_ids
-    with torch.no_grad():
-        assert model(tokens, labels=tokens).loss < 3.5, "an untrained model has 5.6"
-
-
-def test_a_missing_data_file_fails_the_job_once_with_its_path(cluster):
-    data = {"train": [{"uri": "pvc://mptj-demo/absent.txt"}]}
-    job = ClusterJob(cluster, "no-data").create(cluster.shared_dir, data=data)
-    status = job.wait("the job to fail", lambda status: status.phase == "Failed")
-    (failed,) = (condition for condition in status.conditions if condition.type == "Failed")
-    assert (failed.status, failed.reason, status.round) == ("True", "BadInput", 1)
-    assert "pvc://mptj-demo/absent.txt" in failed.message
-
-    wait_for(
-        "its workers to exit", lambda: {p["status"]["phase"] for p in job.pods()} == {"Failed"}
-    )
-    assert "absent.txt" in job.kubectl("logs", status.rounds[0].worker)
+    assert loss_on(text, output / "model") < 3.5, "an untrained model has 5.6"

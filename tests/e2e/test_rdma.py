@@ -9,6 +9,7 @@ import yaml
 
 from tests.cluster.images import REPOSITORY
 from tests.cluster.machine.waiting import wait_for
+from tests.e2e.jobs import PATIENCE_SECONDS
 from tests.unit.operator.world import World, make_config, make_job
 
 LIMIT = 2**15
@@ -53,8 +54,12 @@ def look(cluster):
         spec |= {"nodeName": node, "containers": [container]}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
         cluster.kubectl("create", "-f", "-", input=json.dumps(pod))
-        phase = ("get", "pod", name, "-o=jsonpath={.status.phase}")
-        wait_for("the pod's end", lambda: cluster.kubectl(*phase).stdout in ("Succeeded", "Failed"))
+
+        def has_ended():
+            phase = cluster.get(f"/api/v1/namespaces/default/pods/{name}")["status"]["phase"]
+            return phase in ("Succeeded", "Failed")
+
+        wait_for("the pod's end", has_ended, PATIENCE_SECONDS)
         return json.loads(cluster.kubectl("logs", name).stdout)
 
     yield run

@@ -15,13 +15,15 @@ from tests.cluster.local_cluster import SHARED_CLAIM
 from tests.cluster.machine.waiting import wait_for
 from tests.e2e.jobs import PATIENCE_SECONDS, ClusterJob
 
+pytestmark = pytest.mark.background
+
 
 def submit(cluster, name, **fields):
-    shutil.copy(Path(__file__).with_name("user_scripts.py"), cluster.shared_dir)
+    shutil.copy(Path(__file__).with_name("user_scripts.py"), cluster.shared_dir / f"run_{name}.py")
     spec = {
         "workers": 2,
         "pools": ["cpu"],
-        "script": {"path": f"pvc://{SHARED_CLAIM}/user_scripts.py", "args": [name]},
+        "script": {"path": f"pvc://{SHARED_CLAIM}/run_{name}.py", "args": [name]},
         "output": {"uri": f"pvc://{SHARED_CLAIM}/{name}"},
     }
     head = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": {"name": name}}
@@ -47,7 +49,7 @@ def test_a_plain_ddp_script_finishes_across_two_nodes_after_a_killed_rank(cluste
 
 
 def test_a_hugging_face_script_is_scaled_evicted_and_frozen_and_finishes(cluster):
-    job, output = submit(cluster, "trainer", workers=1, recovery={"stallTimeoutSeconds": 10})
+    job, output = submit(cluster, "trainer", workers=1)
     job.trains(1, after_round=0)
     job.kubectl("scale", "mptj", job.name, "--replicas=2")
     job.evict(job.trains(2, after_round=1).current.members[0].name)
@@ -55,8 +57,7 @@ def test_a_hugging_face_script_is_scaled_evicted_and_frozen_and_finishes(cluster
     for name, holds in (("loss", "> 0"), ("loss_scale", "== 1024"), ("tokens_per_second", "> 0")):
         query = f'mptj_{name}{{training_job="trainer"}} {holds}'
         wait_for(query, lambda query=query: cluster.query(query), PATIENCE_SECONDS)
-    os.kill(job.rank_pid(status.current.members[1].name), signal.SIGSTOP)
-    job.wait("the hang to be found", lambda status: status.round == 4)
+    job.freeze_rank(status.current.members[1].name)
     (output / "hurry").touch()
     status = job.wait("success", lambda status: status.phase == "Succeeded")
 

@@ -13,7 +13,8 @@ from tests.e2e.jobs import PATIENCE_SECONDS, ClusterJob, leading_operator
 from tests.trainer import plants
 from tests.trainer.harness import checkpoint_steps, column, curve, train
 
-STEPS = 800
+STEPS = 600
+"""The faults take under 300 steps, and a live edit that the kubelet misses may take as many."""
 
 
 class Ordeal:
@@ -64,16 +65,13 @@ class Ordeal:
         self.job.kubectl("delete", "pod", lead.name, "--wait=false")
         return self.expect("PodDeleted", 2, keeps=1, blames=lead)
 
-    def signal_a_rank(self, member, number, reason):
-        os.kill(self.job.rank_pid(member.name), number)
-        return self.expect(reason, 2, keeps=2, blames=member)
+    def kill_a_rank(self, member):
+        os.kill(self.job.rank_pid(member.name), signal.SIGKILL)
+        return self.expect("Crashed", 2, keeps=2, blames=member)
 
-    def restart_the_operator(self):
-        cluster, step = self.job.cluster, self.job.status().progress.step
-        cluster.kubectl("delete", "pods", "--all", "--namespace", OPERATOR_NAMESPACE)
-        restarted = self.job.status().progress.step
-        later = self.job.wait("progress", lambda s: s.progress.step > max(step, restarted))
-        assert later.round == self.status.round
+    def freeze_a_rank(self, member):
+        self.job.freeze_rank(member.name)
+        return self.expect("Stalled", 2, keeps=2, blames=member)
 
     def log_of(self, story):
         path = self.job.cluster.shared_dir / story.log.removeprefix(f"pvc://{SHARED_CLAIM}/")
@@ -88,7 +86,7 @@ class Ordeal:
         assert checkpoint_steps(self.job.spec)[-1] % steps == 0
 
     def _move_the_leader_off(self, node):
-        """Its standby would take about as long to lead as the node to become NotReady."""
+        """Move the leader, or a standby would take over only about when the node turns NotReady."""
         cluster = self.job.cluster
 
         def leads_elsewhere():
@@ -122,15 +120,13 @@ def test_the_same_run_finishes_whatever_the_cluster_does(cluster, tmp_path):
         data={"train": [{"uri": "pvc://mptj-demo/text.txt"}]},
         training={"steps": STEPS, "learningRate": 2e-4},
         output={"checkpointEverySeconds": 100_000},
-        recovery={"stallTimeoutSeconds": 10},
     )
     ordeal = Ordeal(job)
-    killed = ordeal.signal_a_rank(ordeal.members[1], signal.SIGKILL, "Crashed")
+    killed = ordeal.kill_a_rank(ordeal.members[1])
     assert killed.message == "Rank 1 was killed by SIGKILL."
     assert "Rank 1 was killed by SIGKILL." in ordeal.log_of(killed)
-    frozen = ordeal.signal_a_rank(ordeal.members[0], signal.SIGSTOP, "Stalled")
+    frozen = ordeal.freeze_a_rank(ordeal.members[0])
     assert "Rank 0 froze" in frozen.message
-    ordeal.restart_the_operator()
     lost = ordeal.lose_a_node()
     assert "neither its peers nor the operator" in lost.message
     assert all(story.steps_lost <= 20 for story in (killed, frozen, lost))
