@@ -1320,7 +1320,7 @@ spec:
               completionTime:
                 format: date-time
                 type: string
-                description: When it succeeded or failed.
+                description: When the job succeeded or failed.
               image:
                 type: string
                 description: The trainer image of the latest round.
