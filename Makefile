@@ -5,10 +5,16 @@ CLUSTER_TIERS := tests/api_server tests/e2e
 GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 GPU_MINUTES ?= 8
+PYTEST := $(BIN)/pytest --quiet --durations 15
+# Whole files, so that each one's fixtures are made once.
+TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
 GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
-.PHONY: install demo test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
-.PHONY: test-clusters test-kubernetes test-ranks gpu gpu-tests gpu-table gpu-wheels
+.PHONY: install demo check test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
+.PHONY: test-unit test-clusters test-machine test-ranks gpu gpu-tests gpu-table gpu-wheels
+
+# The tests start hundreds of interpreters, and each would compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/.installed
 
@@ -41,22 +47,27 @@ images: install
 null-gpu: install
 	$(BIN)/python -m tests.null_gpu
 
-# Two lanes, side by side: the first mostly waits for Kubernetes, and the second mostly computes.
-# The first ends sooner, so it also takes the null GPU's tier.
+check: install
+	$(MAKE) --jobs 1 --keep-going lint test-unit
+
+# Two lanes, side by side: the first mostly waits for Kubernetes, and the second computes.
 test: install
-	$(MAKE) --jobs 2 --keep-going test-clusters test-ranks
+	$(MAKE) --jobs 2 --keep-going test-clusters test-machine
 
-test-clusters:
-	$(MAKE) --jobs 1 --keep-going test-kubernetes test-null-gpu
+test-clusters: images
+	$(PYTEST) $(CLUSTER_TIERS)
 
-test-kubernetes: images
-	$(BIN)/pytest --quiet $(CLUSTER_TIERS)
+test-machine:
+	$(MAKE) --jobs 1 --keep-going lint test-ranks test-null-gpu
 
-test-ranks: lint
-	$(BIN)/pytest --quiet $(addprefix --ignore=,$(CLUSTER_TIERS))
+test-unit: install
+	$(PYTEST) $(TWO_AT_A_TIME) tests/unit
+
+test-ranks: install
+	$(PYTEST) $(TWO_AT_A_TIME) $(addprefix --ignore=,$(CLUSTER_TIERS))
 
 test-null-gpu: install
-	$(BIN)/python -m tests.null_gpu -m pytest --quiet tests/null_gpu --numprocesses 2
+	$(BIN)/python -m tests.null_gpu -m pytest --quiet --durations 15 tests/null_gpu --numprocesses 2
 
 bench: install
 	status=0; for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
