@@ -11,7 +11,8 @@ TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
 GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
 .PHONY: install demo check test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
-.PHONY: test-unit test-clusters test-machine test-ranks gpu gpu-tests gpu-table gpu-wheels
+.PHONY: test-unit test-clusters test-e2e test-api-server test-machine test-ranks
+.PHONY: gpu gpu-tests gpu-table gpu-wheels
 
 # The tests start hundreds of interpreters, and each would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -50,12 +51,18 @@ null-gpu: install
 check: install
 	$(MAKE) --jobs 1 --keep-going lint test-unit
 
-# Two lanes, side by side: the first mostly waits for Kubernetes, and the second computes.
+# Two lanes, side by side: the first often waits for Kubernetes, and the second computes.
 test: install
 	$(MAKE) --jobs 2 --keep-going test-clusters test-machine
 
-test-clusters: images
-	$(PYTEST) $(CLUSTER_TIERS)
+test-clusters:
+	$(MAKE) --jobs 1 --keep-going test-e2e test-api-server
+
+test-e2e: images
+	$(PYTEST) --numprocesses 2 --dist loadgroup tests/e2e
+
+test-api-server: install
+	$(PYTEST) tests/api_server
 
 test-machine:
 	$(MAKE) --jobs 1 --keep-going lint test-ranks test-null-gpu

@@ -37,7 +37,8 @@ def plant():
         rows = [inputs.tolist() for inputs, targets in pairs if (targets != -100).any()]
         with (HERE / f"rank-{name}.jsonl").open("a") as file:
             file.write("".join(json.dumps([number, row]) + "\n" for row in rows))
-        (HERE / f"maps-{name}").write_text(Path("/proc/self/maps").read_text())
+        if not (maps := HERE / f"maps-{name}").exists():
+            maps.write_text(Path("/proc/self/maps").read_text())
         (HERE / "library-path").write_text(os.environ.get("LD_LIBRARY_PATH", ""))
 
     def with_gpu_figures(*arguments):

@@ -9,7 +9,8 @@ from tests.trainer import plants
 from tests.trainer.harness import spec_fields
 from tests.trainer.stores import s3_proxy
 
-fork_server.also_import("pytest", "s3fs")  # Or each round would import them.
+# Or each round would import them, as it loads its plants.
+fork_server.also_import("s3fs", "tests.trainer.snapshots.crew", "tests.trainer.probes")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,9 +34,12 @@ try:
         "torch.distributed.elastic.rendezvous.static_tcp_rendezvous",
         "encodings.idna",
         "torch._dynamo",
+        "transformers.conversion_mapping",
         "transformers.models.llama.modeling_llama",
     ):
         importlib.import_module(module)
+    # The first call compiles a thousand patterns, which every load and export needs.
+    sys.modules["transformers.conversion_mapping"].get_checkpoint_conversion_mapping("llama")
     for module in os.environ.get(fork_server.VARIABLE, "").split():
         with suppress(Exception):  # A rank meets it again, and can report it.
             importlib.import_module(module)
