@@ -95,16 +95,17 @@ def test_steps_a_crash_a_new_worker_that_compiles_nothing_and_an_export(
 ):
     """The second round has the lead and a new worker, so a job of one worker has grown."""
     spec = jobs.example(name, tmp_path, **SMALL)
+    spec = spec.but(recovery=spec.recovery.but(snapshots=snapshots))
     crew = Crew(spec, old_cache, null_gpu(sm=sm), at_every_step(), ranks=ranks, device="cuda")
     with closing(crew):
         *old, new = crew.hire(workers + 1)
-        crashed = crew.play(old, plants.fault_at(4, "raise"), snapshots=snapshots)
+        crashed = crew.play(old, plants.fault_at(4, "raise"))
         assert "planted crash" in crashed.ending.message
         assert {"compile", *tuned} <= set(crashed.setup.optimisations)
 
         crew.lose(*old[1:])
         planted = new_cache(1, tmp_path / "cache"), record_compiling(tmp_path)
-        resumed = crew.play([old[0], new], *planted, snapshots=snapshots)
+        resumed = crew.play([old[0], new], *planted)
     assert resumed.ending.reason == "Completed", resumed.ending
     assert resumed.setup.resumed_from_step == (3 if snapshots else 2)
     assert resumed.setup.optimisations == crashed.setup.optimisations
