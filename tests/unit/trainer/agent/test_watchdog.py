@@ -100,3 +100,14 @@ def test_a_script_is_timed_until_it_runs_and_while_it_reports(activities, stalls
         return watchdog.stall()
 
     assert next(filter(stalls_a_second_later, range(1, 4000)), None) == stalls_after
+
+
+def test_a_script_gets_the_whole_timeout_however_fast_its_steps_were():
+    watchdog = ScriptWatchdog(RecoverySpec(), 0)  # A job's first roster has 0.
+    for step in range(1, 100):
+        watchdog.pass_time(0.1)
+        watchdog.hear(RankEvent(rank=0, activity=Activity.TRAINING, step=step, worked=True))
+    watchdog.pass_time(299)
+    assert watchdog.stall() is None
+    watchdog.pass_time(1)
+    assert watchdog.stall().early_at_step is None

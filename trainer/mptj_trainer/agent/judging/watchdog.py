@@ -143,6 +143,10 @@ class ScriptWatchdog(Watchdog):
             super().hear(event)
 
     @property
+    def _is_measured(self) -> bool:
+        return False
+
+    @property
     def has_paused(self) -> bool:
         """Never true, since a script's process can't be asked where it is."""
         return False
