@@ -1391,13 +1391,10 @@ spec:
                       the search for another has come.
                     properties:
                       leftOut:
-                        description: Each optimisation that is left out, with the
-                          reason.
                         items:
                           description: An optimisation that the job goes without.
                           properties:
                             name:
-                              description: The optimisation's name.
                               type: string
                             why:
                               description: The failure for which the optimisation
@@ -1427,7 +1424,8 @@ spec:
                           type: string
                         type: array
                       trials:
-                        description: Rounds that have tried without some of the suspects.
+                        description: Rounds that have tried without some of the possible
+                          culprits.
                         type: integer
                     type: object
                   pool:
@@ -1577,20 +1575,16 @@ spec:
                   members:
                     description: The round's workers, by rank.
                     items:
-                      description: A worker of the current round.
+                      description: The pod of a worker in the current round.
                       properties:
                         name:
-                          description: The pod's name.
                           type: string
                         uid:
-                          description: The pod's UID.
                           type: string
                         node:
-                          description: The pod's node.
                           type: string
                         address:
                           type: string
-                          description: The pod's address.
                         bootId:
                           type: string
                           description: The node's boot ID, which changes when the
@@ -1686,14 +1680,12 @@ spec:
                       description: The best explanation so far of why a round is ending.
                       properties:
                         ending:
-                          description: The reason and the message.
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
                         worker:
                           description: The pod that the ending comes from.
                           type: string
                         node:
-                          description: The node of `worker`.
                           type: string
                       required:
                       - ending
@@ -1717,7 +1709,6 @@ spec:
                         description: The pod's name.
                         type: string
                       node:
-                        description: The pod's node.
                         type: string
                       since:
                         description: When the first of those comparisons was made.
@@ -1756,14 +1747,12 @@ spec:
                     description: The best explanation so far of why a round is ending.
                     properties:
                       ending:
-                        description: The reason and the message.
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       worker:
                         description: The pod that the ending comes from.
                         type: string
                       node:
-                        description: The node of `worker`.
                         type: string
                     required:
                     - ending
@@ -1792,7 +1781,6 @@ spec:
                 description: The pods that the job wants, all in one pool.
                 properties:
                   pool:
-                    description: The pool's name.
                     type: string
                   group:
                     description: The value of the pods' `mptj.dev/group` label, and

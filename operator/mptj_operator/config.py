@@ -153,7 +153,7 @@ class Config(ConfigSection):
 
 
 def describe(error: ValidationError) -> str:
-    """Each field and what is wrong with it. Never the value, which may be a secret."""
+    """Return each field and what is wrong with it, but never its value, which may be a secret."""
     return "; ".join(
         ": ".join(filter(None, (".".join(map(str, problem["loc"])), problem["msg"])))
         for problem in error.errors()

@@ -20,7 +20,6 @@ class Omission(Record):
     """An optimisation that the job goes without."""
 
     name: str
-    """The optimisation's name."""
     why: str
     """The failure for which the optimisation was left out."""
     node: str = ""
@@ -35,11 +34,10 @@ class Omissions(Record):
     """The optimisations that are left out, and how far the search for another has come."""
 
     left_out: list[Omission] = Field(default_factory=list)
-    """Each optimisation that is left out, with the reason."""
     possible_culprits: list[str] = Field(default_factory=list, alias="suspects")
     """The optimisations that were in use at a failure whose error named none."""
     trials: int = 0
-    """Rounds that have tried without some of the suspects."""
+    """Rounds that have tried without some of the possible culprits."""
 
     @property
     def names(self) -> list[str]:
@@ -64,11 +62,8 @@ class Omissions(Record):
         """Add an ending's possible culprits. A new one starts the search over."""
         named = [name for name in ending.possible_culprits if name in _KNOWN]
         culprits = list(dict.fromkeys([*named, *self.possible_culprits]))
-        return (
-            self
-            if len(culprits) == len(self.possible_culprits)
-            else self.but(possible_culprits=culprits, trials=0)
-        )
+        is_new = len(culprits) != len(self.possible_culprits)
+        return self.but(possible_culprits=culprits, trials=0) if is_new else self
 
     def next_trial(self, ending: Ending, node: str) -> Self | None:
         """Leave out the next possible culprit, and at last all. None after the last trial."""

@@ -13,16 +13,12 @@ from mptj_api.wire import Record
 
 
 class Member(Record):
-    """A worker of the current round."""
+    """The pod of a worker in the current round."""
 
     name: str
-    """The pod's name."""
     uid: str
-    """The pod's UID."""
     node: str
-    """The pod's node."""
     address: str | None = None
-    """The pod's address."""
     boot_id: str | None = None
     """The node's boot ID, which changes when the node reboots."""
 
@@ -31,11 +27,9 @@ class Cause(Record):
     """The best explanation so far of why a round is ending."""
 
     ending: Annotated[Ending, OPAQUE]
-    """The reason and the message."""
     worker: str = ""
     """The pod that the ending comes from."""
     node: str = ""
-    """The node of `worker`."""
 
 
 class Straggler(Record):
@@ -44,7 +38,6 @@ class Straggler(Record):
     worker: str
     """The pod's name."""
     node: str
-    """The pod's node."""
     since: datetime
     """When the first of those comparisons was made."""
     looks: int = 1
@@ -129,7 +122,6 @@ class Placement(Record):
     """The pods that the job wants, all in one pool."""
 
     pool: str
-    """The pool's name."""
     group: str
     """The value of the pods' `mptj.dev/group` label, and the gang scheduler's name for them."""
     gang_scheduler: str | None = None

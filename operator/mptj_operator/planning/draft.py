@@ -7,18 +7,28 @@ from typing import Any, Literal, TypeVar
 
 from mptj_api import secrets
 from mptj_api.protocol.bounds import tidy_message
+from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import Condition, JobStatus, Phase
 from mptj_api.status.conditions import ConditionReason, ConditionType
 from mptj_api.status.memory import CurrentRound, Placement
 from mptj_api.wire import Record
-from mptj_operator.resources.schedulers.base import queue_of
+from mptj_operator.resources import schedulers
+from mptj_operator.resources.schedulers.base import Scheduler, queue_of
 from mptj_operator.state.actions import Action, JobEvent, Plan, Why
 from mptj_operator.state.observation import Admission, Observation
 from mptj_operator.state.pod import Pod
 
 _CONDITION_TYPES = frozenset(ConditionType)
+_ROUTINE = (
+    ConditionReason.STARTING,
+    ConditionReason.QUEUED,
+    ConditionReason.GROWING,
+    ConditionReason.UPGRADING,
+    ConditionReason.BACK_OFF,
+)
+"""Reasons that are no cause for a Warning."""
 _tidy = lru_cache(maxsize=1024)(tidy_message)
 """A waiting job has the same message at every pass, and tidying goes by the character."""
 _Record = TypeVar("_Record", bound=Record)
@@ -95,6 +105,11 @@ class Draft:
         assert self.status.placement
         return self.status.placement
 
+    @property
+    def scheduler(self) -> Scheduler:
+        """The scheduler that the placement's pods are made for."""
+        return schedulers.named(self.placement.gang_scheduler)
+
     def update(self, **changes: Any) -> None:
         self.status = _changed(self.status, changes)
 
@@ -122,6 +137,11 @@ class Draft:
         """Return text from a pod or the API server, made fit for status, Events and logs."""
         environment = {each.name: each.value for each in self.spec.env if each.value}
         return _tidy(secrets.hide(text, environment))
+
+    def ending(self, reason: Reason, message: str, *, echo: bool = False) -> Ending:
+        """Return an ending of the current round that the operator itself has found."""
+        time = self.now.timestamp()
+        return Ending(round=self.status.round, reason=reason, message=message, time=time, echo=echo)
 
     def event(self, reason: str, message: str, *, warning: bool = False) -> None:
         self._events.append(JobEvent(reason, self.clean(message), warning))
@@ -159,12 +179,16 @@ class Draft:
         """Drop the conditions that only an earlier release set, which no rule would ever clear."""
         self.update(conditions=[c for c in self.status.conditions if c.type in _CONDITION_TYPES])
 
-    def wait(self, why: Why, *, warning: bool = False) -> None:
+    def explain(self, kind: ConditionType, reason: ConditionReason, message: str) -> None:
+        """Set a condition to false, with a Warning if the reason is new and not routine."""
+        if self.set_condition(kind, False, reason, message) and reason not in _ROUTINE:
+            self.event(reason, message, warning=True)
+
+    def wait(self, why: Why) -> None:
         """Say why no round is running."""
         fresh = self.status.phase in (Phase.PENDING, Phase.SUSPENDED)
         self.update(phase=Phase.PENDING if fresh else Phase.RECOVERING)
-        if self.set_condition(ConditionType.RUNNING, False, *why) and warning:
-            self.event(*why, warning=True)
+        self.explain(ConditionType.RUNNING, *why)
 
     def succeed(self, reason: Reason, message: str) -> None:
         self._finish(Phase.SUCCEEDED, str(reason), message)

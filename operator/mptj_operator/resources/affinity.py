@@ -15,7 +15,7 @@ NODE_LABEL = f"{names.GROUP}/node"
 
 
 def node_label(name: str) -> str:
-    """A name may be too long for a label."""
+    """Return a digest of a node's name, since the name may be too long for a label."""
     return hashlib.sha256(name.encode()).hexdigest()[:16]
 
 
@@ -27,7 +27,7 @@ def affinity(
     bad_nodes: Sequence[str],
     ruled_out: list[str],
 ) -> Json:
-    """`bad_nodes` are those that other jobs have had to leave."""
+    """Return a worker's affinity. `bad_nodes` are the nodes that other jobs have had to leave."""
     nodes: Json = {}
     if terms := _required(config, pool, placement, ruled_out):
         nodes["requiredDuringSchedulingIgnoredDuringExecution"] = {"nodeSelectorTerms": terms}

@@ -48,7 +48,7 @@ def pod_digest(spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool) 
             spec.recovery.grace_period_seconds,
             image_for(spec, status, config, pool),
             scheduler.name,
-            scheduler.fixed_settings(spec, status, config, pool),
+            scheduler.fixed_settings(spec, config, pool),
         ]
     )
 

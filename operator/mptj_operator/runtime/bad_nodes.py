@@ -37,7 +37,7 @@ class BadNodes(Collector):
         self._stored: NodeFaults | None = None
 
     async def keep(self) -> None:
-        """For as long as this replica leads."""
+        """Keep the ConfigMap up to date, for as long as this replica leads."""
         try:
             while True:
                 try:
@@ -81,7 +81,7 @@ class BadNodes(Collector):
             return NodeFaults()
 
     def _bans(self) -> Iterator[tuple[str, str, Ban]]:
-        """A job that has trained nowhere may be at fault itself, by its image or its env."""
+        """Yield the bans of jobs that have trained. Any other job may itself be at fault."""
         for job in self._cache.jobs.values():
             for ban in job.status.recovery.bans if job.status and job.status.progress else ():
                 yield job.key.namespace, job.uid, ban

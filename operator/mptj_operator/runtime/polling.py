@@ -55,7 +55,7 @@ def _url(address: str, path: str) -> str:
 
 
 async def fetch(session: aiohttp.ClientSession, address: str) -> Report:
-    """The answer comes from a user's code, so it gets little time, little room and no redirect."""
+    """Fetch a report. A user's code answers, so time and size are limited, with no redirect."""
     async with (
         asyncio.timeout(TIMEOUT_SECONDS),
         session.get(_url(address, names.REPORT_PATH), allow_redirects=False) as response,

@@ -36,7 +36,7 @@ class NodeFaults(Record):
     def updated(
         self, bans: Iterable[tuple[str, str, Ban]], nodes: Mapping[str, Node], now: datetime
     ) -> Self:
-        """Less what has expired, and with these bans, each after its job's namespace and UID."""
+        """Drop the expired faults, and add these bans, each with its job's namespace and UID."""
         faults = [each for each in self.faults if each.until > now and each.node in nodes]
         counts = {node: Counter(each) for node, each in self.counts.items() if node in nodes}
         known = {(each.job_uid, each.node, each.since) for each in faults}
@@ -60,7 +60,7 @@ class NodeFaults(Record):
 
 
 def _judge(faults: list[NodeFault], namespaces_to_bar: int) -> BadNode:
-    """A broken link may be a tenant's own NetworkPolicy, so it bars no node."""
+    """Sum up a node's faults. A broken link may be a NetworkPolicy, so it bars no node."""
     grave = [each for each in faults if each.reason in NODE_FAULTS]
     ends = {each.namespace: each.until for each in grave}
     is_barred = 0 < namespaces_to_bar <= len(ends)

@@ -18,9 +18,8 @@ def group_pods(draft: Draft) -> list[Pod]:
 
 def is_broken(draft: Draft) -> bool:
     """Whether the scheduler will take no more pods into the group."""
-    scheduler = schedulers.named(draft.placement.gang_scheduler)
     over = draft.admission is not None and draft.admission.over
-    return over or not all(map(scheduler.group_survives_without, group_pods(draft)))
+    return over or not all(map(draft.scheduler.group_survives_without, group_pods(draft)))
 
 
 def is_held(draft: Draft) -> bool:
@@ -80,8 +79,7 @@ def hold(draft: Draft) -> None:
         f"The queue stopped the job: {placement.deactivated}. It goes on when spec.active of "
         f"Workload {placement.group} is true again."
     )
-    if draft.set_condition(ConditionType.RUNNING, False, DEACTIVATED, message):
-        draft.event(DEACTIVATED, message, warning=True)
+    draft.explain(ConditionType.RUNNING, DEACTIVATED, message)
 
 
 def predecessors(draft: Draft) -> list[Pod]:
@@ -89,10 +87,8 @@ def predecessors(draft: Draft) -> list[Pod]:
 
     Kueue would delete their replacements as excess.
     """
-    placement = draft.placement
-    scheduler = schedulers.named(placement.gang_scheduler)
-    retired = (pod for pod in group_pods(draft) if pod.serial not in placement.serials)
-    return [pod for pod in retired if scheduler.holds_a_place(pod)]
+    retired = (pod for pod in group_pods(draft) if pod.serial not in draft.placement.serials)
+    return [pod for pod in retired if draft.scheduler.holds_a_place(pod)]
 
 
 def remove_stuck(draft: Draft, held: list[Pod]) -> None:

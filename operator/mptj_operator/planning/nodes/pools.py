@@ -45,8 +45,8 @@ def assess(spec: AnyJobSpec, config: Config, pool: Pool) -> Option | Why:
             f"Pool {pool.name} has no FP8. Name a pool that has ({', '.join(able) or 'none'}) in "
             "spec.pools, or create the job with precision.fallback: bf16.",
         )
-    elastic = schedulers.for_job(spec, config).elastic
-    sizes = range(spec.least_workers if elastic else spec.workers, spec.workers + 1)
+    is_gang = schedulers.for_job(spec, config).admits
+    sizes = range(spec.workers if is_gang else spec.least_workers, spec.workers + 1)
     if gpu is None or not isinstance(spec, JobSpec):
         return Option(pool, mode, sizes[0])
     if shortfall := state_shortfall(spec, gpu, spec.workers):

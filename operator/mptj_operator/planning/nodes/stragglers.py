@@ -8,7 +8,6 @@ from mptj_api.status.memory import Member, Straggler
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import bans
 from mptj_operator.planning.nodes.pace import WorkerPace, paces
-from mptj_operator.resources import schedulers
 
 LOOKS = 5
 """A look compares the workers' latest paces. So many in a row must find a worker slow."""
@@ -88,20 +87,13 @@ def has_spare_node(draft: Draft, members: list[Member]) -> bool:
     Only the scheduler knows what is free. If nothing is, the new pod gets the old one's room,
     unless another job waits for that.
     """
-    status, ledger = draft.status, draft.status.recovery
-    assert status.placement
-    pool, used = status.placement.pool, {member.node for member in members}
+    pool, used = draft.placement.pool, {member.node for member in members}
     rivals = any(rival.pool == pool and rival.uid != draft.job.uid for rival in draft.seen.rivals)
-    is_full = no_room_until(draft, members) or (rivals and not is_one_gang(draft))
+    is_full = no_room_until(draft, members) or (rivals and not draft.scheduler.admits)
     if is_full or len(members) < draft.spec.workers:
         return False
-    unfit = {*used, *ledger.slow_nodes, *draft.seen.bad_nodes}
+    unfit = {*used, *draft.status.recovery.slow_nodes, *draft.seen.bad_nodes}
     return bool(bans.usable_nodes(draft, pool) - unfit)
-
-
-def is_one_gang(draft: Draft) -> bool:
-    """Whether the job's pods are an admitted group, which has a fixed size and keeps its quota."""
-    return schedulers.named(draft.placement.gang_scheduler).admits
 
 
 def would_replace_at_once(draft: Draft, members: list[Member], least: int) -> bool:
@@ -110,5 +102,5 @@ def would_replace_at_once(draft: Draft, members: list[Member], least: int) -> bo
     Any pod may take the room that the member frees, unless that room is in the job's quota.
     """
     allowed = replaces_stragglers(draft.spec, draft.status.recovery)
-    can_spare_one = len(members) > (1 if is_one_gang(draft) else least)
+    can_spare_one = len(members) > (1 if draft.scheduler.admits else least)
     return allowed and can_spare_one and has_spare_node(draft, members)

@@ -16,14 +16,6 @@ from mptj_operator.state.actions import Why
 from mptj_operator.state.observation import Refusal
 from mptj_operator.state.pod import Pod
 
-ROUTINE = (
-    ConditionReason.STARTING,
-    ConditionReason.QUEUED,
-    ConditionReason.GROWING,
-    ConditionReason.UPGRADING,
-)
-"""Reasons that are no cause for a Warning."""
-
 _IMAGE = re.compile("Image|Registry|SignatureValidation")
 _CLAIM = re.compile(
     r'persistentvolumeclaim "[^"]*" (not found|is being deleted)|unbound immediate Persistent'

@@ -5,7 +5,6 @@ from datetime import datetime
 from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import NODE_FAULTS, Outcome
-from mptj_api.status.memory import Placement
 from mptj_operator.config import Pool
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.gang import queueing
@@ -13,13 +12,14 @@ from mptj_operator.planning.nodes import bans, pools
 from mptj_operator.planning.nodes.pools import Option
 from mptj_operator.planning.pods.pending_reasons import PlacementPods
 from mptj_operator.planning.round import decisions, members
-from mptj_operator.resources import pods, schedulers
+from mptj_operator.resources import pods
 from mptj_operator.resources.affinity import NODE_LABEL, node_label
 from mptj_operator.state.actions import CreatePod, LabelNode
 from mptj_operator.state.observation import Refusal
 from mptj_operator.state.pod import Pod
 
 REFUSAL_RETRY_SECONDS = 5
+OUTDATED = "The pods' settings have changed, so all are replaced when this round ends."
 
 
 def spares(draft: Draft) -> dict[int, Pod | None]:
@@ -150,15 +150,15 @@ def may_ask_again(draft: Draft, refusal: Refusal) -> bool:
 
 def create_missing(draft: Draft, option: Option) -> None:
     """Create the wanted pods that don't exist, and the gang scheduler's group for them."""
-    placement = draft.placement
+    placement, scheduler = draft.placement, draft.scheduler
     absent = [serial for serial, pod in spares(draft).items() if pod is None]
     if (refusal := PlacementPods.of(draft).refusal) and not may_ask_again(draft, refusal):
         absent = []
     held = queueing.predecessors(draft)
     queueing.remove_stuck(draft, held)
     absent = absent[len(held) :]
-    scheduler = schedulers.named(placement.gang_scheduler)
-    if not (absent or (scheduler.name and _spec_changed(draft))):
+    is_edited = draft.job.status.observed_generation != draft.job.generation
+    if not (absent or (scheduler.name and is_edited)):
         return
     avoided = bans.heed_others(draft, option.pool.name) if absent else []
     serials = absent or placement.serials[:1]
@@ -178,19 +178,20 @@ def _labels_for_bans(draft: Draft) -> list[LabelNode]:
     ]
 
 
-def _spec_changed(draft: Draft) -> bool:
-    return draft.job.status.observed_generation != draft.job.generation
-
-
 def current_option(draft: Draft) -> Option | None:
     """Return the placement's option, if a pod that is made now could join its other pods."""
-    placement, able = draft.status.placement, pools.options(draft.spec, draft.config)
-    if not placement or not isinstance(able, list):
-        return None
-    option = next((option for option in able if option.pool.name == placement.pool), None)
-    return option if option and is_as_asked(draft, placement, option.pool) else None
+    able = pools.options(draft.spec, draft.config)
+    return option_among(draft, able) if isinstance(able, list) else None
 
 
-def is_as_asked(draft: Draft, placement: Placement, pool: Pool) -> bool:
+def option_among(draft: Draft, able: list[Option]) -> Option | None:
+    """Return the placement's option among these, unless its pods' settings have changed."""
+    placement = draft.status.placement
+    option = next((o for o in able if placement and o.pool.name == placement.pool), None)
+    return option if option and is_as_asked(draft, option.pool) else None
+
+
+def is_as_asked(draft: Draft, pool: Pool) -> bool:
     """Whether a pod made now would be like the placement's others."""
-    return placement.pod_digest == pods.pod_digest(draft.spec, draft.status, draft.config, pool)
+    digest = pods.pod_digest(draft.spec, draft.status, draft.config, pool)
+    return digest == draft.placement.pod_digest

@@ -12,7 +12,7 @@ MOST_IN_A_ROW = 3
 
 
 def try_elsewhere(draft: Draft, option: pools.Option, stuck: list[Pod], up: list[Pod]) -> bool:
-    """Replace stuck pods on other nodes, if their nodes may be the cause. Returns whether so."""
+    """Move stuck pods to other nodes, if their nodes may be the cause. Returns whether it did."""
     ledger, nodes = draft.status.recovery, {pod.node for pod in stuck}
     obstacles = {why.reason for why in map(pending_reasons.obstacle, stuck) if why}
     of_the_job = obstacles - {ConditionReason.IMAGE_UNAVAILABLE} or not (up or draft.status.round)

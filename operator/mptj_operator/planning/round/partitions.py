@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome, is_shared
 from mptj_operator.planning.draft import Draft
@@ -44,13 +43,8 @@ def cut_off(draft: Draft, states: list[MemberState]) -> list[Outcome]:
 
 def _outcome(draft: Draft, state: MemberState, peers: list[MemberState]) -> Outcome:
     first, more = peers[0].member, f" and {len(peers) - 1} more" * (len(peers) > 1)
-    ending = Ending(
-        round=draft.status.round,
-        reason=Reason.UNREACHABLE,
-        message=f"No traffic passes between it and {first.name} on {first.node}{more}.",
-        time=draft.now.timestamp(),
-    )
-    return Outcome(ending, state.member.name, state.member.node)
+    message = f"No traffic passes between it and {first.name} on {first.node}{more}."
+    return Outcome(draft.ending(Reason.UNREACHABLE, message), state.member.name, state.member.node)
 
 
 def ban_repeaters(draft: Draft, cut: list[Outcome], states: list[MemberState]) -> None:

@@ -133,10 +133,7 @@ def _record_reach(draft: Draft, states: list[MemberState]) -> None:
             f"{silent[0][0]} ({silent[0][1]}). Training may well go on, unseen. Let the operator "
             "reach the workers' port mptj-agent; the chart's networkPolicy.enabled does."
         )
-        if draft.set_condition(
-            ConditionType.REACHABLE, False, ConditionReason.UNREACHABLE, message
-        ):
-            draft.event("Unreachable", message, warning=True)
+        draft.explain(ConditionType.REACHABLE, ConditionReason.UNREACHABLE, message)
     elif (
         not failing
         and all(state.contact for state in live)

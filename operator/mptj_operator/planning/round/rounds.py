@@ -5,7 +5,7 @@ from datetime import datetime
 
 from mptj_api import names
 from mptj_api.protocol.down import Roster, Settings, lead_port
-from mptj_api.protocol.up import Activity, Ending
+from mptj_api.protocol.up import Activity
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome, first_cause
 from mptj_api.recovery.policy import reconsider
@@ -26,7 +26,7 @@ from mptj_operator.planning.round import (
 )
 from mptj_operator.planning.round.members import MemberState
 from mptj_operator.resources import pods
-from mptj_operator.state.actions import WriteRoster
+from mptj_operator.state.actions import Why, WriteRoster
 from mptj_operator.state.pod import Pod
 
 _ORDERLY = (Reason.COMPLETED, Reason.STOPPED)
@@ -84,12 +84,8 @@ def _reconsider_remedies(draft: Draft, pool: str, nodes: list[str]) -> None:
         message = "Trying without some of the remedies for earlier faults: the workers differ now."
         draft.event("RemediesLifted", message)
     if ledger.omissions.left_out:
-        draft.set_condition(
-            ConditionType.OPTIMISED,
-            False,
-            ConditionReason.OPTIMISATION_FAILED,
-            ledger.omissions.describe(),
-        )
+        why = Why(ConditionReason.OPTIMISATION_FAILED, ledger.omissions.describe())
+        draft.set_condition(ConditionType.OPTIMISED, False, *why)
     else:
         draft.drop_conditions(ConditionType.OPTIMISED)
 
@@ -99,7 +95,7 @@ def ask_to_stop(
 ) -> None:
     """End the round at a checkpoint, unless it is ending already."""
     if not draft.round.cause:
-        cause = Cause(ending=_ending(draft, reason, message), worker=worker, node=node)
+        cause = Cause(ending=draft.ending(reason, message), worker=worker, node=node)
         draft.update_round(
             cause=cause, ending_since=draft.now, stop=True, hand_over=reason in _HAND_OVERS
         )
@@ -218,11 +214,6 @@ def _headline(draft: Draft) -> str:
     return f"Round {status.round}: {workers} in pool {status.pool}, in {status.precision}."
 
 
-def _ending(draft: Draft, reason: Reason, message: str, *, echo: bool = False) -> Ending:
-    time = draft.now.timestamp()
-    return Ending(round=draft.status.round, reason=reason, message=message, time=time, echo=echo)
-
-
 def _yet_to_begin(current: CurrentRound, states: list[MemberState]) -> list[MemberState]:
     """Return the workers that answer but have not taken up their roster. They have no watchdog."""
     if current.setup:
@@ -239,10 +230,10 @@ def _time_the_start(draft: Draft, late: list[MemberState]) -> list[Outcome]:
     def outcome(state: MemberState) -> Outcome:
         if state.pod and state.pod.roster and state.pod.roster.round == draft.status.round:
             message = f"The worker did not begin the round in {timeout} s."
-            ending = _ending(draft, Reason.STALLED, message)
+            ending = draft.ending(Reason.STALLED, message)
             return Outcome(ending, state.member.name, state.member.node)
         message = f"The operator could not write a roster in {timeout} s. See the operator's log."
-        return Outcome(_ending(draft, Reason.STOPPED, message))
+        return Outcome(draft.ending(Reason.STOPPED, message))
 
     outcomes = list(map(outcome, late))
     if unwritten := [each.ending.message for each in outcomes if not each.worker]:
@@ -303,7 +294,7 @@ def _unaccounted(draft: Draft, state: MemberState, everyone: list[MemberState]) 
         return bool(other.contact and not other.contact.failing_since)
 
     if not answers(state) and any(map(answers, everyone)):
-        ending = _ending(draft, Reason.NODE_LOST, "The worker fell silent, and its peers failed.")
+        ending = draft.ending(Reason.NODE_LOST, "The worker fell silent, and its peers failed.")
     else:
-        ending = _ending(draft, Reason.ABORTED, "The worker did not end its round.", echo=True)
+        ending = draft.ending(Reason.ABORTED, "The worker did not end its round.", echo=True)
     return Outcome(ending, state.member.name, state.member.node)

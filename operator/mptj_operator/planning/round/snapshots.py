@@ -62,10 +62,7 @@ def record(draft: Draft, reports: Sequence[Report]) -> None:
         draft.status = draft.status.with_snapshot(taken)
     is_working = taken and len(reports) == draft.status.workers
     if trouble := next(filter(None, (report.snapshot_trouble for report in reports)), None):
-        if draft.set_condition(
-            ConditionType.SNAPSHOTS, False, ConditionReason.SNAPSHOTS_IMPAIRED, trouble
-        ):
-            draft.event("SnapshotsImpaired", trouble, warning=True)
+        draft.explain(ConditionType.SNAPSHOTS, ConditionReason.SNAPSHOTS_IMPAIRED, trouble)
     elif is_working or not draft.spec.recovery.snapshots:
         draft.drop_conditions(ConditionType.SNAPSHOTS)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from mptj_api.protocol.up import Ending, Report, SuspectStep
+from mptj_api.protocol.up import Report, SuspectStep
 from mptj_api.reasons import Reason
 from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.policy import IF_ALL_COMPUTE_WRONGLY
@@ -53,12 +53,8 @@ def _blame(draft: Draft, suspect: SuspectStep, member: Member) -> None:
     if why := _reason_to_stay(draft, member):
         _warn_of_staying(draft, member, why)
         return
-    ending = Ending(
-        round=draft.status.round,
-        reason=Reason.WRONG_RESULT,
-        message=f"Step {suspect.step} is the second that this node got wrong.",
-        time=draft.now.timestamp(),
-    )
+    message = f"Step {suspect.step} is the second that this node got wrong."
+    ending = draft.ending(Reason.WRONG_RESULT, message)
     cause = Cause(ending=ending, worker=member.name, node=member.node)
     wrong = [*current.wrong_workers, cause]
     draft.update_round(wrong_workers=wrong, last_suspect_step=suspect.step)

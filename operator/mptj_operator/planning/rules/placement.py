@@ -36,7 +36,7 @@ def place(draft: Draft) -> None:
     able = upgrades.obstacle(draft) or pools.options(spec, draft.config)
     if isinstance(able, Why):
         if _let_go(draft):
-            draft.wait(able, warning=able.reason not in pending_reasons.ROUTINE)
+            draft.wait(able)
         return
     if pools.all_faulty(draft, able):
         _fail_for_gpus(draft)
@@ -114,17 +114,12 @@ def _fail_for_gpus(draft: Draft) -> None:
 
 def _option_to_keep(draft: Draft, able: list[Option], choices: list[Option]) -> Option | None:
     """Return the option for the placement's pool, if the placement is still of use."""
-    placement = draft.status.placement
-    if not placement:
-        return None
-    option = next((o for o in able if o.pool.name == placement.pool), None)
-    if not (option and replicas.is_as_asked(draft, placement, option.pool)):
-        return None
-    if queueing.is_broken(draft):
+    option = replicas.option_among(draft, able)
+    if not option or queueing.is_broken(draft):
         return None
     is_of_use = PlacementPods.of(draft).placed or (
         option in choices
-        and not flavors.rule_out_own_nodes(draft, option.pool, placement.foreign_labels)
+        and not flavors.rule_out_own_nodes(draft, option.pool, draft.placement.foreign_labels)
     )
     return option if is_of_use else None
 
@@ -166,12 +161,8 @@ def _explain_pause(draft: Draft) -> None:
     if status.search.tried and not status.placement:
         return  # The job rests after giving its pods back, and the condition still says why.
     when = f"{status.not_before:%H:%M:%S} UTC"
-    draft.wait(
-        Why(
-            ConditionReason.BACK_OFF,
-            f"Attempts keep ending without progress. The next is at {when}.",
-        )
-    )
+    note = f"Attempts keep ending without progress. The next is at {when}."
+    draft.wait(Why(ConditionReason.BACK_OFF, note))
 
 
 def _gather(draft: Draft, option: Option, choices: list[Option]) -> None:
@@ -198,8 +189,7 @@ def _gather(draft: Draft, option: Option, choices: list[Option]) -> None:
         draft.fail(why.reason, f"{late} {why.message}")
     else:
         why = pending_reasons.explain(draft, option.pool, wanted)
-        is_routine = why.reason in pending_reasons.ROUTINE
-        draft.wait(scale_ups.noting_the_rest(draft, why), warning=not is_routine)
+        draft.wait(scale_ups.noting_the_rest(draft, why))
         _time_the_wait(draft, option, choices, wanted)
 
 

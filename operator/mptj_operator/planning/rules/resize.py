@@ -39,8 +39,8 @@ def resize(draft: Draft) -> None:
         return
     # No pod that is made now could join these. They are all replaced, but only if the user asks.
     draft.retire(*replicas.spares(draft))
-    note = "The pods' settings have changed, so all are replaced when this round ends."
-    draft.set_condition(ConditionType.FULL_SIZE, False, ConditionReason.PODS_OUTDATED, note)
+    why = Why(ConditionReason.PODS_OUTDATED, replicas.OUTDATED)
+    draft.set_condition(ConditionType.FULL_SIZE, False, *why)
     if target > current.target_workers:
         rounds.ask_to_stop(draft, Reason.SCALED, f"Scaling from {size} to {target} workers.")
 
@@ -64,12 +64,7 @@ def _grow(draft: Draft, option: Option) -> None:
     replicas.want_enough(draft)
     replicas.create_missing(draft, option)
     pods, size = PlacementPods.of(draft), len(current.members)
-    why = _why_not_full(draft, option, pods, size)
-    if (
-        draft.set_condition(ConditionType.FULL_SIZE, False, *why)
-        and why.reason not in pending_reasons.ROUTINE
-    ):
-        draft.event(*why, warning=True)
+    draft.explain(ConditionType.FULL_SIZE, *_why_not_full(draft, option, pods, size))
     gathered = pods.settled and not any(pod.importing for pod in pods.up)
     is_larger = len(pods.up) >= max(size + 1, option.least)
     if is_larger and gathered and draft.is_due(_time_to_grow(draft)):

@@ -6,7 +6,7 @@ its admission only when there is room for them.
 
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status.conditions import ConditionReason, ConditionType
-from mptj_api.status.memory import Placement, Size
+from mptj_api.status.memory import Size
 from mptj_operator.planning.draft import Draft, after
 from mptj_operator.planning.nodes import pools
 from mptj_operator.planning.pods import pending_reasons, replicas
@@ -22,11 +22,10 @@ def remember(draft: Draft) -> None:
     if size and wanted not in (size.granted, size.refused):
         size = size.but(granted=None, refused=None)
     if current and current.target_workers == spec.workers and status.workers >= spec.least_workers:
-        is_gang = schedulers.named(draft.placement.gang_scheduler).admits
         size = Size(
             workers=spec.workers,
             least=spec.least_workers,
-            group=draft.placement.group if is_gang else None,
+            group=draft.placement.group if draft.scheduler.admits else None,
             granted=size and size.granted,
             refused=size and size.refused,
         )
@@ -57,7 +56,7 @@ def ask(draft: Draft) -> None:
         return
     name, said = _name_of_request(draft), draft.seen.admission
     answer = said if said and said.group == name else None
-    if (answer and answer.reserved) or _is_outdated(draft, placement):
+    if (answer and answer.reserved) or _is_outdated(draft):
         draft.update(size=size.but(granted=wanted))
         draft.go_on()
         return
@@ -87,16 +86,16 @@ def ask(draft: Draft) -> None:
     )
 
 
-def _is_outdated(draft: Draft, placement: Placement) -> bool:
+def _is_outdated(draft: Draft) -> bool:
     """Whether the user's edits would put the larger job in another queue, pool or kind of pod.
 
     Room beside this group would then prove nothing. A change to the chart alone is no reason to
     risk the job's admission.
     """
-    if placement.spec_digest == pods.spec_digest(draft.spec):
+    if draft.placement.spec_digest == pods.spec_digest(draft.spec):
         return False
-    pool = pools.if_still_requested(draft, placement.pool)
-    return pool is None or not replicas.is_as_asked(draft, placement, pool)
+    pool = pools.if_still_requested(draft, draft.placement.pool)
+    return pool is None or not replicas.is_as_asked(draft, pool)
 
 
 def noting_the_rest(draft: Draft, why: Why) -> Why:
@@ -122,8 +121,8 @@ def spec_to_start_with(draft: Draft) -> AnyJobSpec:
 
 
 def tries_a_larger_gang(draft: Draft) -> bool:
-    elastic = schedulers.for_job(draft.spec, draft.config).elastic
-    return not elastic and _before_scale_up(draft) is not None
+    is_gang = schedulers.for_job(draft.spec, draft.config).admits
+    return is_gang and _before_scale_up(draft) is not None
 
 
 def time_the_larger_gang(draft: Draft, wanted: PlacementPods, timeout: float) -> None:

@@ -50,7 +50,7 @@ def replace_straggler(draft: Draft) -> None:
     if why := obstacle or (option and _lack_of_room(draft, straggler, option)):
         _withdraw(draft, straggler)
         _tell(draft, straggler, why)
-    elif stragglers.is_one_gang(draft):
+    elif draft.scheduler.admits:
         if pace:
             note = "It is deleted after this round, and a new pod takes its place."
             _tell(draft, straggler, Why(ConditionReason.REPLACING, note))
@@ -70,19 +70,15 @@ def _obstacle(draft: Draft, pace: WorkerPace | None, option: Option | None) -> W
             "the pods' CPUs, and the pool's kinds of node.",
         )
     if option is None:
-        note = "The pods' settings have changed, so all are replaced when this round ends."
-        return Why(ConditionReason.PODS_OUTDATED, note)
-    if pace and (slow := _about_as_slow(draft, pace)) > (left := _replacements_left(draft)):
+        return Why(ConditionReason.PODS_OUTDATED, replicas.OUTDATED)
+    left = MAX_STRAGGLERS - draft.status.recovery.stragglers_replaced
+    if pace and (slow := _about_as_slow(draft, pace)) > left:
         note = f"It stays, since {slow} workers are slow and only {left} more may be replaced."
         return Why(ConditionReason.DOES_NOT_PAY, note)
     if not _pays(draft, pace):
         note = "Too few steps are left to pay for a pause, so it stays."
         return Why(ConditionReason.DOES_NOT_PAY, note)
     return None
-
-
-def _replacements_left(draft: Draft) -> int:
-    return MAX_STRAGGLERS - draft.status.recovery.stragglers_replaced
 
 
 def _has_said(draft: Draft, reason: ConditionReason) -> bool:
@@ -106,7 +102,7 @@ def _pays(draft: Draft, pace: WorkerPace | None) -> bool:
     was_declined = _has_said(draft, ConditionReason.DOES_NOT_PAY)
     if pace is None:
         return not was_declined
-    pause = (draft.round.startup_seconds or 0) + _POD_START_SECONDS * stragglers.is_one_gang(draft)
+    pause = (draft.round.startup_seconds or 0) + _POD_START_SECONDS * draft.scheduler.admits
     progress = pace.progress
     left = (progress.total_steps - progress.step) * progress.step_seconds
     return left * pace.lost_share > _PAYBACK * pause * (1 + was_declined)
@@ -117,7 +113,7 @@ def _lack_of_room(draft: Draft, straggler: Straggler, option: Option) -> Why | N
     workers, until = draft.round.members, draft.status.recovery.no_successor_until
     if len(workers) < draft.spec.workers:
         return Why(ConditionReason.NO_SUCCESSOR, "It stays until the job has all its workers.")
-    if stragglers.is_one_gang(draft):
+    if draft.scheduler.admits:
         if stragglers.has_spare_node(draft, workers):
             return None
         if (again := stragglers.no_room_until(draft, workers)) and not draft.is_due(again):
@@ -163,7 +159,7 @@ def _is_warm(pod: Pod) -> bool:
 
 def _is_lost(draft: Draft, pod: Pod) -> bool:
     node = draft.seen.nodes.get(pod.node)
-    is_stranded = node is not None and not (node.ready and not node.leaving_taint_for(pod))
+    is_stranded = node is not None and (not node.ready or bool(node.leaving_taint_for(pod)))
     return pod.dead or pod.deleting or is_stranded
 
 

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import JobStatus
 from mptj_api.status.conditions import ConditionReason
 from mptj_api.status.memory import Placement
 from mptj_operator.config import Config, Json, Pool
@@ -35,10 +34,9 @@ class Scheduler:
     name: str | None = None
     """The name in the chart's `gangScheduler`."""
     group_resource: GroupResource | None = None
-    elastic = True
-    """Whether a round may have fewer workers than the job has pods."""
     admits = False
-    """Whether the scheduler gates a group's pods until it has chosen their quota and flavor."""
+    """Whether the scheduler gates a group's pods until it has chosen their quota and flavor. Such a
+    group has one size, so every round has all of its pods."""
 
     def takes(self, spec: AnyJobSpec, config: Config) -> bool:
         """Whether this scheduler takes the job, given that the chart selects it."""
@@ -54,9 +52,7 @@ class Scheduler:
         """Return an object that must exist before the pods do. `pod` is one of the pods."""
         return None
 
-    def fixed_settings(
-        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
-    ) -> list[object]:
+    def fixed_settings(self, spec: AnyJobSpec, config: Config, pool: Pool) -> list[object]:
         """Return further settings in which the pods of one group must not differ."""
         return []
 

@@ -1,7 +1,6 @@
 """Kueue, which admits a group of plain pods through a Workload that it makes itself."""
 
 from mptj_api.spec import AnyJobSpec
-from mptj_api.status import JobStatus
 from mptj_api.status.conditions import ConditionReason
 from mptj_api.status.memory import Placement
 from mptj_operator.config import Config, Json, Pool
@@ -23,7 +22,6 @@ _MANAGED = "kueue.x-k8s.io/managed"
 class Kueue(Scheduler):
     name = "kueue"
     group_resource = GroupResource("kueue.x-k8s.io", "workloads")
-    elastic = False
     admits = True
 
     def takes(self, spec: AnyJobSpec, config: Config) -> bool:
@@ -36,9 +34,7 @@ class Kueue(Scheduler):
         annotations = {_ROLE_ANNOTATION: placement.pod_digest, _SIZE_ANNOTATION: str(spec.workers)}
         return {"metadata": {"labels": labels, "annotations": annotations}}
 
-    def fixed_settings(
-        self, spec: AnyJobSpec, status: JobStatus, config: Config, pool: Pool
-    ) -> list[object]:
+    def fixed_settings(self, spec: AnyJobSpec, config: Config, pool: Pool) -> list[object]:
         """Kueue admits a group of one size, for the quota that its first pods asked for."""
         own = pool.model_dump(mode="json", exclude_defaults=True)
         return [spec.workers, queue_of(spec, config), own]
