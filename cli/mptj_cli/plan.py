@@ -145,11 +145,7 @@ def _advice(deployment: Deployment) -> str | None:
 
 
 def show_plan(
-    spec: JobSpec,
-    shape: Shape,
-    pools: dict[str, Gpu],
-    console: Console,
-    disk_bytes: int | None = None,
+    spec: JobSpec, shape: Shape, pools: dict[str, Gpu], console: Console, disk_bytes: int | None
 ) -> bool:
     """Say whether the job fits: the GPUs of some pool, its workers' memory, and its disks."""
     found = list(checks(spec, shape, disk_bytes))

@@ -44,20 +44,15 @@ def prepare(spec: JobSpec, console: Console) -> None:
 
 
 def show_corpus(
-    corpus: Corpus,
-    tokenizer: PreTrainedTokenizerBase,
-    console: Console,
-    training: TrainingSpec | None = None,
+    corpus: Corpus, tokenizer: PreTrainedTokenizerBase, console: Console, training: TrainingSpec
 ) -> None:
     """Print the counts, every record that was dropped or cut, and the start of the first row."""
     console.print(_counts(corpus, training))
-    surprises = []
-    if training and corpus.sources:
+    if corpus.sources:
         console.print()
         console.print(_mixture(portions(corpus.sources, training)))
-        surprises = mixture_warnings(corpus.sources, training)
     findings = [finding.describe() for finding in corpus.counts.findings]
-    for warning in surprises + findings + corpus.file_warnings:
+    for warning in mixture_warnings(corpus.sources, training) + findings + corpus.file_warnings:
         console.print()
         console.print(Text(printable(warning), "yellow"), soft_wrap=True)
     for title, row in _first_rows(corpus):
@@ -67,7 +62,7 @@ def show_corpus(
         console.print(_sample(corpus, row, tokenizer), soft_wrap=True)
 
 
-def _counts(corpus: Corpus, training: TrainingSpec | None) -> Table:
+def _counts(corpus: Corpus, training: TrainingSpec) -> Table:
     counts = corpus.counts
     table = Table.grid(padding=(0, 2))
     table.add_column()
@@ -83,12 +78,10 @@ def _counts(corpus: Corpus, training: TrainingSpec | None) -> Table:
         **{f"  {name}": len(rows) for name, rows in corpus.evals.items() if name},
     }.items():
         table.add_row(name, f"{value:,}")
-    if training:
-        rows, batch = len(corpus.train), training.global_batch_size
-        steps = data.steps_of_run(training, rows)
-        table.add_row("Steps", f"{steps:,}")
-        epochs = training.epochs or steps * batch / rows
-        table.add_row("Epochs", _figure(epochs))
+    rows, batch = len(corpus.train), training.global_batch_size
+    steps = data.steps_of_run(training, rows)
+    table.add_row("Steps", f"{steps:,}")
+    table.add_row("Epochs", _figure(training.epochs or steps * batch / rows))
     return table
 
 

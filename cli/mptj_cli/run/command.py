@@ -14,11 +14,12 @@ from rich.console import Console
 from mptj_api import names, uris
 from mptj_api.errors import BadInputError
 from mptj_api.metrics import JobCollector
+from mptj_api.reasons import Reason
 from mptj_api.recovery.policy import Decision
 from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_api.terminal import printable
 from mptj_cli.run.display import Lines, audience_for
-from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob, exit_code
+from mptj_cli.run.local_job import LOOPBACK, Device, LocalJob
 from mptj_cli.run.stopping import StopSignals, outlive_readers
 from mptj_trainer.agent.logs.lines import figures
 from mptj_trainer.agent.processes import fork_server, open_files
@@ -113,7 +114,8 @@ def run(
         print(f"{ending.reason}: {ending.message}\n{decision.response}", file=sys.stderr)
         if job.log:
             print(f"The round's log is {output}/{job.log}", file=sys.stderr)
-    elif not program.reports_everything:
+        return 2 if ending.reason is Reason.BAD_INPUT else 1
+    if not program.reports_everything:
         print(f"The script has finished. Its output folder is {output}")
     elif report.progress:
         print(f"Finished {report.progress.step} steps: {figures(report.progress)}")
@@ -125,4 +127,4 @@ def run(
                 f"Step {best} had the lowest evaluation loss. For its model: "
                 f"mptj export {shlex.quote(output)} --step best --to DIR"
             )
-    return exit_code(decision)
+    return 0

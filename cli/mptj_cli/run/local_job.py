@@ -171,10 +171,3 @@ class LocalJob:
             status = status.with_checkpoint(event.checkpoint)
         self.status = status
         self._audience.hear(event)
-
-
-def exit_code(decision: Decision) -> int:
-    """Return the exit code for a job that ended by itself, and not by a signal."""
-    if decision.verdict == "succeed":
-        return 0
-    return 2 if decision.cause.ending.reason is Reason.BAD_INPUT else 1

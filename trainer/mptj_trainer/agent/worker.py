@@ -57,10 +57,6 @@ class Worker:
         return self._task is not None and not self._task.done()
 
     @property
-    def training(self) -> bool:
-        return self.busy and self.report.step is not None
-
-    @property
     def silent_peers(self) -> list[int]:
         return self._supervisor.peers.silent if self._supervisor else []
 

@@ -4,13 +4,11 @@ The stages, in order: files/, readers/, records/, encoding/, cache/ and sampling
 """
 
 from mptj_trainer.data.cache.preparation import prepare
-from mptj_trainer.data.cache.token_cache import DamagedCacheError
 from mptj_trainer.data.encoding.template import stop_token_ids
 from mptj_trainer.data.encoding.tokenizer import load_tokenizer
 from mptj_trainer.data.files.opening import RULES_VERSION
 from mptj_trainer.data.files.pinning import PinnedData, check_pinned, pin_data
-from mptj_trainer.data.findings import Finding
-from mptj_trainer.data.sampling.corpus import Corpus, Counts, open_corpus
+from mptj_trainer.data.sampling.corpus import Corpus, open_corpus
 from mptj_trainer.data.sampling.order import step_rows, steps_for, steps_of_run
 from mptj_trainer.data.sampling.rows import IGNORED, Batch, Rows
 
@@ -19,9 +17,6 @@ __all__ = [
     "RULES_VERSION",
     "Batch",
     "Corpus",
-    "Counts",
-    "DamagedCacheError",
-    "Finding",
     "PinnedData",
     "Rows",
     "check_pinned",

@@ -42,10 +42,8 @@ def claim_device(kind: str, local_rank: int, local_size: int) -> torch.device:
 class World:
     """This rank's view of the round: on a GPU with NCCL, or on the CPU with gloo."""
 
-    def __init__(
-        self, device: str, recovery: RecoverySpec, channel: Channel, *, join: bool = True
-    ) -> None:
-        """Without `join`, ranks can meet through the store alone until `join` is called."""
+    def __init__(self, device: str, recovery: RecoverySpec, channel: Channel) -> None:
+        """Until `join` is called, ranks can meet only through the store."""
         self.channel = channel
         self.rank, self.size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self.local_rank = int(os.environ["LOCAL_RANK"])
@@ -62,8 +60,6 @@ class World:
         self._shared_work_at = 0.0
         if device == "cuda":
             nccl.configure()
-        if join:
-            self.join()
 
     def join(self) -> None:
         """Make torch's process group, for tensors on the devices, and `hosts` for all others."""

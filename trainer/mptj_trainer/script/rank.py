@@ -16,12 +16,6 @@ from mptj_trainer.script.agreement import Agreement
 from mptj_trainer.script.runner import ScriptRunner
 
 
-def _runner(launch: Launch, rank: int, channel: Channel) -> ScriptRunner:
-    store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
-    agreement = Agreement(PrefixStore("mptj-script", store), rank, int(os.environ["WORLD_SIZE"]))
-    return ScriptRunner(launch.roster, rank, channel, agreement)
-
-
 def main(launch_file: Path) -> None:
     # A forked rank inherits torchrun's handlers, and the script would inherit what is ignored.
     for caught in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
@@ -33,8 +27,11 @@ def main(launch_file: Path) -> None:
     try:
         environment = surroundings.prepare(launch.assignment, launch.roster.round)
         channel.send(claimed=True)
-        # Kept after an error too: a closed line would tell the script to stop and save.
-        runner = _runner(launch, rank, channel)
+        store = TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        size = int(os.environ["WORLD_SIZE"])
+        agreement = Agreement(PrefixStore("mptj-script", store), rank, size)
+        # The runner outlives an error: its closed pipe would tell the script to stop and save.
+        runner = ScriptRunner(launch.roster, rank, channel, agreement)
         if runner.run(script, environment):
             os._exit(0)
     except Exception as error:

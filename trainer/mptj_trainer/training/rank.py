@@ -56,7 +56,7 @@ def main(launch_file: Path) -> None:
         # torch's own threads serve this, so it answers while a kernel's launch holds Python's lock.
         _recorder = _WorkerServer(launch.recorder_path(rank))
         spec = launch.assignment.job_spec()
-        world = World(launch.assignment.device, spec.recovery, channel, join=False)
+        world = World(launch.assignment.device, spec.recovery, channel)
         cores, offloads = cgroups.usable_cpus(), spec.sharding.cpu_offload  # All ranks' cores.
         if world.device.type == "cuda":
             numa.bind(world.local_rank, world.local_size, needs_all_cpus=offloads)

@@ -11,8 +11,9 @@ import pytest
 import s3fs
 
 from mptj_api.errors import BadInputError
-from mptj_trainer.data import DamagedCacheError, check_pinned, open_corpus, pin_data, prepare
+from mptj_trainer.data import check_pinned, open_corpus, pin_data, prepare
 from mptj_trainer.data.cache import pipeline, shards
+from mptj_trainer.data.cache.token_cache import DamagedCacheError
 from mptj_trainer.stores.folders import Folder
 from tests.cluster.minio import Minio
 from tests.unit.trainer.data.support import (

@@ -8,6 +8,7 @@ from rich.console import Console
 from transformers import ByT5Tokenizer
 
 from mptj_api.errors import BadInputError
+from mptj_api.spec import TrainingSpec
 from mptj_cli.prepare import show_corpus
 from mptj_trainer.data import IGNORED, stop_token_ids
 from tests.unit.trainer.data.support import (
@@ -270,7 +271,8 @@ def test_text_and_chats_can_be_mixed(work):
 def test_the_preview_marks_trained_tokens_without_colour(work):
     corpus = work.corpus("a.jsonl", [chat("[red]q\x1b", "one"), chat("q"), chat("r", "two")])
     screen = io.StringIO()
-    show_corpus(corpus, byte_tokenizer(), Console(file=screen))
+    training = TrainingSpec(steps=1, global_batch_size=1, learning_rate=1e-4)
+    show_corpus(corpus, byte_tokenizer(), Console(file=screen), training)
     shown = screen.getvalue()
     assert f"[red]q\\x1b{TURN}<|turn|>assistant\n[[one{TURN}]]<|turn|>user\nr{TURN}" in shown
     assert shown.endswith(f"[[two{TURN}]]\n")

@@ -115,9 +115,7 @@ class _ShardMaker:
                 raise changed(piece.file)
             stored.seek(0)
             tools = self._tools
-            source = OpenPiece(
-                piece, stored, tools.spec, tools.schema, rules_version=tools.rules_version
-            )
+            source = OpenPiece(piece, stored, tools.spec, tools.schema, tools.rules_version)
             self._take_all(index, source)
             self._summary.lines = source.line_breaks
 
@@ -182,7 +180,7 @@ class _ShardMaker:
         return content
 
     def _note_flaws(self, place: Place) -> None:
-        """Those of the template, once, at the first chat."""
+        """Note the template's flaws once, at the first chat."""
         if not self._has_chats and isinstance(template := self._tools.template, Template):
             for flaw in template.flaws:
                 self._findings.add("noted", flaw, place)

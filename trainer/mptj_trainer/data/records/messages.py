@@ -60,10 +60,7 @@ def as_list(value: object, field: str) -> list[Any]:
     """A field's list, which a table holds as JSON in a cell."""
     if value is None or value == "":
         return []
-    if isinstance(value, str):
-        with suppress(ValueError):
-            value = json.loads(value)
-    if not isinstance(value, list):
+    if not isinstance(value := parsed(value), list):
         raise RecordError(f"`{field}` is not a list. Write it as a JSON array.")
     return value
 

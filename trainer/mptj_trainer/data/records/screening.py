@@ -1,4 +1,4 @@
-"""Accounting for every field of a record. Reading 1 took the fields that it knew, and no more."""
+"""Accounting for every field of a record. Version 1 of the data rules ignored unknown ones."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

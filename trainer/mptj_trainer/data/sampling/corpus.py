@@ -37,7 +37,6 @@ class Counts:
 
     records: int
     """Documents and chats that were read, the dropped ones included."""
-    rows: int
     tokens: int
     trained_tokens: int
     truncated: int
@@ -115,7 +114,7 @@ def open_corpus(
     return Corpus(
         train=end_to_end(kept),
         eval=end_to_end(list(evals.values())) if evals else None,
-        counts=_counts(shards, rows=sum(own.count for own in train + evaluation)),
+        counts=_counts(shards),
         file_warnings=warnings + _name_warnings(spec, evals),
         max_token_id=max(summary.max_token_id for summary in summaries),
         isolated=isolated,
@@ -215,11 +214,10 @@ def _sources(spec: DataSpec, train: list[_GroupRows], kept: list[Rows]) -> list[
     ]
 
 
-def _counts(shards: list[tuple[Shard, Summary]], rows: int) -> Counts:
+def _counts(shards: list[tuple[Shard, Summary]]) -> Counts:
     findings = _findings(shards)
     return Counts(
         records=sum(summary.records for _, summary in shards),
-        rows=rows,
         tokens=sum(summary.tokens for _, summary in shards),
         trained_tokens=sum(summary.trained for _, summary in shards),
         truncated=sum(found.count for found in findings if found.effect == "truncated"),

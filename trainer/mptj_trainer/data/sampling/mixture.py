@@ -13,14 +13,14 @@ _MANY_EPOCHS = 10
 @dataclass(frozen=True)
 class WeightedSource:
     place: str
-    """How a message points to it in the manifest."""
+    """How a message points to the source in the manifest."""
     label: str
-    """Its name, or else its URI."""
+    """The source's name, or else its URI."""
     weight: int
     rows: int
-    """Those that it has for training."""
+    """The rows that are not held out."""
     tokens: int
-    """With those that are held out."""
+    """All tokens, the held-out ones included."""
     trained_per_row: float
 
 
@@ -31,7 +31,7 @@ class Portion:
     source: WeightedSource
     row_share: float
     trained_share: float
-    """Of the trained tokens, and so of the loss."""
+    """The share of the trained tokens, and so of the loss."""
     drawn: int
 
     @property
@@ -40,8 +40,6 @@ class Portion:
 
 
 def portions(sources: Sequence[WeightedSource], training: TrainingSpec) -> list[Portion]:
-    if not sources:
-        return []
     rows, size = sum(source.rows for source in sources), training.global_batch_size
     steps = steps_of_run(training, rows)
     draws = rows_drawn(rows, step=steps, batch_size=size, epochs=training.epochs)
@@ -53,9 +51,9 @@ def portions(sources: Sequence[WeightedSource], training: TrainingSpec) -> list[
 
 
 def mixture_warnings(sources: Sequence[WeightedSource], training: TrainingSpec) -> list[str]:
-    parts, warnings = portions(sources, training), []
-    if not parts:
+    if not sources:
         return []
+    parts, warnings = portions(sources, training), []
     overall = sum(part.drawn for part in parts) / sum(source.rows for source in sources)
     # Where all the data is repeated as often, the run's length is the cause, and not a weight.
     if repeated := [part for part in parts if part.epochs > max(_MANY_EPOCHS, 2 * overall)]:
