@@ -1,10 +1,11 @@
 """An override of the config takes effect, also in the export's config, or is refused."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.model.definition import Origin
@@ -139,6 +140,20 @@ def test_a_field_that_is_read_but_not_declared_is_accepted(
 ):
     origin = origin_of(reference.save_model(tmp_path / "model", model_type, **settings), overrides)
     assert overrides.items() <= origin.empty_model(origin.tokenizer()).config.to_dict().items()
+
+
+def test_a_model_that_fails_its_trial_gets_a_warning_and_no_refusal(origin_of, monkeypatch):
+    def needs_values(*_, **__):
+        raise NotImplementedError
+
+    monkeypatch.setattr(LlamaForCausalLM, "forward", needs_values)
+    heard = []
+    origin = replace(origin_of(None, {"rope_thetta": 5e5, "xyz": 1}), warn=heard.append)
+    assert origin.empty_model(origin.tokenizer()).config.xyz == 1
+    assert [text.partition(",")[0] for text in heard] == [
+        "model.config.rope_thetta is not in LlamaConfig",
+        "model.config.xyz is not in LlamaConfig",
+    ]
 
 
 def test_a_run_that_has_begun_goes_on_with_an_override_that_nothing_reads(origin_of, tmp_path):

@@ -2,8 +2,9 @@
 
 import copy
 import json
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,7 +32,7 @@ from mptj_trainer.model.shape import caps_scores, check_sizes
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
 from mptj_trainer.model.source.empty import parameters_on_meta
 from mptj_trainer.model.source.overrides import checked, overridden
-from mptj_trainer.model.source.trial import ModelMaker
+from mptj_trainer.model.source.trial import Trial
 from mptj_trainer.stores.model_sources import ModelSource
 
 _VOCABULARY_MULTIPLE = 64
@@ -49,6 +50,7 @@ class Origin:
     tokenizer_revision: str | None = None
     has_worked: bool = False
     """The job has read its sources in an earlier round."""
+    warn: Callable[[str], None] = logging.getLogger(__name__).warning
 
     @property
     def source(self) -> ModelSource | None:
@@ -96,15 +98,15 @@ class Origin:
 
         A run that has `begun` goes on even with an override that nothing reads.
         """
-        make_model = None if begun else self.model_of
+        trial = None if begun else Trial(self.model_of, self.warn)
         with _blamed_on(self.spec.model.uri or "model.config"):
             if self.spec.model.preset:
-                config = self._preset_config(tokenizer, build, make_model)
+                config = self._preset_config(tokenizer, build, trial)
             elif build.rules == 1:
                 config = self.saved_config(**self.spec.model.config)
             else:
                 untied = {"tie_word_embeddings": False} if build.own_head else {}
-                config = overridden(self.saved_config(), untied | self._overrides(), make_model)
+                config = overridden(self.saved_config(), untied | self._overrides(), trial)
             if not (build.rules == 1 or self.overrides("vocab_size")):
                 _make_room(config.get_text_config(), tokenizer)
             _check(config, self.spec)
@@ -152,17 +154,15 @@ class Origin:
         return any(isinstance(part, dict) and name in part for part in (fields, *fields.values()))
 
     def _overrides(self) -> dict[str, Any]:
-        fields, dtype = (
-            dict(self.spec.model.config),
-            DTYPES[compute_dtype(self.spec.precision.mode)],
-        )
+        fields = dict(self.spec.model.config)
+        dtype = DTYPES[compute_dtype(self.spec.precision.mode)]
         for name in ("dtype", "torch_dtype"):
             if name in fields and f"torch.{fields.pop(name)}" != str(dtype):
                 raise BadInputError(f"model.config.{name} has no effect. Set precision.mode.")
         return fields
 
     def _preset_config(
-        self, tokenizer: PreTrainedTokenizerBase, build: ModelBuild, make_model: ModelMaker | None
+        self, tokenizer: PreTrainedTokenizerBase, build: ModelBuild, trial: Trial | None
     ) -> PretrainedConfig:
         model = self.spec.model
         settings: dict[str, Any] = {
@@ -183,7 +183,7 @@ class Origin:
 
         if build.rules == 1:
             return make(model.config)
-        return checked(LlamaConfig(), self._overrides(), make, make_model)
+        return checked(LlamaConfig(), self._overrides(), make, trial)
 
 
 def _make_room(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:

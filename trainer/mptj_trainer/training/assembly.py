@@ -90,21 +90,21 @@ class Assembly:
 
     def _plan(self, tokenizer: PreTrainedTokenizerBase) -> _Plan:
         """Define the model and choose what fits. A model that can't fit is never downloaded."""
-        spec, start, newest = self._spec, self._start, self._newest
+        spec, start = self._spec, self._start
         expandable = allocator.configure(
             self.world.device, expandable=self._may_use(Optimisation.EXPANDABLE_SEGMENTS)
         )
         mode, diverged_in = self._mode()
         precision.allow_tf32(spec.precision.tf32)
-        earlier = newest or (start.branch_point.newest if start.branch_point else None)
+        earlier = self._newest or (start.branch_point.newest if start.branch_point else None)
         build, moved = (earlier.build, earlier.bf16_layers) if earlier else (PLAIN_BUILD, [])
-        model = self.origin.empty_model(tokenizer, build, begun=newest is not None)
+        model = self.origin.empty_model(tokenizer, build, begun=earlier is not None)
         deployment = self._deployment(job_shape(model, spec, moved), mode)
         pretrained = None if earlier or self.candidates else start.open_pretrained()
         if pretrained:
             build = start.build_for(pretrained, model)
             if build.own_head:
-                model = self.origin.empty_model(tokenizer, build)
+                model = self.origin.empty_model(tokenizer, build, begun=True)  # Checked above.
                 deployment = self._deployment(job_shape(model, spec, moved), mode)
         return _Plan(
             model=model,

@@ -60,7 +60,9 @@ class Round:
         self._output = self._fence.guarded
         revisions = self._run.model_revision, self._run.tokenizer_revision
         has_trained = bool(roster.last_checkpoint or roster.last_snapshot)
-        self._origin = Origin(self._spec, scratch, *revisions, has_worked=has_trained)
+        self._origin = Origin(
+            self._spec, scratch, *revisions, has_worked=has_trained, warn=world.warn
+        )
 
     def play(self) -> Reason:
         reason = self._play()

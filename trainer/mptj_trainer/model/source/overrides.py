@@ -13,7 +13,7 @@ from transformers import PretrainedConfig
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.model.source.rope import old_rope_keys
-from mptj_trainer.model.source.trial import ModelMaker, try_model
+from mptj_trainer.model.source.trial import Trial
 
 ConfigFields = dict[str, Any]
 ConfigMaker = Callable[[ConfigFields], PretrainedConfig]
@@ -29,7 +29,7 @@ def text_section(config: PretrainedConfig) -> str | None:
 
 
 def overridden(
-    config: PretrainedConfig, overrides: ConfigFields, make_model: ModelMaker | None
+    config: PretrainedConfig, overrides: ConfigFields, trial: Trial | None
 ) -> PretrainedConfig:
     """Return a new config. In a model with more parts, the language model needs no prefix."""
     if not overrides:
@@ -41,28 +41,25 @@ def overridden(
         own = {name: v for name, v in overrides.items() if name in inner or name not in outer}
         overrides = {name: value for name, value in overrides.items() if name in outer}
         config = copy.copy(config)
-        setattr(config, section, overridden(text, own | nested, make_model))
+        setattr(config, section, overridden(text, own | nested, trial))
     fields = _given_fields(config, overrides)
-    return checked(config, overrides, lambda some: _make(config, fields, some), make_model)
+    return checked(config, overrides, lambda some: _make(config, fields, some), trial)
 
 
 def checked(
-    config: PretrainedConfig,
-    overrides: ConfigFields,
-    make: ConfigMaker,
-    make_model: ModelMaker | None,
+    config: PretrainedConfig, overrides: ConfigFields, make: ConfigMaker, trial: Trial | None
 ) -> PretrainedConfig:
     """Return `make(overrides)`, if each override changes the result or says what is so anyway.
 
-    With `make_model`, an override that neither the config nor its model reads is refused too.
+    With a `trial`, an override that neither the config nor its model reads is refused too.
     """
     kind, now = type(config).__name__, config.to_dict()
     # Kubernetes stores 1.0 as 1, which transformers refuses where it wants a float.
     whole = (name for name, value in overrides.items() if type(value) is int)
     overrides = overrides | {n: float(overrides[n]) for n in whole if type(now.get(n)) is float}
     made = make(overrides)
-    if make_model:
-        _refuse_unread(config, overrides, make, make_model)
+    if trial:
+        _refuse_unread(config, overrides, make, trial)
     for name, value in overrides.items():
         found = (vars(made) | old_rope_keys(made)).get(name, getattr(made, name, None))
         if name == _ATTENTION_FIELD or _holds(found, value):
@@ -96,7 +93,7 @@ def _declared(config: PretrainedConfig) -> set[str]:
 
 
 def _refuse_unread(
-    config: PretrainedConfig, overrides: ConfigFields, make: ConfigMaker, make_model: ModelMaker
+    config: PretrainedConfig, overrides: ConfigFields, make: ConfigMaker, trial: Trial
 ) -> None:
     declared, now = _declared(config), config.to_dict()
     doubtful = [
@@ -106,15 +103,13 @@ def _refuse_unread(
         # A property, such as `rope_scaling`, stores its value whether or not a model uses that.
         and (hasattr(type(config), name) or not _shapes_other_fields(name, overrides, make))
     ]
-    if not doubtful:
-        return
-    trial = try_model(make(overrides), make_model)
-    for name in doubtful:
-        near = difflib.get_close_matches(name, declared, n=1)
-        # Where the trial broke off, only a name that looks misspelt is refused.
-        if name not in trial.fields_read and (trial.is_complete or near):
-            hint = f"Did you mean {near[0]}?" if near else "Remove it."
-            raise BadInputError(f"model.config.{name} is not in {type(config).__name__}. {hint}")
+    if doubtful:
+        trial.require_reading(make(overrides), {name: _cure(name, declared) for name in doubtful})
+
+
+def _cure(name: str, declared: set[str]) -> str:
+    near = difflib.get_close_matches(name, declared, n=1)
+    return f"Did you mean {near[0]}?" if near else "Remove it."
 
 
 def _shapes_other_fields(name: str, overrides: ConfigFields, make: ConfigMaker) -> bool:

@@ -1,21 +1,16 @@
-"""Which fields of its config a model reads, found by building and running it without weights."""
+"""Whether a model reads some fields of its config, found by running it without weights."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import PretrainedConfig, PreTrainedModel
 
-ModelMaker = Callable[[PretrainedConfig], PreTrainedModel]
-
-
-class Trial(NamedTuple):
-    fields_read: set[str]
-    is_complete: bool
-    """False if the model failed on the way, and so might have read more fields."""
+from mptj_api.errors import BadInputError
 
 
 class _ZeroForEachValue(TorchDispatchMode):
@@ -27,21 +22,41 @@ class _ZeroForEachValue(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def try_model(config: PretrainedConfig, make_model: ModelMaker) -> Trial:
-    config, fields_read = copy.deepcopy(config), set[str]()
-    config._attn_implementation = "eager"
-    look_up: Any = type(config).__getattribute__
+@dataclass(frozen=True)
+class Trial:
+    make_model: Callable[[PretrainedConfig], PreTrainedModel]
+    warn: Callable[[str], None]
 
-    def note(self: PretrainedConfig, name: str) -> Any:
-        fields_read.add(name)
-        return look_up(self, name)
+    def require_reading(self, config: PretrainedConfig, cures: Mapping[str, str]) -> None:
+        """Refuse a field among `cures` that the model does not read.
 
-    with mock.patch.object(type(config), "__getattribute__", note), torch.random.fork_rng([]):
+        A model that fails on the way might have read the field later, so that is only a warning.
+        """
+        kind, config, fields_read = type(config), copy.deepcopy(config), set[str]()
+        look_up: Any = kind.__getattribute__
+
+        def note(owner: PretrainedConfig, name: str) -> Any:
+            fields_read.add(name)
+            return look_up(owner, name)
+
+        with mock.patch.object(kind, "__getattribute__", note), torch.random.fork_rng([]):
+            is_complete = self._run(config)
+        for name, cure in cures.items():
+            if name in fields_read:
+                continue
+            finding = f"model.config.{name} is not in {kind.__name__}"
+            if is_complete:
+                raise BadInputError(f"{finding}. {cure}")
+            self.warn(f"{finding}, and may have no effect. Check its spelling in the model's code.")
+
+    def _run(self, config: PretrainedConfig) -> bool:
+        """Build the model and run a forward pass. Return whether both got to their end."""
+        config._attn_implementation = "eager"
         try:
-            model = torch.nn.Module.to(make_model(config), "meta").train()
+            model = torch.nn.Module.to(self.make_model(config), "meta").train()
             model.config._experts_implementation = "batched_mm"  # The others read tensors' values.
             with _ZeroForEachValue():  # type: ignore[no-untyped-call]
                 model(input_ids=torch.ones(1, 8, dtype=torch.int64, device="meta"), use_cache=False)
         except Exception:  # Each model has checks, and needs, of its own.
-            return Trial(fields_read, is_complete=False)
-    return Trial(fields_read, is_complete=True)
+            return False
+        return True
