@@ -4,6 +4,7 @@ All ranks make the same calls in the same order, which is what pairs their colle
 """
 
 import gc
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -18,7 +19,7 @@ from mptj_trainer.loop.vote import Votes
 from mptj_trainer.model.attention import fastest_kernels
 from mptj_trainer.ranks.faults import DivergedError
 from mptj_trainer.ranks.world import World
-from mptj_trainer.step.feed import Share, TrainingFeed
+from mptj_trainer.step.feed import Share
 from mptj_trainer.step.queue import StepOrder, StopAgreed
 
 _COLLECT_EVERY_STEPS = 200
@@ -36,7 +37,7 @@ class Ended(Enum):
 @dataclass(frozen=True)
 class Loop:
     world: World
-    feed: TrainingFeed
+    shares_of: Callable[[range], Iterator[tuple[int, Share]]]
     votes: Votes
     steps: Steps
     cadence: Cadence
@@ -59,7 +60,9 @@ class Loop:
     def _train(self) -> None:
         self._catch_up()
         self.steps.begin()
-        for step, share in self.feed.after(self.steps.state.step):
+        # Closing the feed waits for its reads. A local stays open, so an error is reported first.
+        shares = self.shares_of(range(self.steps.state.step + 1, self.cadence.total_steps + 1))
+        for step, share in shares:
             with self.profiler.step(step):
                 self.step(step, share)
             self.steps.finish_first_passes(logged=self.cadence.is_logged(step))

@@ -18,10 +18,9 @@ class Profiler:
     """Traces the lead rank. Profiling slows its steps, and changes no result."""
 
     def __init__(self, spec: ProfileSpec | None, world: World, output: Folder) -> None:
-        traced = spec is not None and world.is_lead
-        self._steps = (
-            range(spec.first_step, spec.first_step + spec.steps) if spec and traced else ()
-        )
+        self._steps = range(0)
+        if spec and world.is_lead:
+            self._steps = range(spec.first_step, spec.first_step + spec.steps)
         self._world, self._folder = world, output / FOLDER
         self._profile: profile | None = None
         self._first = self._last = 0

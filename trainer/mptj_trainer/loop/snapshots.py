@@ -1,21 +1,19 @@
 """A round's snapshots: whether there is room for them, and at which steps to take them."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from mptj_api.protocol.down import Roster
 from mptj_api.sizing import host
 from mptj_trainer.loop.host_room import HostRoom
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest
-from mptj_trainer.output.checkpoints.checkpointer import ShardSource
-from mptj_trainer.output.checkpoints.host_shard import ShardTensors
+from mptj_trainer.output.checkpoints.checkpointer import Checkpointer, ShardSource
 from mptj_trainer.output.snapshots import layout
 from mptj_trainer.output.snapshots.pace import Pace
 from mptj_trainer.output.snapshots.snapshotter import Snapshotter, Spread, Taken
 from mptj_trainer.ranks.world import World
-from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
 from mptj_trainer.snapshot_buffers.holders import Holders
-from mptj_trainer.stores.tensor_files import Slice
 
 Describe = Callable[[], CheckpointManifest | None]
 """Gives a snapshot's manifest, on another thread, once the device has finished the step. None
@@ -30,16 +28,20 @@ class Snapshots:
     """Paces a round's snapshots. All ranks make the same calls at the same steps."""
 
     def __init__(
-        self, world: World, buffers: SnapshotBuffers | None, when_stopped: Callable[[], None]
+        self,
+        world: World,
+        roster: Roster,
+        buffers: SnapshotBuffers | None,
+        checkpointer: Checkpointer,
+        model_shards: int,
+        room: HostRoom,
     ) -> None:
-        """`when_stopped` is called if snapshots give way within the round."""
-        self._world, self._buffers, self._when_stopped = world, buffers, when_stopped
-        self._shards = 0
+        self._world, self._roster, self._buffers, self._room = world, roster, buffers, room
+        self._checkpointer = checkpointer
+        self._spread = Spread.of(world, model_shards, roster.mirrored_peers)
         self._describe: Describe = _never_committed
         """Describes the last attempt."""
         self._snapshotter: Snapshotter | None = None
-        self._cut: Callable[[], ShardTensors] = dict
-        self._free_bytes: Callable[[], int] = int
         self._pace = Pace()
         self._last_step = self._updates = self._ask_at_update = 0
         self._answer: Callable[[], list[int]] | None = None
@@ -51,21 +53,12 @@ class Snapshots:
     def on(self) -> bool:
         return self._snapshotter is not None
 
-    def start(
-        self,
-        roster: Roster,
-        slices: Callable[[], Mapping[str, Slice]],
-        model_shards: int,
-        *,
-        wanted: bool,
-        fence: int,
-        resumed: SnapshotId | None,
-        room: HostRoom,
-    ) -> None:
-        world, buffers, self._free_bytes = self._world, self._buffers, room.free_bytes
-        spread = Spread.of(world, model_shards, roster.mirrored_peers)
-        self._cut, self._shards = lambda: spread.cut(slices()), spread.shards
-        like, trouble = self._cut(), ""
+    def start(self, *, wanted: bool, fence: int) -> None:
+        """Turn snapshots on, if every rank wants them and has room."""
+        world, roster, buffers, room = self._world, self._roster, self._buffers, self._room
+        spread, source = self._spread, self._checkpointer.resumed
+        resumed = source.in_memory.snapshot if source and source.in_memory else None
+        like, trouble = spread.cut(self._checkpointer.slices()), ""
         need = host.snapshot_bytes(
             world.local_size * layout.file_bytes(like), len(spread.mirrored_peers)
         )
@@ -149,7 +142,7 @@ class Snapshots:
             self._begin(snapshotter, step, lambda: describe)
             loan = snapshotter.lend()
         if loan:
-            return ShardSource(self._shards, loan.tensors())
+            return ShardSource(self._spread.shards, loan.tensors())
         self._stop(snapshotter.attempt.result().trouble)
         return None
 
@@ -175,7 +168,7 @@ class Snapshots:
 
     def _ask(self, snapshotter: Snapshotter) -> Callable[[], list[int]]:
         busy = not (snapshotter.attempt.done() and self._count_cost(snapshotter))
-        tight = self._world.local_rank == 0 and self._free_bytes() < 0
+        tight = self._world.local_rank == 0 and self._room.free_bytes() < 0
         trouble = not busy and snapshotter.attempt.result().trouble
         wait = self._pace.steps_to_wait(self._updates, time.monotonic(), busy=busy)
         maxima = wait, tight or bool(trouble), self._pace.steps_under_way
@@ -183,7 +176,7 @@ class Snapshots:
 
     def _begin(self, snapshotter: Snapshotter, step: int, capture: Callable[[], Describe]) -> None:
         self._pace.begin(began := time.monotonic())
-        shard, self._describe = self._cut(), capture()
+        shard, self._describe = self._spread.cut(self._checkpointer.slices()), capture()
         snapshotter.begin(shard, step, self._describe)
         self._last_step, self._held_seconds = step, time.monotonic() - began
 
@@ -204,7 +197,7 @@ class Snapshots:
         assert self._snapshotter
         self._snapshotter.close()
         self._snapshotter = None
-        self._when_stopped()
+        self._checkpointer.stage()
         self._tell(trouble)
 
     def _tell(self, trouble: str) -> None:

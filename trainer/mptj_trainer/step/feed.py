@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, pairwise
@@ -12,8 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from mptj_api.spec import TrainingSpec
-from mptj_trainer.data import IGNORED, Corpus, Rows
+from mptj_trainer.data import IGNORED, Rows
 from mptj_trainer.model.decoder import Pass
 from mptj_trainer.objectives.base import Objective
 from mptj_trainer.parallel.mesh import Axis, Mesh
@@ -104,6 +103,15 @@ class Feed:
                 ahead.append(reader.submit(next, shares, None))
                 yield share
 
+    def for_steps(
+        self, steps: range, rows_of: Callable[[int], NDArray[np.int64]]
+    ) -> Iterator[tuple[int, Share]]:
+        """Yield each step with this rank's share of its rows."""
+        shares = pairwise(chain(self.shares(map(rows_of, steps)), [None]))
+        for step, (share, following) in zip(steps, shares, strict=True):
+            assert share is not None
+            yield step, replace(share, following=following)
+
     def all_rows(self, buckets: Buckets) -> Iterator[Share]:
         """Yield shares of every row once, as many rows at a time as the widest pass takes."""
         widest = max((shape.rows for shape in buckets.shapes), default=self.micro_batch_size)
@@ -131,31 +139,6 @@ class Feed:
             batch=indices,
             lengths=length - trained[:, ::-1].argmax(1),
         )
-
-
-@dataclass(frozen=True)
-class TrainingFeed:
-    """Reads a rank's share of each step. The data, the seed and the step decide a step's rows."""
-
-    feed: Feed
-    corpus: Corpus
-    training: TrainingSpec
-    total_steps: int
-
-    def after(self, last_step: int) -> Iterator[tuple[int, Share]]:
-        steps = range(last_step + 1, self.total_steps + 1)
-        shares = pairwise(chain(self.feed.shares(map(self._rows_of, steps)), [None]))
-        for step, (share, following) in zip(steps, shares, strict=True):
-            assert share is not None
-            yield step, replace(share, following=following)
-
-    def _rows_of(self, step: int) -> NDArray[np.int64]:
-        size, seed, epochs = (
-            self.training.global_batch_size,
-            self.training.seed,
-            self.training.epochs,
-        )
-        return self.corpus.step_rows(seed=seed, step=step, batch_size=size, epochs=epochs)
 
 
 def _padded(

@@ -19,7 +19,6 @@ from mptj_trainer.numerics.fp8_errors import Fp8Errors, LayerError
 from mptj_trainer.numerics.fp8_moves import Move, next_move
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.parallel.sharding import ShardedModel
-from mptj_trainer.ranks.world import World
 
 _TOLD_LAYERS = 7
 
@@ -28,20 +27,14 @@ class LayerWatch:
     """Measures the layers at some steps. All ranks make the same calls at the same steps."""
 
     def __init__(
-        self,
-        sharded: ShardedModel,
-        world: World,
-        state: RunState,
-        *,
-        adaptive: bool,
-        compiled: bool,
+        self, sharded: ShardedModel, state: RunState, *, adaptive: bool, compiled: bool
     ) -> None:
         """`state` is the state that the round starts from. No step may have been taken yet."""
         self.figures: LayerFigures | None = None
         """The figures of the last step that `after_step` was called for."""
         self.model_version = 0
         """Rises with each move after which some blocks must compile again."""
-        dtype = DTYPES[compute_dtype(sharded.mode)]
+        world, dtype = sharded.mesh.world, DTYPES[compute_dtype(sharded.mode)]
         names = {module: name for name, module in sharded.model.named_modules()}
         self._world, self._limit = world, torch.finfo(dtype).max
         self._blocks = [names[block] for block in sharded.blocks]

@@ -1,9 +1,11 @@
 """Putting a round together: plan its memory, shard the model, restore its state, and tune it."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mptj_api.errors import BadInputError
@@ -15,11 +17,18 @@ from mptj_api.sizing.memory import LOGITS_PER_CHUNK, Choice, Deployment
 from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec, Mode
 from mptj_trainer.data import Corpus
-from mptj_trainer.loop.evaluation import with_last_evaluation
+from mptj_trainer.loop.best import Best
+from mptj_trainer.loop.cadence import Cadence
+from mptj_trainer.loop.evaluation import Evaluator, with_last_evaluation
 from mptj_trainer.loop.host_room import HostRoom
 from mptj_trainer.loop.journal import Journal
 from mptj_trainer.loop.loop import Loop
+from mptj_trainer.loop.profiling import Profiler
+from mptj_trainer.loop.reporting import Reporting
+from mptj_trainer.loop.saving import Saving
 from mptj_trainer.loop.snapshots import Snapshots
+from mptj_trainer.loop.steps import Steps
+from mptj_trainer.loop.vote import Votes
 from mptj_trainer.model import allocator, balance, precision
 from mptj_trainer.model.attention import choose_attention, prefer_cudnn, suits_cudnn
 from mptj_trainer.model.conversion import convert
@@ -38,8 +47,15 @@ from mptj_trainer.parallel.sharding import ShardedModel, shard
 from mptj_trainer.parallel.weights import Pretrained
 from mptj_trainer.ranks.world import World
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
+from mptj_trainer.step.buckets import buckets_for
+from mptj_trainer.step.feed import Feed
+from mptj_trainer.step.first_passes import FirstPasses
+from mptj_trainer.step.layer_watch import LayerWatch
+from mptj_trainer.step.queue import StepQueue
+from mptj_trainer.step.stepper import Stepper
+from mptj_trainer.step.suspects.replay import Replayer
+from mptj_trainer.step.suspects.step_reports import StepReports
 from mptj_trainer.training.start import Start
-from mptj_trainer.training.wiring import wire_loop
 
 
 @dataclass(frozen=True)
@@ -197,36 +213,57 @@ class Assembly:
         tokenizer: PreTrainedTokenizerBase,
     ) -> Loop:
         """Open the history, start the snapshots, and make the loop that writes to both."""
-        world, checkpointer, compiled = self.world, restored.checkpointer, plan.deployment.compiled
+        spec, world, corpus, output = self._spec, self.world, self.corpus, self.fence.guarded
+        training, total, checkpointer = spec.training, self.total_steps, restored.checkpointer
+        compiled, micro_batch_size = plan.deployment.compiled, plan.choice.micro_batch_size
         journal = Journal(world, self.fence, restored.last_logged_step, checkpointer.resumed)
         state = with_last_evaluation(restored.state, journal.found)
-        snapshots = self._start_snapshots(plan, checkpointer)
-        if not snapshots.on:
-            if restored.from_snapshot and state.step > checkpointer.last_step:
-                world.confirm()
-                checkpointer.save(state, journal.flush)
-                checkpointer.wait()
-            snapshots.release()
-            if not self.roster.remedies.unstaged_saves:
-                world.meet()  # The snapshots' memory is free.
-                checkpointer.stage()
-        logits_per_chunk = LOGITS_PER_CHUNK[world.device.type]
-        return wire_loop(
-            spec=self._spec,
-            corpus=self.corpus,
-            tokenizer=tokenizer,
-            output=self.fence.guarded,
-            sharded=sharded,
-            objective=NextToken(logits_per_chunk, sharded.compile if compiled else None),
-            optimizer=restored.optimizer,
-            checkpointer=checkpointer,
-            snapshots=snapshots,
-            journal=journal,
-            state=state,
-            total_steps=self.total_steps,
-            micro_batch_size=plan.choice.micro_batch_size,
-            compiled=compiled,
-            peak_tokens_per_second=self._peak(plan.deployment.shape),
+        snapshots = self._start_snapshots(plan, restored, state, journal)
+
+        compiler = sharded.compile if compiled else None
+        objective = NextToken(LOGITS_PER_CHUNK[world.device.type], compiler)
+        stepper = Stepper(
+            sharded,
+            objective,
+            restored.optimizer,
+            max_grad_norm=training.max_grad_norm,
+            before_update=snapshots.before_update,
+        )
+        adaptive = spec.precision.fp8_settings.adaptive
+        layers = LayerWatch(sharded, state, adaptive=adaptive, compiled=compiled)
+        feed, replayer = Feed(corpus.train, objective, sharded.mesh, micro_batch_size), None
+        if training.spikes != "ignore":
+            replayer = Replayer(
+                world=world,
+                sharded=sharded,
+                stepper=stepper,
+                feed=feed,
+                reports=StepReports(world, output, corpus.train, tokenizer),
+                measuring=layers.measuring,
+                compiled=compiled,
+                skips_spikes=training.spikes == "skip",
+            )
+        queue = StepQueue(spec, total, sharded, stepper, layers, replayer)
+        first_passes = FirstPasses(sharded.decoder, world, layers, compiled=compiled)
+        steps = Steps(spec, world, state, queue, first_passes, journal)
+
+        cadence = Cadence(spec, world, checkpointer, total, has_eval_data=corpus.eval is not None)
+        buckets = buckets_for(spec, sharded.model.config, sharded.mesh.layout, micro_batch_size)
+        votes = Votes(world, steps, cadence, buckets)
+        eval_feeds = {name: replace(feed, rows=rows) for name, rows in corpus.evals.items()}
+        evaluator = Evaluator(sharded, stepper, eval_feeds, votes, first_passes)
+        best, peak = Best(is_kept=bool(spec.output.keep_best)), self._peak(plan.deployment.shape)
+        return Loop(
+            world=world,
+            shares_of=partial(feed.for_steps, rows_of=self._rows_of),
+            votes=votes,
+            steps=steps,
+            cadence=cadence,
+            saving=Saving(world, steps, cadence, checkpointer, snapshots, journal, best),
+            reporting=Reporting(
+                training, world, corpus, steps, cadence, evaluator, journal, best, peak
+            ),
+            profiler=Profiler(training.profile, world, output),
         )
 
     @property
@@ -243,19 +280,30 @@ class Assembly:
         candidates = (*self.recalled.candidates, *self.candidates)
         return next((each.manifest.state for each in candidates if each.manifest), None)
 
-    def _start_snapshots(self, plan: _Plan, checkpointer: Checkpointer) -> Snapshots:
-        in_memory = checkpointer.resumed.in_memory if checkpointer.resumed else None
-        snapshots = Snapshots(self.world, self.buffers, when_stopped=checkpointer.stage)
-        snapshots.start(
-            self.roster,
-            checkpointer.slices,
-            plan.deployment.layout.shards,
-            wanted=self._spec.recovery.snapshots,
-            fence=self.fence.mark.number,
-            resumed=in_memory.snapshot if in_memory else None,
-            room=HostRoom.of(plan.deployment, plan.choice, self.world),
-        )
+    def _start_snapshots(
+        self, plan: _Plan, restored: _Restored, state: RunState, journal: Journal
+    ) -> Snapshots:
+        """Start the snapshots or, where they are off, give their memory to the staging."""
+        world, checkpointer = self.world, restored.checkpointer
+        shards = plan.deployment.layout.shards
+        room = HostRoom.of(plan.deployment, plan.choice, world)
+        snapshots = Snapshots(world, self.roster, self.buffers, checkpointer, shards, room)
+        snapshots.start(wanted=self._spec.recovery.snapshots, fence=self.fence.mark.number)
+        if not snapshots.on:
+            if restored.from_snapshot and state.step > checkpointer.last_step:
+                world.confirm()
+                checkpointer.save(state, journal.flush)
+                checkpointer.wait()
+            snapshots.release()
+            if not self.roster.remedies.unstaged_saves:
+                world.meet()  # The snapshots' memory is free.
+                checkpointer.stage()
         return snapshots
+
+    def _rows_of(self, step: int) -> NDArray[np.int64]:
+        training = self._spec.training
+        size, epochs = training.global_batch_size, training.epochs
+        return self.corpus.step_rows(seed=training.seed, step=step, batch_size=size, epochs=epochs)
 
     def _may_use(self, optimisation: Optimisation) -> bool:
         return optimisation not in self.roster.remedies.without
