@@ -6,8 +6,8 @@ GPU_PYTHON ?= $(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON))
 GPU_PYTHON_VERSION ?= 3.12
 GPU_MINUTES ?= 8
 PYTEST := $(BIN)/pytest --quiet --durations 15
-# Whole files, so that each one's fixtures are made once.
-TWO_AT_A_TIME := --numprocesses 2 --dist loadfile
+# Whole files, so that each file's fixtures are made once, and in order, so that short ones come last.
+TWO_AT_A_TIME := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
 .PHONY: install demo check test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down

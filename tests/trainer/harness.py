@@ -134,7 +134,7 @@ def attempt(spec, *planted, ranks=1, device="cpu", hear=None):
 def train(spec, *planted, **options):
     """Run a job that must succeed in one round."""
     run = attempt(spec, *planted, **options)
-    assert (run.decision.verdict, run.lines) == ("succeed", []), run.ending
+    assert (run.decision.verdict, run.lines) == ("succeed", []), (run.lines, run.ending)
     return run
 
 

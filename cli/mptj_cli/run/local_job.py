@@ -4,7 +4,8 @@ import asyncio
 import socket
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal, Protocol
 
 from mptj_api.metrics import JobSample
@@ -30,10 +31,13 @@ class Audience(Protocol):
     def say(self, line: str) -> None: ...
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))  # torch's store needs it to be free at every address.
-        return int(probe.getsockname()[1])
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """Yield a port that the kernel gives nobody else, and on which the launcher may listen."""
+    with socket.socket() as holder:
+        holder.bind(("", 0))  # torch's store needs it to be free at every address.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield int(holder.getsockname()[1])
 
 
 class LocalJob:
@@ -84,7 +88,8 @@ class LocalJob:
 
     async def _play_rounds(self) -> Decision:
         while True:
-            decision = await self._play_round()
+            with _reserved_port() as port:
+                decision = await self._play_round(port)
             if decision.verdict != "retry":
                 phase = Phase.SUCCEEDED if decision.verdict == "succeed" else Phase.FAILED
                 self.status = self.status.but(phase=phase)
@@ -113,7 +118,7 @@ class LocalJob:
             gpu_seconds=None,
         )
 
-    async def _play_round(self) -> Decision:
+    async def _play_round(self, port: int) -> Decision:
         number = self.status.round + 1
         self.status = self.status.but(round=number, workers=1)
         roster = Roster(
@@ -121,7 +126,7 @@ class LocalJob:
             size=1,
             rank=0,
             lead_address=LOOPBACK,
-            lead_port=_free_port(),
+            lead_port=port,
             remedies=self.status.recovery.remedies,
             last_checkpoint=self.status.known_checkpoint(),
             last_snapshot=self.status.last_snapshot.saved if self.status.last_snapshot else None,

@@ -21,7 +21,7 @@ REASONS = {
 # In a process of its own: a driver that has started here would be of no use in a forked rank.
 WALK = """
 import os, sys, torch, torch.distributed as dist
-from mptj_trainer.faults import classify
+from mptj_trainer.ranks.faults import ending_for
 from tests.null_gpu.faults import set_faults
 
 def collective():
@@ -42,8 +42,9 @@ for case in sys.argv[1:]:
     try:
         calls[kind]()
     except Exception as error:
-        reason, message, echo = classify(error)
-        print("RAISED", case, reason, echo, "too old" in message, flush=True)
+        ending = ending_for(error, 1)
+        old = bool(ending.old_driver) and "too old" in ending.message
+        print("RAISED", case, ending.reason, ending.echo, old, flush=True)
     set_faults(**{kind: 0})
 os._exit(0)
 """

@@ -142,18 +142,21 @@ def test_a_field_that_is_read_but_not_declared_is_accepted(
     assert overrides.items() <= origin.empty_model(origin.tokenizer()).config.to_dict().items()
 
 
-def test_a_model_that_fails_its_trial_gets_a_warning_and_no_refusal(origin_of, monkeypatch):
+def test_a_model_that_fails_its_trial_refuses_only_a_misspelling(origin_of, monkeypatch):
     def needs_values(*_, **__):
         raise NotImplementedError
 
     monkeypatch.setattr(LlamaForCausalLM, "forward", needs_values)
     heard = []
-    origin = replace(origin_of(None, {"rope_thetta": 5e5, "xyz": 1}), warn=heard.append)
+    origin = replace(origin_of(None, {"rope_factor": 2, "xyz": 1}), warn=heard.append)
     assert origin.empty_model(origin.tokenizer()).config.xyz == 1
     assert [text.partition(",")[0] for text in heard] == [
-        "model.config.rope_thetta is not in LlamaConfig",
+        "model.config.rope_factor is not in LlamaConfig",
         "model.config.xyz is not in LlamaConfig",
     ]
+    origin = origin_of(None, {"rope_thetta": 5e5})
+    with pytest.raises(BadInputError, match="Did you mean rope_theta"):
+        origin.empty_model(origin.tokenizer())
 
 
 def test_a_run_that_has_begun_goes_on_with_an_override_that_nothing_reads(origin_of, tmp_path):

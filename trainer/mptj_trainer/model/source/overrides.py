@@ -5,7 +5,6 @@ where transformers itself would set them afterwards, and leave the derived ones 
 """
 
 import copy
-import difflib
 from collections.abc import Callable
 from typing import Any
 
@@ -104,12 +103,7 @@ def _refuse_unread(
         and (hasattr(type(config), name) or not _shapes_other_fields(name, overrides, make))
     ]
     if doubtful:
-        trial.require_reading(make(overrides), {name: _cure(name, declared) for name in doubtful})
-
-
-def _cure(name: str, declared: set[str]) -> str:
-    near = difflib.get_close_matches(name, declared, n=1)
-    return f"Did you mean {near[0]}?" if near else "Remove it."
+        trial.require_reading(make(overrides), doubtful, declared)
 
 
 def _shapes_other_fields(name: str, overrides: ConfigFields, make: ConfigMaker) -> bool:

@@ -1,8 +1,9 @@
 """Whether a model reads some fields of its config, found by running it without weights."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any
 from unittest import mock
 
@@ -27,10 +28,13 @@ class Trial:
     make_model: Callable[[PretrainedConfig], PreTrainedModel]
     warn: Callable[[str], None]
 
-    def require_reading(self, config: PretrainedConfig, cures: Mapping[str, str]) -> None:
-        """Refuse a field among `cures` that the model does not read.
+    def require_reading(
+        self, config: PretrainedConfig, fields: list[str], declared: set[str]
+    ) -> None:
+        """Refuse any of these undeclared `fields` that the model does not read.
 
-        A model that fails on the way might have read the field later, so that is only a warning.
+        A model that fails on the way might have read a field later. A field then gets a warning,
+        unless it looks like a misspelling of a `declared` one.
         """
         kind, config, fields_read = type(config), copy.deepcopy(config), set[str]()
         look_up: Any = kind.__getattribute__
@@ -41,12 +45,12 @@ class Trial:
 
         with mock.patch.object(kind, "__getattribute__", note), torch.random.fork_rng([]):
             is_complete = self._run(config)
-        for name, cure in cures.items():
-            if name in fields_read:
-                continue
+        for name in (name for name in fields if name not in fields_read):
             finding = f"model.config.{name} is not in {kind.__name__}"
+            if near := get_close_matches(name, declared, n=1, cutoff=0.6 if is_complete else 0.9):
+                raise BadInputError(f"{finding}. Did you mean {near[0]}?")
             if is_complete:
-                raise BadInputError(f"{finding}. {cure}")
+                raise BadInputError(f"{finding}. Remove it.")
             self.warn(f"{finding}, and may have no effect. Check its spelling in the model's code.")
 
     def _run(self, config: PretrainedConfig) -> bool:
