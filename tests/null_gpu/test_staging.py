@@ -72,9 +72,9 @@ def test_a_rank_pins_exactly_its_shard_and_at_the_start(first_round):
 
 @plants.plant
 def a_worker_a_rank_in_the_export():
-    def wrapper(original, sharded, tokenizer, generation, world, *more):
+    def wrapper(original, sharded, tokenizer, world, *more):
         world.local_size = 1
-        original(sharded, tokenizer, generation, world, *more)
+        original(sharded, tokenizer, world, *more)
 
     plants.around("mptj_trainer.training.round:export", wrapper)
 

@@ -119,6 +119,11 @@ def test_a_step_with_no_checkpoint_is_refused_with_those_that_have_one(new_spec,
     assert (ending.reason, "to one of 2, 4." in ending.message) == ("BadInput", True)
 
 
+def test_a_branchs_own_misspelt_override_is_refused(new_spec, source):
+    ending = attempt(new_spec(model=branch_of(source) | {"config": {"rope_thetta": 5e5}})).ending
+    assert (ending.reason, "Did you mean rope_theta?" in ending.message) == ("BadInput", True)
+
+
 def test_plan_and_prepare_see_the_sources_model(new_spec, source, one_row, tmp_path):
     branch = new_spec(model=branch_of(source), data=one_row, training=CONSTANT)
     planned, wanted = (

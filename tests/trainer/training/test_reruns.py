@@ -29,7 +29,8 @@ def test_a_finished_run_names_what_had_no_effect_and_extending_it_tells_of_the_j
     assert "training.spikes" in reruns.without_effect(changed(spec, spikes="skip"), unrecorded)
 
     by_the_first_release = done.but(settings=None)
-    assert reruns.without_effect(other, by_the_first_release) is None
+    assert reruns.without_effect(spec, by_the_first_release) is None
+    assert "the last rate was 0.0003" in reruns.without_effect(other, by_the_first_release)
 
     (warning,) = train(changed(spec, steps=8)).heard("warning")
     before, after = column(spec, "learning_rate")[1:3]

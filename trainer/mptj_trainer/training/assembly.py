@@ -114,7 +114,9 @@ class Assembly:
         precision.allow_tf32(spec.precision.tf32)
         earlier = self._newest or (start.branch_point.newest if start.branch_point else None)
         build, moved = (earlier.build, earlier.bf16_layers) if earlier else (PLAIN_BUILD, [])
-        model = self.origin.empty_model(tokenizer, build, begun=earlier is not None)
+        # What a branch inherits has been accepted, and its own overrides are yet to be checked.
+        inherits_all = earlier and not self.assignment.job_spec().model.config
+        model = self.origin.empty_model(tokenizer, build, begun=bool(self._newest or inherits_all))
         deployment = self._deployment(job_shape(model, spec, moved), mode)
         pretrained = None if earlier or self.candidates else start.open_pretrained()
         if pretrained:

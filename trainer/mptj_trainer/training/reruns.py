@@ -1,5 +1,7 @@
 """What to tell someone who runs a run again with another manifest."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 from mptj_api.protocol.figures import Progress
@@ -24,13 +26,15 @@ def settings(spec: JobSpec, *, exclude_defaults: bool = False) -> dict[str, Any]
 
 
 def without_effect(spec: JobSpec, done: Done) -> str | None:
-    """Return a warning if a finished run is asked for with other settings than it recorded."""
+    """A warning, if a finished run is asked for with other settings than it had."""
+    now = settings(spec)
     if (then := done.settings) is None:
-        return None
-    # A default that the run's release did not record is no change.
-    now, chosen = settings(spec), settings(spec, exclude_defaults=True)
-    names = (name for name in chosen | then if now.get(name) != then.get(name))
-    changes = [f"{name} (it was {then.get(name, 'not set')})" for name in names]
+        changes = list(_evident_changes(spec, done))
+    else:
+        # A default that the run's release did not record is no change.
+        chosen = settings(spec, exclude_defaults=True)
+        names = (name for name in chosen | then if now.get(name) != then.get(name))
+        changes = [f"{name} (it was {then.get(name, 'not set')})" for name in names]
     if not changes:
         return None
     return (
@@ -39,8 +43,17 @@ def without_effect(spec: JobSpec, done: Done) -> str | None:
     )
 
 
+def _evident_changes(spec: JobSpec, done: Done) -> Iterator[str]:
+    """The first release recorded no settings, but its last step tells of some."""
+    step, rate, precision = done.progress.step, done.progress.learning_rate, spec.precision
+    if rate and not math.isclose(rate, learning_rate(spec.training, step, step)):
+        yield f"training.learningRate or its schedule (the last rate was {rate:.3g})"
+    if done.setup.precision not in (precision.mode, precision.fallback):
+        yield f"precision.mode (it was {done.setup.precision})"
+
+
 def rate_jump(training: TrainingSpec, last: Progress | None, total_steps: int) -> str | None:
-    """Return a warning if a longer run stretches the schedule and so takes the rate back up."""
+    """A warning, if a longer run stretches the schedule and so takes the rate back up."""
     if last is None or not last.step or total_steps <= last.total_steps:
         return None
     before = last.learning_rate or learning_rate(training, last.step, last.total_steps)

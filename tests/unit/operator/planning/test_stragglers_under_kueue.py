@@ -59,7 +59,7 @@ def test_going_first_must_pay_for_a_longer_pause():
 
 @pytest.mark.parametrize("stage", ["queued", "training", "joined"])
 def test_a_successor_that_the_last_release_queued_alone_is_cleared_away(stage):
-    """Release 0.2.0 gave a successor a Workload of its own, which goes when its pod does."""
+    """Commit 51cef94 gave a successor a Workload of its own, which goes when its pod does."""
     world = upgrade(under_kueue())
     world.run.slowdowns["n0"] = 2
     go_on(world)
