@@ -25,7 +25,7 @@ RULES_VERSION = 2
 version of `Run`, with any change to the tokens that the same input gives, and keep the old rules
 for the runs that pinned them."""
 
-Layout = Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "npy", "bin"]
+FileLayout = Literal["text", "jsonl", "json", "csv", "parquet", "arrow", "npy", "bin"]
 Compression = Literal["gzip", "zstd", "bz2"]
 
 # Arrow raises a plain OSError for a broken stream, as the network does for a fault worth a retry.
@@ -35,7 +35,7 @@ _BROKEN_STREAM = re.compile("compressed stream|inflate failed|decompress failed"
 class Form(Record):
     """How a file's bytes are laid out."""
 
-    layout: Layout
+    layout: FileLayout
     compression: Compression | None = None
     encoding: str = "utf-8"
     dtype: str | None = None

@@ -6,7 +6,7 @@ import re
 from pathlib import PurePosixPath
 from typing import IO
 
-from mptj_trainer.data.files.opening import Compression, Form, Layout, decompressed
+from mptj_trainer.data.files.opening import Compression, FileLayout, Form, decompressed
 from mptj_trainer.data.files.token_files import form_by_header
 from mptj_trainer.data.findings import RecordError
 
@@ -14,7 +14,7 @@ HEAD_BYTES = 2**16
 ARROW_FILE = b"ARROW1\0\0"
 _ARROW_STREAM = b"\xff\xff\xff\xff"
 
-DATA_SUFFIXES: dict[str, Layout] = {
+DATA_SUFFIXES: dict[str, FileLayout] = {
     ".txt": "text",
     ".text": "text",
     ".md": "text",
@@ -83,7 +83,7 @@ def sniff(uri: str, stored: IO[bytes]) -> Form:
     return Form(layout=_text_layout(text, named), compression=compression, encoding=encoding)
 
 
-def _text_layout(text: str, named: Layout | None) -> Layout:
+def _text_layout(text: str, named: FileLayout | None) -> FileLayout:
     if named == "csv":
         return named
     first, _, rest = text.strip().replace("\r", "\n").partition("\n")

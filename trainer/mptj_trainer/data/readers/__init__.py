@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from mptj_trainer.data.files.opening import Layout
+from mptj_trainer.data.files.opening import FileLayout
 from mptj_trainer.data.readers.arrays import read_array
 from mptj_trainer.data.readers.arrow import read_arrow
 from mptj_trainer.data.readers.delimited import read_delimited
@@ -13,7 +13,7 @@ from mptj_trainer.data.readers.text import read_text
 
 __all__ = ["OpenPiece", "Remark", "lines_before", "read_piece"]
 
-_READERS: dict[Layout, Callable[[OpenPiece], Records]] = {
+_READERS: dict[FileLayout, Callable[[OpenPiece], Records]] = {
     "text": read_text,
     "jsonl": read_json,
     "json": read_json,
