@@ -1,4 +1,4 @@
-"""A run that the last release began keeps its rows, though its data is now read otherwise."""
+"""A run that the first release began keeps its rows, though its data is now read otherwise."""
 
 import shutil
 from types import SimpleNamespace
@@ -51,7 +51,7 @@ def begin(fields, job):
     spec = JobSpec.model_validate(fields)
     output = Folder.at(spec.output.uri)
     record = run.identify(output, spec, job)
-    stored.write_record(record, output, RUN_FILE)
+    stored.write_record(record, output, run.RUN_FILE)
     template = spec.data.chat_template
     tokenizer = data.load_tokenizer(None, trust_remote_code=False, chat_template=template)
     inputs = spec.data, record.data, tokenizer, run.cache_folder(spec)

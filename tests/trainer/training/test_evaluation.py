@@ -46,13 +46,13 @@ def dips(by_step):
 
 @plant
 def killed_evaluating(step):
-    def wrapper(original, loop):
-        if loop.steps.state.step == step and plants.rank() == 0:
-            loop.saving.checkpointer.wait()
+    def wrapper(original, evaluator, evaluated_step):
+        if evaluated_step == step and plants.rank() == 0:
+            evaluator.votes.cadence._checkpointer.wait()
             plants._act("SIGKILL")
-        return original(loop)
+        return original(evaluator, evaluated_step)
 
-    around("mptj_trainer.loop.loop:Loop.log", wrapper)
+    around(EVALUATE, wrapper)
 
 
 @plant

@@ -24,13 +24,13 @@ def test_a_list_of_files_too_long_for_one_value_of_the_store_trains(new_spec, tm
 
 
 @pytest.mark.parametrize(
-    ("log_every", "lines"), [(1, [1, 2, 3, 4, 5]), (2, [2, 4, 5]), (100, [5])], ids=str
+    ("interval", "lines"), [(1, [1, 2, 3, 4, 5]), (2, [2, 4, 5]), (100, [5])], ids=str
 )
 def test_steps_set_to_a_stopped_runs_checkpoint_exports_that_step(
-    new_spec, tmp_path, log_every, lines
+    new_spec, tmp_path, interval, lines
 ):
     def spec_of(steps):
-        training = {"steps": steps, "schedule": "constant", "logEverySteps": log_every}
+        training = {"steps": steps, "schedule": "constant", "logEverySteps": interval}
         return new_spec(training=training, data={"evalFraction": 0.001})
 
     train(planned := spec_of(5), ranks=2)
@@ -46,7 +46,7 @@ def test_steps_set_to_a_stopped_runs_checkpoint_exports_that_step(
     assert column(spec, "step") == lines
     last, expected = history(spec)[-1], history(planned)[-1]
     assert last["eval_loss"] == pytest.approx(expected["eval_loss"], abs=1e-5)
-    assert last["loss"] == (expected["loss"] if log_every == 1 else None)
+    assert last["loss"] == (expected["loss"] if interval == 1 else None)
     weights = "model/model.safetensors"
     assert output.read(weights) == Folder.at(planned.output.uri).read(weights)
     assert "already finished" in train(spec).heard("note")[0]
