@@ -52,12 +52,12 @@ check: install
 	$(MAKE) --jobs 1 --keep-going lint test-unit
 
 # Two lanes, side by side: the first often waits for Kubernetes, and the second computes.
-# The first ends sooner, so it also takes the null GPU's tier.
+# The null GPU's tier waits for the ranks: side by side, the two take longer than in turn.
 test: install
 	$(MAKE) --jobs 2 --keep-going test-clusters test-machine
 
 test-clusters:
-	$(MAKE) --jobs 1 --keep-going test-e2e test-api-server test-null-gpu
+	$(MAKE) --jobs 1 --keep-going test-e2e test-api-server
 
 test-e2e: images
 	$(PYTEST) --numprocesses 2 --dist loadgroup tests/e2e
@@ -66,7 +66,7 @@ test-api-server: install
 	$(PYTEST) tests/api_server
 
 test-machine:
-	$(MAKE) --jobs 1 --keep-going lint test-ranks
+	$(MAKE) --jobs 1 --keep-going lint test-ranks test-null-gpu
 
 test-unit: install
 	$(PYTEST) $(TWO_AT_A_TIME) tests/unit

@@ -30,6 +30,7 @@ NEVER = 10**6
 SAME_CALLS_EACH_TIME = [
     plants.set_attribute(f"mptj_trainer.{name}", value)
     for name, value in {
+        "data.sampling.rows:_IN_TURN_SECONDS": NEVER,
         "output.owner:RENEW_SECONDS": NEVER,
         "output.sinks.history:UPLOAD_SECONDS": NEVER,
         "output.sinks.history:_APPEND_SECONDS": NEVER,
