@@ -114,15 +114,34 @@ def test_ranks_are_forked_warm(new_spec, tmp_path):
     assert plants.recorded(tmp_path), f"the job ran without {Optimisation.WARM_FORK}"
 
 
+def packed_chats(new_spec, folder, model, **precision):
+    """Three steps of a job on a pretrained model, with many chats in each row."""
+    rows = ({"prompt": f"{n} squared?", "completion": str(n * n)} for n in range(60))
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return new_spec(
+        model=model,
+        data={"train": [{"uri": str(folder / "rows.jsonl")}], "sequenceLength": 256},
+        training={"steps": 3, "globalBatchSize": 2, "schedule": "constant", "learningRate": 1e-3},
+        precision=precision,
+    )
+
+
 def test_flex_attention_keeps_packed_chats_apart(new_spec, tmp_path):
     folder = reference.save_model(tmp_path / "model", head_dim=64)
-    rows = ({"prompt": f"{n} squared?", "completion": str(n * n)} for n in range(60))
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    spec = new_spec(
-        model=from_folder(folder),
-        data={"train": [{"uri": str(tmp_path / "rows.jsonl")}], "sequenceLength": 256},
-        training={"steps": 3, "globalBatchSize": 2, "schedule": "constant", "learningRate": 1e-3},
-        precision={"tf32": False},
-    )
+    spec = packed_chats(new_spec, tmp_path, from_folder(folder), tf32=False)
     on_gpus(spec, needing=[Optimisation.FLEX_ATTENTION])
     assert column(spec, "loss") == pytest.approx(reference.plain_loop(spec, tmp_path)[0], abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "more"),
+    [("qwen3", {"lora": {}}), ("qwen3_moe", {}), ("gemma2", {})],
+    ids=["lora", "experts", "capped-scores"],
+)
+def test_fine_tuning_in_bf16_follows_the_cpu_in_fp32(new_spec, tmp_path, model_type, more):
+    settings = reference.EXPERTS.get(model_type, {}) | {"head_dim": 64}
+    model = from_folder(reference.save_model(tmp_path / "model", model_type, **settings), **more)
+    on_gpus(spec := packed_chats(new_spec, tmp_path, model, mode="bf16"))
+    train(in_fp32 := packed_chats(new_spec, tmp_path, model))
+    assert column(spec, "loss") == pytest.approx(column(in_fp32, "loss"), rel=0.01)
+    assert column(spec, "grad_norm") == pytest.approx(column(in_fp32, "grad_norm"), rel=0.1)
