@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from benchmarks import gauges
 from benchmarks.peer_launch import PeerError, run_peer
@@ -23,6 +24,7 @@ from mptj_api.sizing.memory import Deployment
 from mptj_api.spec import Mode
 from mptj_api.spec.presets import PRESETS
 from mptj_cli.plan import model_shape
+from tests.trainer import plants
 
 MEGABYTE = 10**6
 FULL_SIZE = Workload(
@@ -51,6 +53,8 @@ _MOST_FOR_ONE_RUN = 0.4
 _ENDING_SECONDS = 10
 """For a run that is out of time to end its ranks."""
 _SLOW_STEPS = 3
+_CRASH_AFTER_STEPS = 30
+"""Enough for snapshots to have found their pace."""
 _PEER_MICRO_BATCHES = (4, 2, 1)
 
 
@@ -71,6 +75,7 @@ class Table:
             "trainer": partial(self._beside_trainer, None),
             "fp8": partial(self._beside_published, "fp8", 72_000),
             "lora": self._lora,
+            "crash": self._crash,
             "tf32": partial(self._beside_fp32, tf32=True, at_least=2),
             "fp32": partial(self._beside_fp32, tf32=False, at_least=4),
             # A CPU takes a minute to generate kernels, so there the model is only traced.
@@ -117,6 +122,20 @@ class Table:
         what = f"Peak memory in BF16, micro-batch {rows}"
         target = self._judged(Target(at_least=0.9, at_most=1.1))
         yield Result(what, peak / MEGABYTE, "`mptj plan`", planned / MEGABYTE, "MB", target)
+
+    def _crash(self) -> Iterator[Row]:
+        def kill(folder: Path) -> Callable[[], None]:
+            once = folder / "killed"
+            return plants.fault_in(
+                plants.STEP, "SIGKILL", once=once, after_calls=_CRASH_AFTER_STEPS
+            )
+
+        workload = replace(self._workload, steps=_CRASH_AFTER_STEPS + 1)
+        run = train(workload, kill, timeout_seconds=self._time_left(), faults=1)
+        step = median_step([run.step_ends], warm_up=1)
+        last_before, first_after = run.step_ends[_CRASH_AFTER_STEPS - 1 :][:2]
+        what = f"Pause for a crashed rank, with {run.steps_redone} steps then redone"
+        yield Result(what, first_after - last_before - step, "A step", step, "s")
 
     def _speed(self, **changes: object) -> float:
         workload = replace(self._workload, **changes)

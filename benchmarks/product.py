@@ -32,26 +32,31 @@ class Measured:
     """When the agent heard of each step's loss, for which the rank had waited on its device."""
     readings: dict[str, list[float]]
     """Those of the gauges in the lead rank, by name."""
+    steps_redone: int
 
 
 class _Watch:
-    """Hears a job until its last wanted step or its first fault: a recovered run is another run."""
+    """Hears a job until its last wanted step, or a fault beyond those that were planted."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int, faults: int) -> None:
         self.step_ends: list[float] = []
         self.fault: str | None = None
         self.over = asyncio.Event()
-        self._steps = steps
+        self.reached_end = False
+        self._steps, self._faults_left = steps, faults
 
     def hear(self, event: RankEvent) -> None:
         if event.progress and not self.over.is_set():
             self.step_ends.append(time.perf_counter())
             if event.progress.step == self._steps:
+                self.reached_end = True
                 self.over.set()
 
     def say(self, line: str) -> None:
-        self.fault = line
-        self.over.set()
+        self._faults_left -= 1
+        if self._faults_left < 0:
+            self.fault = line
+            self.over.set()
 
 
 def require_tuned(job: LocalJob, *wanted: Optimisation) -> None:
@@ -63,25 +68,28 @@ def require_tuned(job: LocalJob, *wanted: Optimisation) -> None:
         raise RuntimeError(f"the job ran without {', '.join(unused)}")
 
 
-def train(workload: Workload, *gauges: Gauge, timeout_seconds: float = 600) -> Measured:
+def train(
+    workload: Workload, *gauges: Gauge, timeout_seconds: float = 600, faults: int = 0
+) -> Measured:
     """The job is a step longer and is cut short, which spares its last checkpoint and export."""
     with tempfile.TemporaryDirectory(prefix="mptj-benchmark-") as scratch:
         folder = Path(scratch)
         spec = replace(workload, steps=workload.steps + 1).job_spec(folder)
+        watch = _Watch(workload.steps, faults)
         planted = [gauge(folder) for gauge in gauges]
         planted += [random_in_place_of_hollow()] * workload.lora
         with mock.patch.object(torchrun, "launch", partial(plants.launch, planted)):
-            report, step_ends = asyncio.run(_run(spec, workload, timeout_seconds))
+            job = asyncio.run(_run(spec, workload, watch, timeout_seconds))
         readings = defaultdict(list)
         for name, value in plants.recorded(folder, of_rank=0):
             readings[name].append(value)
-    return Measured(spec, report, step_ends, dict(readings))
+    redone = job.status.totals.steps_redone
+    return Measured(spec, job.report, watch.step_ends, dict(readings), redone)
 
 
 async def _run(
-    spec: JobSpec, workload: Workload, timeout_seconds: float
-) -> tuple[Report, list[float]]:
-    watch = _Watch(workload.steps)
+    spec: JobSpec, workload: Workload, watch: _Watch, timeout_seconds: float
+) -> LocalJob:
     job = LocalJob("benchmark", "default", spec, workload.device, watch)
     running, over = asyncio.create_task(job.run()), asyncio.create_task(watch.over.wait())
     done, _ = await asyncio.wait(
@@ -92,9 +100,9 @@ async def _run(
     ending = (await running).cause.ending
     if not done:
         raise TimeoutError(f"not done in {timeout_seconds:.0f} s")
-    if len(watch.step_ends) < workload.steps:
+    if not watch.reached_end:
         raise RuntimeError(watch.fault or f"{ending.reason}: {ending.message}")
     require_tuned(job, *([Optimisation.COMPILE] if workload.device == "cuda" else []))
     if job.report.progress.skips != Skips():
         raise RuntimeError(f"steps were skipped: {job.report.progress.skips}")
-    return job.report, watch.step_ends
+    return job

@@ -23,6 +23,7 @@ WITH_DEPENDENCIES = (
     "pytest",
     "pytest-timeout",
     "pytest-xdist",
+    "zlib-ng",
 )
 ON_TORCH = ("accelerate", "peft", "torchao")
 """Their dependencies would bring a second torch."""

@@ -101,6 +101,7 @@ def test_the_h100_command_measures_every_row_on_a_cpu(monkeypatch, capsys):
         "default",
         "OLMo",
         "NeMo",
+        "A step",
         "with TF32",
         "without TF32",
         "compiled",

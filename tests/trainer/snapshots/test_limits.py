@@ -1,15 +1,19 @@
 """Snapshots give way where memory is short or their port is closed, and say why."""
 
 import socket
+import threading
+
+import pytest
 
 from mptj_api.sizing.hardware import GIB
 from tests.trainer import plants
 from tests.trainer.harness import checkpoint_steps, curve
-from tests.trainer.snapshots.crew import at_every_step
+from tests.trainer.snapshots.crew import at_any_cost, at_every_step
 from tests.trainer.snapshots.test_faults import resumed
 
 CGROUPS = "mptj_trainer.ranks.cgroups"
 STAGE = "mptj_trainer.output.checkpoints.checkpointer:Checkpointer.stage"
+SNAPSHOTTER = "mptj_trainer.output.snapshots.snapshotter:Snapshotter"
 
 
 @plants.plant
@@ -37,6 +41,48 @@ def held_at(target, folder):
 
     plants.around("mptj_trainer.training.round:Round.__init__", round_)
     plants.around(target, measure)
+
+
+@plants.plant
+def costs_with_late_buffers(folder):
+    """The buffers are allocated only once a resumed round's first snapshot has begun."""
+    begun = threading.Event()
+
+    def make_room(original, *args):
+        assert begun.wait(60)
+        return original(*args)
+
+    def step(original, loop, *args):
+        loop.saving.snapshots.wait()
+        original(loop, *args)
+
+    def finish(original, pace, cost, seconds):
+        plants.record(folder, cost)
+        original(pace, cost, seconds)
+
+    plants.around(f"{SNAPSHOTTER}._make_room", make_room)
+    plants.around(f"{SNAPSHOTTER}.begin", lambda original, *args: original(*args) or begun.set())
+    plants.around(plants.STEP, step)
+    plants.around("mptj_trainer.output.snapshots.pace:Pace.finish", finish)
+
+
+def test_the_wait_for_their_memory_does_not_slow_their_pace(new_crew, tmp_path):
+    crew = new_crew()
+    crew.play(workers := crew.hire(1), at_every_step(), plants.fault_at(4, "SIGKILL"))
+    crew.play(workers, *at_any_cost(), costs_with_late_buffers(tmp_path))
+    first, second, *_ = plants.recorded(tmp_path)
+    assert first is None
+    assert second > 0
+
+
+def test_a_round_that_resumes_keeps_the_pages_that_it_will_fill(new_crew, calm, tmp_path):
+    crew = new_crew(at_every_step())
+    workers = crew.hire(2)
+    crew.play(workers, plants.fault_at(4, "SIGKILL"))
+    held = workers[0].holder.buffers.held_bytes
+    report = crew.play(workers, held_at(f"{SNAPSHOTTER}.__init__", tmp_path))
+    assert plants.recorded(tmp_path, of_rank=0) == [pytest.approx(held, rel=0.05)]
+    assert (resumed(report), curve(crew.spec)) == ((3, True), curve(calm))
 
 
 def test_the_parts_of_a_broken_snapshot_are_freed_before_more_memory_is_taken(new_crew, tmp_path):

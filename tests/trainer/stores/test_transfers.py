@@ -195,6 +195,19 @@ def test_any_number_of_ranks_reads_its_rows_in_full_requests(proxy, folder, mode
         assert ranks != 3 or received == folder.size(f"shard-0000{rank}.safetensors")
 
 
+def test_values_are_aligned_in_memory_wherever_a_file_has_them(tmp_path, monkeypatch):
+    tensors = {"odd": torch.arange(3, dtype=torch.uint8), "wide": torch.arange(5)}
+    monkeypatch.setattr(tensor_files, "widest_first", lambda given: list(given.items()))
+    manifest = save(tensors, folder := Folder.at(str(tmp_path)), shards=1)
+    slices, misses = empty_slices(tensors, 0, 1), []
+    merged_reads.read_pieces(
+        checkpoint.pieces_for(slices, folder, manifest),
+        lambda _, values: misses.append(values.data_ptr() % values.element_size()),
+    )
+    assert misses == [0, 0]
+    assert all(torch.equal(slices[name].local, whole) for name, whole in tensors.items())
+
+
 def test_eight_reads_are_in_flight(proxy, folder, model):
     manifest = save(model, folder, shards=1)
     proxy.requests.clear()

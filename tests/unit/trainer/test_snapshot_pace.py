@@ -43,6 +43,11 @@ def test_one_costly_snapshot_does_not_hold_up_the_next():
     assert taken == list(range(1, 10))
 
 
+def test_a_cost_that_is_paid_once_holds_up_no_snapshot():
+    taken, _ = play(1, itertools.chain([None, None], itertools.repeat(0.1)), 0.1, steps=20)
+    assert taken == [1, 2, 3, 10, 17]
+
+
 def test_the_pace_knows_how_many_steps_a_snapshot_outlasts():
     pace = Pace()
     pace.steps_to_wait(1, 100, busy=False)

@@ -40,9 +40,12 @@ class HostRoom:
         """Return whether every rank can take `each` bytes now, while snapshots hold `held`."""
         return self.ranks * each <= min(self.spare_bytes - held, self.free_bytes())
 
-    def shortfall(self, need: int, held: int) -> str:
-        """Say why snapshots don't fit, if so. `held` bytes stay until a new one is committed."""
-        need = max(need, need // 2 + held)
+    def shortfall(self, need: int, *, held: int, kept: int) -> str:
+        """Say why snapshots don't fit, if so.
+
+        The buffers have `held` bytes now, of which `kept` stay until a new snapshot is committed.
+        """
+        need = max(need, need // 2 + kept)
         room = min(self.spare_bytes, self.free_bytes() + held)
         if need <= room:
             return ""

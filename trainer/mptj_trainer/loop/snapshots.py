@@ -43,6 +43,8 @@ class Snapshots:
         """Waits for all ranks' maxima: steps to wait, whether to give up, a snapshot's steps."""
         self._held_seconds: float | None = None
         """For how long the loop has been held up by the attempt that is yet to be counted."""
+        self._began_settled = False
+        """Whether that attempt's cost says what later ones will cost."""
 
     @property
     def on(self) -> bool:
@@ -54,12 +56,11 @@ class Snapshots:
         spread, source = self._spread, self._checkpointer.resumed
         resumed = source.in_memory.snapshot if source and source.in_memory else None
         like, trouble = spread.cut(self._checkpointer.slices()), ""
-        need = host.snapshot_bytes(
-            world.local_size * layout.file_bytes(like), len(spread.mirrored_peers)
-        )
+        mirrors = len(spread.mirrored_peers)
+        need = host.snapshot_bytes(world.local_size * layout.file_bytes(like), mirrors)
         if buffers and world.local_rank == 0:
-            buffers.release(but=resumed)
-            trouble = room.shortfall(need, buffers.held_bytes)
+            buffers.empty_for_reuse(mirrors, but=resumed)
+            trouble = room.shortfall(need, held=buffers.held_bytes, kept=buffers.bytes_of(resumed))
         if buffers is None:
             trouble = "they need Linux, and ranks that may open the agent's /proc/PID/fd"
         elif roster.remedies.unstaged_saves:
@@ -74,6 +75,8 @@ class Snapshots:
                 return room.fits(more, max(need, holders.buffers.held_bytes))
 
             self._snapshotter = Snapshotter(world, holders, spread, like, fence, resumed, has_room)
+        elif buffers and world.local_rank == 0:
+            buffers.release(but=resumed)
 
     def before_update(self) -> None:
         """Make the update wait for a copy under way, and ask beside it whether another is due."""
@@ -171,6 +174,7 @@ class Snapshots:
 
     def _begin(self, snapshotter: Snapshotter, step: int, capture: Callable[[], Describe]) -> None:
         self._pace.begin(began := time.monotonic())
+        self._began_settled = snapshotter.is_settled
         shard, self._describe = self._spread.cut(self._checkpointer.slices()), capture()
         snapshotter.begin(shard, step, self._describe)
         self._last_step, self._held_seconds = step, time.monotonic() - began
@@ -184,7 +188,8 @@ class Snapshots:
             return False
         # On a CPU, the snapshot thread takes its time from the step.
         beside = taken.cpu_seconds if self._world.device.type == "cpu" else on_device
-        self._pace.finish(self._held_seconds + beside, taken.seconds)
+        cost = self._held_seconds + beside
+        self._pace.finish(cost if self._began_settled else None, taken.seconds)
         self._held_seconds = None
         return True
 

@@ -144,6 +144,9 @@ class SnapshotBuffers(Record):
     def held_bytes(self) -> int:
         return sum(buffer.capacity for buffer in self._all())
 
+    def bytes_of(self, snapshot: SnapshotId | None) -> int:
+        return sum(buffer.capacity for buffer in self._all() if buffer.holds(snapshot))
+
     def _all(self) -> Iterator[Buffer]:
         yield from self.manifests
         yield from (buffer for pairs in self.shards for pair in pairs for buffer in pair)
@@ -156,6 +159,19 @@ class SnapshotBuffers(Record):
             if (label := buffer.label()) and (label.snapshot, label.name) == (snapshot, name):
                 return buffer
         raise FileNotFoundError(name)
+
+    def empty_for_reuse(self, mirrors: int, *, but: SnapshotId | None) -> None:
+        """Forget all other snapshots, but keep the pages that the next snapshot will fill.
+
+        New pages take several times as long to get as to fill, and a round's first update waits.
+        """
+        in_use = (pair for pairs in self.shards for pair in pairs[: 1 + mirrors])
+        refilled = [pair[pair[0].holds(but)] for pair in in_use if any(b.holds(but) for b in pair)]
+        for buffer in self._all():
+            if buffer in refilled:
+                buffer.clear()
+            elif not buffer.holds(but):
+                buffer.release()
 
     def release(self, but: SnapshotId | None = None) -> None:
         for buffer in self._all():

@@ -23,6 +23,7 @@ from mptj_api.protocol.down import Roster
 from mptj_api.wire import Record
 from mptj_trainer.snapshot_buffers import compile_cache, requests
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers, SnapshotId
+from mptj_trainer.snapshot_buffers.pages import new_pages
 from mptj_trainer.snapshot_buffers.requests import Inventory
 
 _CONNECT_SECONDS = 2.5
@@ -208,12 +209,13 @@ class SnapshotFiles:
             raise FileNotFoundError(name)
         return self._found.sizes[name]
 
-    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
-        data = bytearray(len(range(self.size(name))[start:end]))
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> memoryview:
+        size = len(range(self.size(name))[start:end])
+        data = memoryview(new_pages(max(size, 1)))[:size]  # Making a bytearray would hold the GIL.
         for address in self._in_order(self._found.holders[name]):
             with suppress(OSError):
-                self._holders.read_into(memoryview(data), address, self.snapshot, name, start or 0)
-                return bytes(data)
+                self._holders.read_into(data, address, self.snapshot, name, start or 0)
+                return data
             self._failed.add(address)
         raise FileNotFoundError(f"no worker gives {name}")
 

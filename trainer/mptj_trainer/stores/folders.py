@@ -42,7 +42,9 @@ class Readable(Protocol):
 
     def size(self, name: str) -> int: ...
 
-    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes: ...
+    def read(
+        self, name: str, start: int | None = None, end: int | None = None
+    ) -> bytes | memoryview: ...
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reading many tensors with few requests, and in bounded memory whatever their size."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,8 @@ class Read:
 
     def has_room_for(self, file: TensorFile, start: int, size: int) -> bool:
         is_near = file is self.file and 0 <= start - self.stop <= _GAP_BYTES
-        return is_near and start + size <= self.start + READ_BYTES
+        is_aligned = (start - self.start) % size == 0  # As torch needs its values in memory.
+        return is_near and is_aligned and start + size <= self.start + READ_BYTES
 
 
 def plan_reads(pieces: Iterable[TensorRange]) -> list[Read]:
@@ -65,7 +67,9 @@ def plan_reads(pieces: Iterable[TensorRange]) -> list[Read]:
 def read_pieces(
     pieces: Iterable[TensorRange], seen: Callable[[TensorRange, torch.Tensor], None]
 ) -> None:
-    """Fill the targets. `seen` gets each piece's values; the cuts of one follow each other."""
+    """Fill the targets. `seen` may read each piece's values; the cuts of one follow each other."""
+    # The values are only read, and copying them first would take longer than all the rest.
+    warnings.filterwarnings("ignore", "The given buffer is not writable")
     reads = plan_reads(pieces)
     with ThreadPoolExecutor(READERS, thread_name_prefix="read") as pool:
         requests = (pool.submit(read.file.read_bytes, read.start, read.stop) for read in reads)
@@ -77,7 +81,6 @@ def read_pieces(
             for piece in read.pieces:
                 span, dtype = piece.span, piece.file.dtype(piece.key)
                 own = data[span.start - read.start : span.stop - read.start]
-                # A copy, as torch needs memory that is aligned and writable.
-                values = torch.frombuffer(bytearray(own), dtype=dtype)
+                values = torch.frombuffer(own, dtype=dtype)
                 seen(piece, values)
                 piece.target.fill(piece.offset + piece.values.start, values)

@@ -6,12 +6,12 @@ writes. This streams to object stores, beside training, and reads by ranges of b
 
 import json
 import math
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
+from zlib_ng.zlib_ng import crc32  # The same sums as zlib's, several times faster.
 
 from mptj_trainer.stores.folders import Readable
 
@@ -85,7 +85,7 @@ def _chunks(tensor: torch.Tensor) -> Iterator[memoryview]:
 def checksum(tensor: torch.Tensor, so_far: int = 0) -> int:
     """`so_far` is the checksum of the values before these, for a tensor that comes in pieces."""
     for chunk in _chunks(tensor):
-        so_far = zlib.crc32(chunk, so_far)
+        so_far = crc32(chunk, so_far)
     return so_far
 
 
@@ -130,7 +130,7 @@ def write_values(file: IO[bytes], tensor: torch.Tensor, tick: Callable[[], None]
 
 
 def header_checksum(header: bytes) -> int:
-    return zlib.crc32(header[_LENGTH_BYTES:])
+    return crc32(header[_LENGTH_BYTES:])
 
 
 class TensorFile:
@@ -144,8 +144,8 @@ class TensorFile:
         self.data_start = _LENGTH_BYTES + length
         if length > _MAX_HEADER_BYTES or self.data_start > self._size:
             raise UnreadableFileError(f"{name} does not begin with a safetensors header")
-        encoded = folder.read(name, _LENGTH_BYTES, self.data_start)
-        self.header_checksum = zlib.crc32(encoded)
+        encoded = bytes(folder.read(name, _LENGTH_BYTES, self.data_start))
+        self.header_checksum = crc32(encoded)
         try:
             self._entries: dict[str, Any] = dict(json.loads(encoded))
         except (TypeError, ValueError) as error:
@@ -169,7 +169,7 @@ class TensorFile:
         width = self.dtype(key).itemsize
         return range(start + values.start * width, start + values.stop * width)
 
-    def read_bytes(self, start: int, stop: int) -> bytes:
+    def read_bytes(self, start: int, stop: int) -> bytes | memoryview:
         data = self._folder.read(self.name, start, stop) if stop <= self._size else b""
         if len(data) != stop - start:
             raise UnreadableFileError(f"{self.name} is cut short")

@@ -8,7 +8,6 @@ tensor: all that is read is verified, and nothing is read twice. Nothing is pick
 import json
 import math
 import time
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from typing import IO, Any
 
 import torch
 from pydantic import Field
+from zlib_ng.zlib_ng import crc32
 
 from mptj_api.protocol.figures import Progress, Saved, Verdicts
 from mptj_api.spec import Mode
@@ -156,7 +156,7 @@ def await_shards(folder: Folder, shards: int) -> None:
 
 
 def _checksum_of(fields: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())
+    return crc32(json.dumps(fields, sort_keys=True).encode())
 
 
 def write_shard(
@@ -184,7 +184,7 @@ def commit(folder: Folder, manifest: CheckpointManifest) -> None:
 def read_manifest(folder: Readable) -> CheckpointManifest | None:
     """None for a checkpoint that was never committed."""
     try:
-        fields = dict(json.loads(folder.read(MANIFEST_FILE)))
+        fields = dict(json.loads(bytes(folder.read(MANIFEST_FILE))))
         if fields.pop("checksum", None) != _checksum_of(fields):
             raise DamagedCheckpointError(f"{MANIFEST_FILE} fails its checksum")
         check_version(CheckpointManifest, fields, folder.uri)
@@ -237,7 +237,7 @@ def copy_shard(source: Readable, target: Folder, index: int, manifest: Checkpoin
             span, so_far = file.span(key, range(math.prod(file.shape(key) or ()))), 0
             for start in span[::READ_BYTES]:
                 copy.write(data := file.read_bytes(start, min(start + READ_BYTES, span.stop)))
-                so_far = zlib.crc32(data, so_far)
+                so_far = crc32(data, so_far)
             _check_tensor(file, key, so_far)
 
     target.stream(file.name, write, source.size(file.name))

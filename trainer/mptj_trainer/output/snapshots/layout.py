@@ -1,8 +1,9 @@
 """A shard laid out in a buffer, as the same safetensors file that a checkpoint would hold."""
 
 import mmap
-import zlib
 from collections.abc import Callable
+
+from zlib_ng.zlib_ng import crc32
 
 from mptj_trainer.output.checkpoints.host_shard import HostShard, ShardTensors
 from mptj_trainer.snapshot_buffers.buffers import Buffer
@@ -32,7 +33,7 @@ class ShardFile(HostShard):
 
     def finish(self) -> int:
         """Once the copies have arrived: write the header, and return its checksum."""
-        checksums = {name: str(zlib.crc32(self._file[span])) for name, span in self.spans.items()}
+        checksums = {name: str(crc32(self._file[span])) for name, span in self.spans.items()}
         header = encode_header(self._like, checksums, self._header_bytes)
         self._file[: len(header)] = header
         return header_checksum(header)

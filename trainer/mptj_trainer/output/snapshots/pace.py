@@ -20,11 +20,12 @@ class Pace:
     def begin(self, now: float) -> None:
         self._began = now
 
-    def finish(self, cost_seconds: float, seconds: float) -> None:
-        """What the snapshot took from training, and how long it was under way."""
-        self._costs.append(cost_seconds)
-        self._seconds = seconds
-        self._ready_at = self._began + max(median_low(self._costs) / BUDGET, seconds / _DUTY)
+    def finish(self, cost_seconds: float | None, seconds: float) -> None:
+        """Count what a snapshot took from training, if later ones will too, and its whole time."""
+        if cost_seconds is not None:
+            self._costs.append(cost_seconds)
+        usual_cost, self._seconds = median_low(self._costs or [0]), seconds
+        self._ready_at = self._began + max(usual_cost / BUDGET, seconds / _DUTY)
 
     def steps_to_wait(self, step: int, now: float, *, busy: bool) -> int:
         """0 if one may begin now. Otherwise, after how many steps it is worth asking again."""

@@ -105,6 +105,11 @@ class Snapshotter:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="snapshot")
         self.attempt: Future[Taken] = self._thread.submit(self._make_room, like, Taken())
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether the next attempt's buffers are allocated and pinned, which is done only once."""
+        return self.attempt.done() and all(file.pinning.done() for file in self._files.values())
+
     def begin(self, shard: ShardTensors, step: int, describe: Describe) -> None:
         """Begin an attempt. The one before must be over, unless it only made room."""
         self.copy, self._copied = SideCopy(self._world.device, self._stream), Future()
