@@ -50,18 +50,16 @@ def place(draft: Draft) -> None:
         return
     replicas.trim(draft)
     if option and draft.status.placement and draft.status.placement.deactivated is not None:
-        queueing.hold(draft)
-        replicas.want_enough(draft)
-        replicas.create_missing(draft, option)
+        if _want_enough_or_fail(draft, option):
+            queueing.hold(draft)
+            replicas.create_missing(draft, option)
         return
     if replicas.held_back(draft):
         _explain_pause(draft)
         return
     option = option or _open(draft, choices)
-    wants_more = len(draft.placement.serials) < draft.spec.workers
-    if wants_more and _refuse_pods(draft, option):
+    if not _want_enough_or_fail(draft, option):
         return
-    replicas.want_enough(draft)
     _gather(draft, option, choices)
     if draft.status.placement:
         replicas.create_missing(draft, option)
@@ -79,12 +77,20 @@ def _let_go(draft: Draft) -> bool:
     return not frees_a_scale_up
 
 
-def _refuse_pods(draft: Draft, option: Option) -> bool:
-    """Fail a job whose pods could not work. Returns whether it did."""
+def _want_enough_or_fail(draft: Draft, option: Option) -> bool:
+    """Add the pods that the placement lacks, or fail the job if they could not work.
+
+    Returns whether the job goes on.
+    """
+    if len(draft.placement.serials) >= draft.spec.workers:
+        return True
     if problem := annotations.overflow(draft, option.pool, draft.spec.workers):
         draft.fail(ConditionReason.INVALID_POD, problem)
-        return True
-    return _refuse_ephemeral_output(draft, option)
+        return False
+    if _refuse_ephemeral_output(draft, option):
+        return False
+    replicas.want_enough(draft)
+    return True
 
 
 def _refuse_ephemeral_output(draft: Draft, option: Option) -> bool:

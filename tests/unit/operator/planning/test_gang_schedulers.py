@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from mptj_api.reasons import Reason
+from mptj_operator.planning.pods.annotations import BYTES_A_WORKER, LATER_BYTES, LIMIT_BYTES
 from mptj_operator.state.actions import ApplyPodGroup, AskForMore, CreatePod, DeleteGroup, PatchPod
 from mptj_operator.state.observation import Admission, Node
 from mptj_operator.state.pod import Explanation
@@ -258,6 +259,45 @@ def test_under_kueue_a_mistyped_pool_does_not_undo_a_deactivation():
     for pools in (["typo"], []):
         world.edit(pools=pools)
         assert (world.settle().placement.group, world.reason()) == (group, "Deactivated")
+
+
+def deactivated_with_full_annotations():
+    """A job whose pods' annotations have room for its two workers, and not a byte more."""
+
+    def padded(size):
+        annotations = {"padding": "x" * size}
+        return under_kueue(spec={"podTemplate": {"metadata": {"annotations": annotations}}})
+
+    annotations = padded(0).present()[0].body["metadata"]["annotations"]
+    used = sum(len(key + text) for key, text in annotations.items())
+    world = padded(LIMIT_BYTES - LATER_BYTES - 2 * BYTES_A_WORKER - used)
+    world.kill(world.members()[0])
+    world.admission = Admission(world.settle().placement.group, stop=Explanation("Deactivated"))
+    world.settle()
+    assert world.reason() == "Deactivated"
+    return world
+
+
+def test_under_kueue_a_deactivated_job_replaces_no_pod_once_the_annotations_overflow():
+    world = deactivated_with_full_annotations()
+    made = len(world.workers)
+    world.edit(recovery=world.job.spec.recovery.but(stall_timeout_seconds=1_000_000))
+    world.delete(world.present()[-1])
+    world.settle()
+    assert (world.reason("Failed"), len(world.workers)) == ("InvalidPod", made)
+
+
+def test_under_kueue_a_scale_up_of_a_deactivated_job_is_checked_once_the_job_is_active():
+    world = deactivated_with_full_annotations()
+    made = len(world.workers)
+    world.edit(workers=3)
+    world.settle()
+    assert (world.reason(), len(world.workers)) == ("Deactivated", made)
+    world.admission = None
+    for worker in world.present():
+        worker.set(gated=False)
+    world.train()
+    assert (world.reason("FullSize"), len(world.workers)) == ("InvalidPod", made)
 
 
 def test_under_kueue_a_silent_scheduler_is_timed_from_the_admission():
