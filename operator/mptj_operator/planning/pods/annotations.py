@@ -6,7 +6,7 @@ from mptj_api import names
 from mptj_api.wire import by_path
 from mptj_operator.config import Pool
 from mptj_operator.planning.draft import Draft
-from mptj_operator.resources import pods
+from mptj_operator.planning.pods import replicas
 
 LIMIT_BYTES = 256 * 1024
 """The API server's limit on the keys and values of an object's annotations together."""
@@ -18,8 +18,7 @@ BYTES_A_WORKER = 2 * 42
 
 def overflow(draft: Draft, pool: Pool, workers: int) -> str | None:
     """Return the cause and the cure, if the annotations may not fit with that many workers."""
-    (pod,) = pods.build(draft.job, draft.status, draft.config, pool, [0])
-    annotations = dict(pod["metadata"]["annotations"])
+    annotations = dict(replicas.sample_pod(draft, pool)["metadata"]["annotations"])
     fixed = LATER_BYTES + sum(len(f"{key}{text}".encode()) for key, text in annotations.items())
     most_workers = (LIMIT_BYTES - fixed) // BYTES_A_WORKER
     if workers <= most_workers:

@@ -178,6 +178,12 @@ def may_ask_again(draft: Draft, refusal: Refusal) -> bool:
     return draft.is_due(after(refusal.time, REFUSAL_RETRY_SECONDS))
 
 
+def sample_pod(draft: Draft, pool: Pool) -> Json:
+    """Return a pod as the placement would have it built now, for a rule to inspect."""
+    (pod,) = pods.build(draft.job, draft.status, draft.config, pool, [0])
+    return pod
+
+
 def create_missing(draft: Draft, option: Option) -> None:
     """Create the wanted pods that don't exist, and the gang scheduler's group for them."""
     placement, scheduler = draft.placement, draft.scheduler

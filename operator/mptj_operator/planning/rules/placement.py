@@ -98,8 +98,7 @@ def _refuse_ephemeral_output(draft: Draft, option: Option) -> bool:
     path = draft.spec.output.uri
     if uris.scheme(path) or draft.status.round:
         return False
-    (pod,) = pods.build(draft.job, draft.status, draft.config, option.pool, [0])
-    if not pods.ends_with_pod(pod, path):
+    if not pods.ends_with_pod(replicas.sample_pod(draft, option.pool), path):
         return False
     message = (
         f"output.uri, {path[:200]}, would be deleted with the pod. Use a claim (pvc://) or a "

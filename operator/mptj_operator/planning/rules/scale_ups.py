@@ -95,8 +95,7 @@ def ask(draft: Draft) -> None:
     more, selector = wanted - size.workers, dict(pod.node_selector if pod else {})
     affinity = None
     if pins.is_pinned(draft) and (pool := draft.config.pool(placement.pool)):
-        (body,) = pods.build(draft.job, draft.status, draft.config, pool, [0])
-        affinity = body["spec"].get("affinity", {})
+        affinity = replicas.sample_pod(draft, pool)["spec"].get("affinity", {})
     draft.actions.append(
         AskForMore(placement.gang_scheduler, placement.group, name, more, selector, affinity)
     )
