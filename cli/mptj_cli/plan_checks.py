@@ -20,10 +20,11 @@ class Check:
 
 
 def parse_bytes(quantity: int | str, name: str) -> int:
-    from kubernetes.utils import parse_quantity  # Slow, and absent where only `make gpu` runs.
+    # This imports `kubernetes`, which is slow, and absent where only `make gpu` runs.
+    from mptj_operator.state.quantities import amount
 
     try:
-        return int(parse_quantity(quantity))  # type: ignore[no-untyped-call]
+        return int(amount(quantity))
     except (ArithmeticError, ValueError) as error:
         raise BadInputError(
             f"{name} is {quantity!r}, and should be a size such as 512Gi."

@@ -123,6 +123,12 @@ def _news(contact: Contact) -> object:
     return told, begun, troubles, report and report.suspect_steps, failure
 
 
+def _has_ended(target: Target, contact: Contact | None) -> bool:
+    """Whether the last report has the ending of the target's round. News of that needs no poll."""
+    ending = contact.report.ending if contact and contact.report else None
+    return ending is not None and ending.round == target.round
+
+
 @dataclass
 class _Watch:
     target: Target
@@ -133,13 +139,11 @@ class _Watch:
     limit: asyncio.Timeout | None = None
     """The time limit of the poll under way."""
     delivered: Roster | None = None
-    has_ended: bool = False
-    """The last report had the ending of the target's round, so news of that needs no poll."""
 
-    def aim_at(self, target: Target) -> None:
+    def aim_at(self, target: Target, contact: Contact | None) -> None:
         only_readiness = self.target._replace(ready=target.ready) == target
         self.target = target
-        if not (only_readiness and self.has_ended):
+        if not (only_readiness and _has_ended(target, contact)):
             self.nudge.set()
         self.hasten()
 
@@ -185,7 +189,7 @@ class Poller:
                 task = asyncio.create_task(self._follow(key, uid))
                 watches[uid] = _Watch(target, asyncio.Event(), task)
             elif watches[uid].target != target:
-                watches[uid].aim_at(target)
+                watches[uid].aim_at(target, self.contacts.get(uid))
         if not watches:
             del self._watches[key]
 
@@ -202,9 +206,7 @@ class Poller:
                 haste = _FIRST_INTERVAL
             old = self.contacts.get(uid)
             new = self.contacts[uid] = await self._poll(watch, old or Contact())
-            ending = new.report and new.report.ending
-            watch.has_ended = ending is not None and ending.round == watch.target.round
-            self._keep_listening(watch, new)
+            self._keep_listening(uid, watch, new)
             if old is None or _news(old) != _news(new):
                 self._heard(key, True)
             elif old.report != new.report:
@@ -215,16 +217,16 @@ class Poller:
             haste = min(haste * 2, self._interval * self._stretch)
         self.contacts.setdefault(uid, Contact())
 
-    def _keep_listening(self, watch: _Watch, contact: Contact) -> None:
+    def _keep_listening(self, uid: str, watch: _Watch, contact: Contact) -> None:
         report, last = contact.report, watch.listening
         quiet = (
             report and report.round == watch.target.round and not (report.ending or report.silent)
         )
         may = last is None or (last.done() and last.result())
         if quiet and may and not contact.failing_since:
-            watch.listening = asyncio.create_task(self._listen(watch))
+            watch.listening = asyncio.create_task(self._listen(uid, watch))
 
-    async def _listen(self, watch: _Watch) -> bool:
+    async def _listen(self, uid: str, watch: _Watch) -> bool:
         """Hold a request that the agent answers when it has news. False if the agent won't."""
         # Whatever the pod does, this is no busy loop.
         await asyncio.sleep(watch.listened_at + _HELD_GAP_SECONDS - time.monotonic())
@@ -237,12 +239,12 @@ class Poller:
                     await ask(self._session, watch.target, names.NEWS_PATH)
                 except InvalidAnswerError:
                     return False
-        if not watch.has_ended:
+        if not _has_ended(watch.target, self.contacts.get(uid)):
             watch.nudge.set()
         return True
 
     def _pause(self, watch: _Watch, contact: Contact, haste: float) -> float:
-        target, report, ended = watch.target, contact.report, watch.has_ended
+        target, report, ended = watch.target, contact.report, _has_ended(watch.target, contact)
         if target.ending and not ended:
             return min(haste, _ENDING_INTERVAL)
         behind = report and report.round < target.round  # Its pod may never have seemed unready.
