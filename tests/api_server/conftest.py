@@ -5,6 +5,7 @@ import pytest
 from tests.api_server.harness import Harness
 from tests.api_server.jobs import Tenant
 from tests.api_server.kubelet import CONTROLLER_MANAGER_FLAGS
+from tests.api_server.kueue import Kueue
 from tests.cluster.control_plane import ControlPlane
 
 # `ending` and `exit` keep their defaults: short ones would cut workers off on a busy machine.
@@ -54,3 +55,18 @@ def reinstall(harness):
 
     yield upgrade
     upgrade()
+
+
+@pytest.fixture(scope="module")
+def release_for_kueue(harness):
+    harness.install(gangScheduler="kueue")
+    harness.restart_operator()
+    yield
+    harness.install()
+    harness.restart_operator()
+
+
+@pytest.fixture
+def kueue(harness, release_for_kueue, tenant):
+    with Kueue(harness, tenant.namespace).running() as kueue:
+        yield kueue
