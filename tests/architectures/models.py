@@ -12,7 +12,7 @@ from transformers import (
 )
 
 from mptj_trainer import data
-from mptj_trainer.model.source.empty import parameters_on_meta
+from mptj_trainer.model.source.empty import build_empty
 from mptj_trainer.self_check.tiny import VOCABULARY, tiny_models
 
 _EXPERTS = {"num_experts_per_tok": 2}
@@ -97,8 +97,7 @@ def _runs_on_text(model):
 
 
 def _empty(config):
-    with parameters_on_meta():
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    return build_empty(lambda: AutoModelForCausalLM.from_config(config, dtype=torch.float32))
 
 
 def _make_plain_decoder(config):

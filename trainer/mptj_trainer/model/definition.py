@@ -33,7 +33,7 @@ from mptj_trainer.data import RULES_VERSION, load_tokenizer
 from mptj_trainer.model.precision import DTYPES
 from mptj_trainer.model.shape import caps_scores, check_sizes
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
-from mptj_trainer.model.source.empty import parameters_on_meta
+from mptj_trainer.model.source.empty import build_empty
 from mptj_trainer.model.source.overrides import checked, overridden
 from mptj_trainer.model.source.trial import Trial
 from mptj_trainer.model.source.vocabulary import follow_vocabulary
@@ -147,11 +147,12 @@ class Origin:
             config._attn_implementation = config._attn_implementation or "eager"
         if getattr(text := config.get_text_config(), "output_router_logits", False):
             text.output_router_logits = False  # For transformers' balancing loss; we have our own.
-        with _blamed_on(self.spec.model.uri or "model.config"), parameters_on_meta():
-            model: PreTrainedModel = _auto_class(config).from_config(
-                config, dtype=torch.float32, trust_remote_code=self.spec.model.trust_remote_code
+        with _blamed_on(self.spec.model.uri or "model.config"):
+            return build_empty(
+                lambda: _auto_class(config).from_config(
+                    config, dtype=torch.float32, trust_remote_code=self.spec.model.trust_remote_code
+                )
             )
-        return model
 
     def generation_config(self) -> GenerationConfig | None:
         """Return a pretrained model's own settings for generating, for the export to keep."""

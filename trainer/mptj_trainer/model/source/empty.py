@@ -1,28 +1,111 @@
 """Building a model that has no weights yet, and asking it what transformers would do."""
 
 import copy
+import gc
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
+
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.rand, torch.randn}
+_LARGE_BYTES = 256 * 2**20
+"""In transformers' default configs, a buffer has at most 8 MiB, and a layer's experts up to 48 GiB.
+A causal mask for 8,192 positions has 64 MiB."""
+
+
+def build_empty(make: Callable[[], PreTrainedModel]) -> PreTrainedModel:
+    """Return the model that `make` builds, with parameters on the meta device and real buffers.
+
+    A large tensor is taken for a parameter, and gets no memory even for a moment. If the model
+    needs the values of such a tensor, `make` is called again, and all tensors get memory.
+    """
+    mode = _LargeTensorsOnMeta()
+    model: PreTrainedModel | None
+    try:
+        with mode, parameters_on_meta():
+            model = make()
+    except Exception:
+        model = None
+        if mode.applied:
+            with suppress(Exception), parameters_on_meta():
+                model = make()
+        if model is None:
+            raise  # The first error, as the second build may only have run out of memory.
+    else:
+        if not (mode.mixed_with_real or mode.is_held_outside_parameters(model)):
+            return model
+        with parameters_on_meta():
+            model = make()
+    if mode.is_held_outside_parameters(model):
+        raise ValueError(f"its code caches a tensor of over {_LARGE_BYTES // 2**20} MiB.")
+    return model
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """Makes large tensors on the meta device, and follows what is computed from them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.applied = False
+        self.mixed_with_real = False
+        """A real tensor was computed from a meta one. Torch may leave it wrong, with no error."""
+        self.storages: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES and "out" not in kwargs:
+            on_meta = func(*args, **kwargs | {"device": "meta"})
+            if on_meta.nbytes > _LARGE_BYTES:
+                self.applied = True
+                self.storages.add(on_meta.untyped_storage())
+                return on_meta
+        result = func(*args, **kwargs)
+        if self.applied and any(each.is_meta for each in _tensors([*args, *kwargs.values()])):
+            for each in _tensors(args[0] if func is torch.Tensor.__setitem__ else result):
+                if each.is_meta:
+                    self.storages.add(each.untyped_storage())
+                else:
+                    self.mixed_with_real = True
+        return result
+
+    def is_held_outside_parameters(self, model: nn.Module) -> bool:
+        """Whether a buffer, an attribute or any other object holds a tensor that lacks values."""
+        if not self.applied:
+            return False
+        parameters = {each.untyped_storage() for each in model.parameters()}
+        attributes = [value for module in model.modules() for value in vars(module).values()]
+        parameters -= {each.untyped_storage() for each in _tensors([*model.buffers(), *attributes])}
+        if set(self.storages) - parameters:
+            gc.collect()  # Only garbage may hold it.
+        return bool(set(self.storages) - parameters)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 @contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Unlike `torch.device("meta")` this leaves buffers real: no file holds rotary frequencies."""
+    """Move each parameter to the meta device when a module registers it.
+
+    Unlike `torch.device("meta")` this leaves buffers real: no file holds rotary frequencies.
+    """
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:  # A second name for the same parameter ties it.
-            return parameter
-        empty = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if not parameter.is_meta:  # A meta parameter is kept, so that a second name ties it.
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
         # Or transformers draws its values, which takes a millisecond even where there are none.
-        vars(empty)["_is_hf_initialized"] = True
-        return empty
+        vars(parameter)["_is_hf_initialized"] = True
+        return parameter
 
     with register_module_parameter_registration_hook(to_meta):
         yield
@@ -35,8 +118,7 @@ def kept_in_fp32(model: PreTrainedModel, dtype: torch.dtype) -> frozenset[str]:
     """
     if dtype == torch.float32:
         return frozenset()
-    with parameters_on_meta():
-        twin = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype)
+    twin = build_empty(lambda: type(model)._from_config(copy.deepcopy(model.config), dtype=dtype))
     listed = [pattern.replace("*", ".*") for pattern in twin._get_dtype_plan(dtype)]
     return frozenset(
         name

@@ -4,7 +4,7 @@ import copy
 
 from transformers import PretrainedConfig, PreTrainedModel
 
-from mptj_trainer.model.source.empty import parameters_on_meta
+from mptj_trainer.model.source.empty import build_empty
 from mptj_trainer.model.source.parts import by_token
 
 
@@ -28,7 +28,6 @@ def token_tables(model: PreTrainedModel) -> set[str]:
     text = config.get_text_config()
     text.vocab_size += 1
     follow_vocabulary(config, text.vocab_size - 1)
-    with parameters_on_meta():
-        larger = type(model)._from_config(config).state_dict()
+    larger = build_empty(lambda: type(model)._from_config(config)).state_dict()
     tensors = (*model.named_parameters(), *model.named_buffers())
     return {name for name, each in tensors if larger.get(name, each).shape != each.shape}
