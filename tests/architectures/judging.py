@@ -28,7 +28,7 @@ from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.folders import Folder
 from mptj_trainer.stores.run_folder import RUN_FILE
 from mptj_trainer.training.round import Round
-from tests.architectures.models import save_tiny
+from tests.architectures.models import is_from_the_host, save_tiny
 from tests.trainer import reference
 from tests.trainer.harness import history
 
@@ -73,6 +73,8 @@ def _judge(model_type, folder):
         _hold_text(folder, source)
         return MATCHES, _hold_chats_with_lora(folder, source)
     except BadInputError as error:
+        if is_from_the_host(error):
+            return FAILED, f"A fault of the host: {_in_short(error)}"
         if source and _is_false(str(error), source):
             return FAILED, f"A false cause: {error}"
         return REFUSED, _in_short(error)

@@ -66,7 +66,8 @@ SMALL = {
 def save_tiny(model_type, folder):
     """Save a tiny model with the byte tokenizer. Return whether transformers runs it on text.
 
-    Where transformers can't build the model, only the config is saved.
+    Where transformers can't build the model, only the config is saved. An error of the host, or
+    of our way of building, is raised.
     """
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **(COMPLETIONS | SMALL).get(model_type, {}))
@@ -74,7 +75,9 @@ def save_tiny(model_type, folder):
     data.load_tokenizer(None, trust_remote_code=False, chat_template=None).save_pretrained(folder)
     try:
         _empty(copy.deepcopy(config))
-    except Exception:
+    except Exception as error:
+        if is_from_the_host(error) or repr(error) != repr(_transformers_own_error(config)):
+            raise
         config.save_pretrained(folder)
         return False
     if model_type in SMALL:
@@ -87,11 +90,35 @@ def save_tiny(model_type, folder):
     return _runs_on_text(model)
 
 
+def is_from_the_host(error):
+    """Whether an error, or one that led to it, is a failed allocation or system call."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or (isinstance(error, OSError) and error.errno is not None)
+        or bool(re.search("can't allocate memory|bad_alloc", str(error)))
+        or is_from_the_host(error.__cause__ or error.__context__)
+    )
+
+
+def _transformers_own_error(config):
+    """Return what transformers raises when it builds the model with none of our code, or None."""
+    try:
+        with torch.device("meta"):
+            AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    except Exception as error:
+        return error
+    return None
+
+
 @torch.no_grad()
 def _runs_on_text(model):
     try:
         model(input_ids=torch.arange(3, 20)[None], use_cache=False).logits.sum()
-    except Exception:
+    except Exception as error:
+        if is_from_the_host(error):
+            raise
         return False
     return True
 
