@@ -39,7 +39,7 @@ FULL_SIZE = Workload(
 TINY = replace(
     FULL_SIZE,
     sizes=llama(layers=1, width=64, heads=2, feed_forward=176, vocabulary=512),
-    sequence_length=32,
+    sequence_length=128,
     rows=4,
     steps=3,
     device="cpu",
@@ -74,6 +74,7 @@ class Table:
             "memory": self._memory,
             "trainer": partial(self._beside_trainer, None),
             "fp8": partial(self._beside_published, "fp8", 72_000),
+            "chats": self._packed_chats,
             "lora": self._lora,
             "crash": self._crash,
             "tf32": partial(self._beside_fp32, tf32=True, at_least=2),
@@ -88,6 +89,10 @@ class Table:
         ours, target = self._speed(mode=mode), Target(at_least=at_least, of_ours=True)
         beside = "OLMo-core on H100s, published, with communication"
         yield Result(mode.upper(), ours, beside, OLMO_CORE[mode], "tokens/s", self._judged(target))
+
+    def _packed_chats(self) -> Iterator[Row]:
+        ours = self._speed(data="packed chats")
+        yield Result("BF16, packed chats", ours, "our BF16 on text", self._speed(), "tokens/s")
 
     def _lora(self) -> Iterator[Row]:
         full_size = {"sizes": PRESETS["8b"], "rows": 32, "steps": 4} if self._on_gpu else {}

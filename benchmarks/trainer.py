@@ -23,7 +23,7 @@ MEGABYTE = 10**6
 
 SMALL = llama(layers=4, width=256, heads=4, feed_forward=688, vocabulary=4096)
 SPEED = Workload(SMALL, sequence_length=256, rows=6, steps=14)
-SHORT_CHATS = Workload(SMALL, sequence_length=2048, rows=32, steps=8, unpacked_chats=True)
+SHORT_CHATS = Workload(SMALL, sequence_length=2048, rows=32, steps=8, data="unpacked chats")
 LOGITS = Workload(
     llama(layers=4, width=128, heads=4, feed_forward=344, vocabulary=128_256),
     sequence_length=1024,

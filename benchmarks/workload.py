@@ -17,6 +17,7 @@ WEIGHT_DECAY = 0.1
 MAX_GRAD_NORM = 1.0
 CHAT_TOKENS = 128
 """No unpacked chat has more."""
+_PACKED_CHATS_A_ROW = 4
 
 
 def llama(
@@ -48,8 +49,7 @@ class Workload:
     checkpoint_every_steps: int | None = None
     lora: bool = False
     """With the default rank and targets, on a hollow model."""
-    unpacked_chats: bool = False
-    """In place of random tokens."""
+    data: Literal["tokens", "packed chats", "unpacked chats"] = "tokens"
 
     @property
     def tokens_per_step(self) -> int:
@@ -97,11 +97,14 @@ class Workload:
         return JobSpec.model_validate(fields)
 
     def _write_data(self, folder: Path) -> dict[str, Any]:
-        if not self.unpacked_chats:
+        if self.data == "tokens":
             self.tokens().astype(np.uint32).tofile(path := folder / "tokens.bin")
             return {"train": [{"uri": str(path)}], "tokenDtype": "uint32"}
         # A token is a byte, and the chat template adds a few.
-        sizes = np.random.default_rng(0).integers(10, CHAT_TOKENS // 2 - 10, self.steps * self.rows)
+        packed = self.data == "packed chats"
+        longest = self.sequence_length // 2 if packed else CHAT_TOKENS
+        count = self.steps * self.rows * (_PACKED_CHATS_A_ROW if packed else 1)
+        sizes = np.random.default_rng(0).integers(10, longest // 2 - 10, count)
         chats = ({"prompt": "a" * size, "completion": "b" * size} for size in sizes)
         (path := folder / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
-        return {"train": [{"uri": str(path)}], "packing": False}
+        return {"train": [{"uri": str(path)}], "packing": packed}

@@ -100,6 +100,7 @@ def test_the_h100_command_measures_every_row_on_a_cpu(monkeypatch, capsys):
         "mptj plan",
         "default",
         "OLMo",
+        "on text",
         "NeMo",
         "A step",
         "with TF32",
@@ -156,7 +157,7 @@ def test_the_interval_of_a_ratio_holds_the_truth_19_times_in_20_on_a_drifting_ma
 
 
 def test_short_chats_are_timed_at_both_lengths():
-    (result,) = trainer.padding(1, replace(MICRO, sequence_length=256, unpacked_chats=True))
+    (result,) = trainer.padding(1, replace(MICRO, sequence_length=256, data="unpacked chats"))
     assert 0 < result.ours != result.theirs > 0
 
 

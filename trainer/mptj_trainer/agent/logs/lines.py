@@ -78,6 +78,7 @@ class Narrator:
     def __init__(self) -> None:
         self._last_progress: Progress | None = None
         self._last_checkpoint: Saved | None = None
+        self._last_activity: Activity | None = None
         self._waiting = False
 
     def milestones(self, event: RankEvent) -> Iterator[str]:
@@ -93,8 +94,10 @@ class Narrator:
 
     def everything(self, event: RankEvent) -> Iterator[str]:
         yield from self.milestones(event)
-        if event.activity in _ANNOUNCED:
-            yield f"{event.activity.capitalize()}"
+        if event.activity and event.activity != self._last_activity:
+            self._last_activity = event.activity
+            if event.activity in _ANNOUNCED:
+                yield event.activity.capitalize()
         if (progress := event.progress) and progress != self._last_progress:
             self._last_progress = progress
             left, total = JobProgress.of(progress).eta_seconds, progress.total_steps
