@@ -138,7 +138,7 @@ class Table:
         workload = replace(self._workload, steps=_CRASH_AFTER_STEPS + 1)
         run = train(workload, kill, timeout_seconds=self._time_left(), faults=1)
         step = median_step([run.step_ends], warm_up=1)
-        last_before, first_after = run.step_ends[_CRASH_AFTER_STEPS - 1 :][:2]
+        last_before, first_after = run.step_ends[run.steps_before_fault - 1 :][:2]
         what = f"Pause for a crashed rank, with {run.steps_redone} steps then redone"
         yield Result(what, first_after - last_before - step, "A step", step, "s")
 

@@ -33,6 +33,8 @@ class Measured:
     readings: dict[str, list[float]]
     """Those of the gauges in the lead rank, by name."""
     steps_redone: int
+    steps_before_fault: int
+    """How many of `step_ends` came before the last planted fault."""
 
 
 class _Watch:
@@ -43,10 +45,13 @@ class _Watch:
         self.fault: str | None = None
         self.over = asyncio.Event()
         self.reached_end = False
+        self.steps_before_fault = self._resumed_step = 0
         self._steps, self._faults_left = steps, faults
 
     def hear(self, event: RankEvent) -> None:
-        if event.progress and not self.over.is_set():
+        if event.setup:  # A round may log the step that it resumes from, without taking it.
+            self._resumed_step = event.setup.resumed_from_step
+        if event.progress and event.progress.step > self._resumed_step and not self.over.is_set():
             self.step_ends.append(time.perf_counter())
             if event.progress.step == self._steps:
                 self.reached_end = True
@@ -54,6 +59,7 @@ class _Watch:
 
     def say(self, line: str) -> None:
         self._faults_left -= 1
+        self.steps_before_fault = len(self.step_ends)
         if self._faults_left < 0:
             self.fault = line
             self.over.set()
@@ -84,7 +90,9 @@ def train(
         for name, value in plants.recorded(folder, of_rank=0):
             readings[name].append(value)
     redone = job.status.totals.steps_redone
-    return Measured(spec, job.report, watch.step_ends, dict(readings), redone)
+    return Measured(
+        spec, job.report, watch.step_ends, dict(readings), redone, watch.steps_before_fault
+    )
 
 
 async def _run(

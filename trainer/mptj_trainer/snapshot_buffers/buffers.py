@@ -102,6 +102,11 @@ BufferPair = tuple[Buffer, Buffer]
 """One buffer keeps the last committed snapshot while the other takes the next."""
 
 
+def free_one(pair: BufferPair, kept: SnapshotId | None) -> Buffer:
+    """Return the buffer that takes the next snapshot while the pair keeps `kept`."""
+    return pair[pair[0].holds(kept)]
+
+
 class SnapshotBuffers(Record):
     """A worker's buffers. They take no memory until they are used."""
 
@@ -163,10 +168,10 @@ class SnapshotBuffers(Record):
     def empty_for_reuse(self, mirrors: int, *, but: SnapshotId | None) -> None:
         """Forget all other snapshots, but keep the pages that the next snapshot will fill.
 
-        New pages take several times as long to get as to fill, and a round's first update waits.
+        Allocating pages takes several times as long as filling them, and the first update waits.
         """
         in_use = (pair for pairs in self.shards for pair in pairs[: 1 + mirrors])
-        refilled = [pair[pair[0].holds(but)] for pair in in_use if any(b.holds(but) for b in pair)]
+        refilled = [free_one(pair, but) for pair in in_use if any(b.holds(but) for b in pair)]
         for buffer in self._all():
             if buffer in refilled:
                 buffer.clear()

@@ -40,10 +40,10 @@ class Read:
     stop: int
     pieces: list[TensorRange] = field(default_factory=list)
 
-    def has_room_for(self, file: TensorFile, start: int, size: int) -> bool:
+    def has_room_for(self, file: TensorFile, start: int, width: int) -> bool:
         is_near = file is self.file and 0 <= start - self.stop <= _GAP_BYTES
-        is_aligned = (start - self.start) % size == 0  # As torch needs its values in memory.
-        return is_near and is_aligned and start + size <= self.start + READ_BYTES
+        is_aligned = (start - self.start) % width == 0  # torch needs values aligned to their width.
+        return is_near and is_aligned and start + width <= self.start + READ_BYTES
 
 
 def plan_reads(pieces: Iterable[TensorRange]) -> list[Read]:
@@ -67,7 +67,10 @@ def plan_reads(pieces: Iterable[TensorRange]) -> list[Read]:
 def read_pieces(
     pieces: Iterable[TensorRange], seen: Callable[[TensorRange, torch.Tensor], None]
 ) -> None:
-    """Fill the targets. `seen` may read each piece's values; the cuts of one follow each other."""
+    """Fill the targets. `seen` gets each piece's values, and must not write to them.
+
+    The cuts of one piece follow each other.
+    """
     # The values are only read, and copying them first would take longer than all the rest.
     warnings.filterwarnings("ignore", "The given buffer is not writable")
     reads = plan_reads(pieces)

@@ -77,6 +77,7 @@ def written_by_a_large_mask():
         lambda: torch.tensor(torch.ones(8, 8).sum().item()),
         lambda: torch.zeros(8).add_(torch.ones(8, 8)[0]),
         lambda: torch.ones(1, 8) @ torch.ones(8, 8),
+        lambda: torch.arange(4.0, device=torch.ones(8, 8).device),
         written_by_a_large_mask,
     ],
 )
@@ -102,6 +103,20 @@ def test_a_large_tensor_that_is_cached_without_values_is_refused():
     mask = cache(lambda: torch.ones(8, 8))
     with pytest.raises(ValueError, match="caches a tensor"):
         empty.build_empty(lambda: module_with(mask=mask()))
+
+
+def test_a_sparse_buffer_is_built():
+    sparse = partial(torch.zeros, 2, 2, layout=torch.sparse_coo)
+    assert empty.build_empty(lambda: module_with(table=sparse())).table.is_sparse
+
+
+@pytest.mark.usefixtures("low_limit")
+def test_a_models_own_error_is_not_hidden_by_a_lack_of_values():
+    def make():
+        raise KeyError(f"no activation {torch.ones(8, 8).sum().item()}")
+
+    with pytest.raises(KeyError, match="no activation 64"):
+        empty.build_empty(make)
 
 
 def test_a_large_models_own_error_is_not_hidden_by_a_lack_of_memory():

@@ -4,7 +4,7 @@ import copy
 import gc
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -27,24 +27,24 @@ def build_empty(make: Callable[[], PreTrainedModel]) -> PreTrainedModel:
     needs the values of such a tensor, `make` is called again, and all tensors get memory.
     """
     mode = _LargeTensorsOnMeta()
-    model: PreTrainedModel | None
     try:
         with mode, parameters_on_meta():
             model = make()
-    except Exception:
-        model = None
-        if mode.applied:
-            with suppress(Exception), parameters_on_meta():
+    except Exception as first:
+        if not mode.applied:
+            raise
+        try:
+            with parameters_on_meta():
                 model = make()
-        if model is None:
-            raise  # The first error, as the second build may only have run out of memory.
+        except RuntimeError as second:  # A lack of memory must not hide the model's own error.
+            raise (first if "allocate memory" in str(second) else second) from None
     else:
         if not (mode.mixed_with_real or mode.is_held_outside_parameters(model)):
             return model
         with parameters_on_meta():
             model = make()
     if mode.is_held_outside_parameters(model):
-        raise ValueError(f"its code caches a tensor of over {_LARGE_BYTES // 2**20} MiB.")
+        raise ValueError(f"the model's code caches a tensor of over {_LARGE_BYTES // 2**20} MiB.")
     return model
 
 
@@ -62,16 +62,16 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FACTORIES and "out" not in kwargs:
             on_meta = func(*args, **kwargs | {"device": "meta"})
-            if on_meta.nbytes > _LARGE_BYTES:
+            if on_meta.layout == torch.strided and on_meta.nbytes > _LARGE_BYTES:
                 self.applied = True
                 self.storages.add(on_meta.untyped_storage())
                 return on_meta
         result = func(*args, **kwargs)
-        if self.applied and any(each.is_meta for each in _tensors([*args, *kwargs.values()])):
+        if self.applied:
             for each in _tensors(args[0] if func is torch.Tensor.__setitem__ else result):
-                if each.is_meta:
+                if each.is_meta:  # Also one that was only made on a large tensor's device.
                     self.storages.add(each.untyped_storage())
-                else:
+                elif any(given.is_meta for given in _tensors([*args, *kwargs.values()])):
                     self.mixed_with_real = True
         return result
 

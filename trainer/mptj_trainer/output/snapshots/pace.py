@@ -21,7 +21,7 @@ class Pace:
         self._began = now
 
     def finish(self, cost_seconds: float | None, seconds: float) -> None:
-        """Count what a snapshot took from training, if later ones will too, and its whole time."""
+        """Record a snapshot's cost and duration. The cost is None if it had one-time waits."""
         if cost_seconds is not None:
             self._costs.append(cost_seconds)
         usual_cost, self._seconds = median_low(self._costs or [0]), seconds

@@ -19,7 +19,7 @@ from mptj_trainer.output.snapshots.layout import ShardFile
 from mptj_trainer.output.snapshots.loan import Loan
 from mptj_trainer.ranks import cgroups
 from mptj_trainer.ranks.world import World
-from mptj_trainer.snapshot_buffers.buffers import Buffer, BufferPair, Label, SnapshotId
+from mptj_trainer.snapshot_buffers.buffers import Buffer, BufferPair, Label, SnapshotId, free_one
 from mptj_trainer.snapshot_buffers.holders import Holders
 from mptj_trainer.stores.run_folder import shard_file
 from mptj_trainer.stores.tensor_files import Slice, shard_rows
@@ -280,7 +280,7 @@ class Snapshotter:
         return taken
 
     def _free(self, pair: BufferPair) -> Buffer:
-        return pair[pair[0].holds(self._kept)]
+        return free_one(pair, self._kept)
 
     def _index_at(self, worker: int) -> int:
         return worker * self._world.local_size + self._world.local_rank
