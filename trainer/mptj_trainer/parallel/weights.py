@@ -109,7 +109,7 @@ class Pretrained:
         keys = sorted(key for key in self._stored if self.size(key))
         digest = hashlib.sha256(repr([(key, self._shape(key)) for key in keys]).encode())
 
-        def sample(key: str) -> bytes:
+        def sample(key: str) -> bytes | memoryview:
             values = range(math.prod(self._shape(key)))
             span = self._stored[key].span(key, values[len(values) // 2 :][:_SAMPLED_VALUES])
             return self._stored[key].read_bytes(span.start, span.stop)
