@@ -68,6 +68,7 @@ def test_a_replay_that_goes_wrong_itself_is_never_applied(new_spec, calm):
     run = train(spec, flip({4}, 2, "backward", attempts=(0, 2)), ranks=3)
     (suspect,) = run.heard("suspect")
     assert (suspect.worker, "rank 2 computed" in suspect.message) == (0, True)
+    assert suspect.message.startswith(f"Step {suspect.step} was applied. ")
     assert weights(spec) == weights(calm)
     assert metric(run, "mptj_suspect_steps_total", verdict="hardware") == 1
 
@@ -193,6 +194,7 @@ def test_an_overflow_that_repeats_names_the_first_module(new_spec, recomputed):
     (suspect,) = train(spec, overflow_in("LlamaMLP"), ranks=2).heard("suspect")
     assert (suspect.step, suspect.verdict, suspect.worker) == (3, "precision", None)
     assert "The first that was not finite is the output of model.layers.0.mlp." in suspect.message
+    assert suspect.message.startswith(f"Step {suspect.step} was skipped. ")
     assert cases(spec)[3]["module"] == "model.layers.0.mlp"
     assert column(spec, "skipped_steps")[-1]["nonfinite_loss"] == 1
 
@@ -232,6 +234,8 @@ def test_a_row_of_noise_is_named_and_by_default_changes_no_result(noisy):
     assert (curve(spec), weights(spec)) == (curve(ignoring), weights(ignoring))
     assert (suspect.verdict, suspect.worker) == ("data", None)
     assert f"Of its rows, {NOISE_ROW} stands out." in suspect.message
+    assert suspect.message.startswith(f"Step {suspect.step} was applied. ")
+    assert "withheld" not in suspect.message
     assert not {*NOISE} & {*suspect.message}
     worst, *others = cases(spec)[suspect.step]["rows"]
     assert (worst["row"], worst["text"]) == (NOISE_ROW, f"{NOISE}<|end|>")
@@ -245,7 +249,7 @@ def test_a_row_of_noise_is_named_and_by_default_changes_no_result(noisy):
 def test_skip_leaves_out_the_same_step_at_any_size_and_across_a_crash(noisy):
     alone, spec = noisy("skip"), noisy("skip")
     (suspect,) = train(alone).heard("suspect")
-    assert "It is left out." in suspect.message
+    assert suspect.message.startswith(f"Step {suspect.step} was left out. ")
     spec = spec.but(output=spec.output.but(checkpoint_every_steps=suspect.step - 1))
     crash = plants.fault_at(suspect.step, "SIGKILL")
     play_round(spec, crash, ranks=2, remedies=Remedies(unstaged_saves=True))

@@ -84,7 +84,8 @@ class Replayer:
                 break
         self.world.confirm()  # A failed collective gives rubbish too, and that is no rank's fault.
         symptom = explanation.describe_symptom(attempts[0].totals, withheld.limits)
-        opening = f"Step {withheld.step} was withheld, since {symptom}."
+        outcome, cure = _outcome(here.totals, left_out=left_out, is_broken=found.is_broken)
+        opening = f"Step {withheld.step} was {outcome}. It was replayed first, since {symptom}."
         if found.is_broken:
             message = f"{opening} {explanation.describe_replays(found)}"
             error = WrongResultError if found.culprit == self.world.rank else PeerAtFaultError
@@ -100,9 +101,9 @@ class Replayer:
             rows, excess = [], None
         else:
             words.append(explanation.describe_findings(rows, excess))
-            words.append(self._outcome(here.totals, left_out=left_out))
+            words.append(cure)
             words.append(f"Its rows are in {report_name(withheld.step)} in the output folder.")
-        message = " ".join(words)
+        message = " ".join(filter(None, words))
         suspect = SuspectStep(step=withheld.step, verdict=verdict, message=message, worker=worker)
         self.reports.add(suspect, rows, excess.module if excess else None)
         self.world.channel.send(suspect=suspect)
@@ -144,9 +145,13 @@ class Replayer:
             return 0 if self.world.size == self.world.local_size else None
         return rank // self.world.local_size
 
-    def _outcome(self, totals: Tensor, *, left_out: bool) -> str:
-        if totals.isinf().any():
-            return "It is skipped. If that goes on, see precision.fallback."
-        if left_out:
-            return "It is left out."
-        return "It is applied. To leave such steps out, set training.spikes to skip."
+
+def _outcome(totals: Tensor, *, left_out: bool, is_broken: bool) -> tuple[str, str]:
+    """Return what finally became of a step's update, and the setting that bears on that."""
+    if is_broken:
+        return "not applied", ""
+    if totals.isinf().any():
+        return "skipped", "If steps keep being skipped, see precision.fallback."
+    if left_out:
+        return "left out", ""
+    return "applied", "To leave such steps out, set training.spikes to skip."
