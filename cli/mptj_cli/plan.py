@@ -133,16 +133,27 @@ _FIGURES = (
 )
 
 
+_NO_FIT = "-"
+
+
+def short_count(count: int) -> str:
+    """Return a count in the unit that keeps it below 1,000, as in 235.1 B."""
+    for unit, size in (("K", 1e3), ("M", 1e6), ("B", 1e9)):
+        if round(count / size, 1) < 1000:
+            return f"{count / size:.1f} {unit}"
+    return f"{count / 1e12:,.1f} T"
+
+
 def _cells(deployment: Deployment) -> Iterator[str]:
     choice = deployment.choose()
     used, blocks = choice.footprint, choice.recomputed_blocks
     yield deployment.mode
     for size in (used.weights, used.gradients, used.optimizer, used.activations, used.total):
         yield f"{size / GIB:.1f}"
-    yield str(choice.micro_batch_size) if choice.fits else "none"
+    yield str(choice.micro_batch_size) if choice.fits else _NO_FIT
     some = f":{blocks}" if 0 < blocks < deployment.shape.layers else ""
-    yield f"{choice.checkpointing}{some}" if choice.fits else "-"
-    yield str(deployment.fewest_workers() or "none")
+    yield f"{choice.checkpointing}{some}" if choice.fits else _NO_FIT
+    yield str(deployment.fewest_workers() or _NO_FIT)
 
 
 def _advice(deployment: Deployment) -> str | None:
@@ -176,9 +187,9 @@ def show_plan(
 ) -> bool:
     """Say whether the job fits: the GPUs of some pool, its workers' memory, and its disks."""
     found = list(checks(spec, shape, disk_bytes))
-    lora = f", with LoRA training {shape.trained / 1e6:,.1f} M" if shape.lora else ""
+    lora = f", with LoRA training {short_count(shape.trained)}" if shape.lora else ""
     console.print(
-        f"{shape.parameters / 1e6:,.1f} M parameters in {shape.layers} blocks{lora}; "
+        f"{short_count(shape.parameters)} parameters in {shape.layers} blocks{lora}; "
         f"{spec.workers} x "
         f"{spec.gpus_per_worker} GPUs, {spec.sharding.strategy} sharding; "
         f"{'' if spec.training.global_batch_size else 'up to '}"
@@ -200,8 +211,8 @@ def show_plan(
         least = replace(deployment, workers=spec.least_workers)
         has_a_pool |= deployment.choose().fits and least.choose().fits
         table.add_row(name, f"{gpu.memory_gib:g}", *_cells(deployment))
-        if mode != "fp32":
-            table.add_row("", "", *_cells(replace(deployment, mode="fp32")), style="dim")
+        if mode != "fp32" and spec.precision.fallback == "fp32":
+            table.add_row("fallback", "", *_cells(replace(deployment, mode="fp32")), style="dim")
         if with_markers:
             table.add_row("+ markers", "", *_cells(replace(deployment, shape=with_markers)))
         if advice := _advice(deployment):
@@ -210,6 +221,8 @@ def show_plan(
             notes.append(f"{name} + markers: {advice}")
     console.print("", table, "", sep="\n")
     console.print("The peak counts gathered weights and logits too. full:9 recomputes 9 blocks.")
+    if any(_NO_FIT in column.cells for column in table.columns):
+        console.print(f"A {_NO_FIT} means that no value fits.")
     if with_markers:
         console.print("+ markers holds if the base never trained the data's special tokens.")
     fits = has_a_pool and all(check.fits for check in found)

@@ -93,21 +93,39 @@ def plan_rows(result):
     assert result.returncode == 0, result.stderr
     rows, pool = {}, None
     for line in result.stdout.splitlines():
-        if found := re.fullmatch(r" *(?:(\S+) +\d+ +)?(bf16|fp8|fp32) +(\d.*)", line):
+        if found := re.fullmatch(r" *(?:(\S+) +\d+ +|fallback +)?(bf16|fp8|fp32) +(\d.*)", line):
             pool = found[1] or pool
             rows[pool, found[2]] = found[3].split()
     return rows
 
 
-def test_plan_shows_each_pool_with_fp32_beside_it(mptj_here, tmp_path):
-    rows = plan_rows(mptj_here("plan", write_job(tmp_path / "job.yaml", LLAMA_8B)))
+def test_plan_shows_each_pool_and_fp32_only_if_the_job_names_it(mptj_here, tmp_path):
+    job = write_job(tmp_path / "job.yaml", LLAMA_8B)
+    rows = plan_rows(mptj_here("plan", job))
+    assert {mode for _, mode in rows} == {"bf16"}
     assert {pool for pool, _ in rows} >= {"h100", "a100-40gb", "a100-80gb"}
     shard = 8_030_261_248 * 4 / 16 / 2**30
     assert rows["h100", "bf16"][:3] == [f"{n * shard:.1f}" for n in (1, 1, 2)]
     *_, peak, micro, recompute, fewest = rows["h100", "bf16"]
     assert float(peak) < 72
     assert (int(micro) > 0, recompute, fewest) == (True, "none", "1")
-    assert rows["a100-40gb", "fp32"][-2] != "none", "FP32 needs recomputation there"
+    for field in ("mode", "fallback"):
+        rows = plan_rows(mptj_here("plan", job, "--set", f"precision.{field}=fp32"))
+        assert rows["a100-40gb", "fp32"][-2] != "none", "FP32 needs recomputation there"
+
+
+def test_plan_counts_in_billions_and_keeps_none_for_no_recomputation(mptj_here, tmp_path):
+    spec = merged(LLAMA_8B, {"model": {"preset": "70b"}, "sharding": {"strategy": "none"}})
+    result = mptj_here("plan", write_job(tmp_path / "job.yaml", spec), "--pool", "h100")
+    assert result.stdout.startswith("70.6 B parameters")
+    assert plan_rows(result)["h100", "bf16"][-3:] == ["-", "-", "-"]
+    assert "A - means that no value fits." in result.stdout
+
+
+def test_a_count_gets_the_unit_that_keeps_it_short():
+    counts = (18_432, 81_912_576, 999_960_000, 235_093_634_560, 1_026_408_232_448)
+    shown = ["18.4 K", "81.9 M", "1.0 B", "235.1 B", "1.0 T"]
+    assert list(map(plan.short_count, counts)) == shown
 
 
 def test_plan_shows_what_loras_markers_would_cost():
