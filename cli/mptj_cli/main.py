@@ -39,6 +39,9 @@ Overrides = Annotated[
         help="Change a field, as in training.learningRate=1e-4; null removes it. May be repeated.",
     ),
 ]
+ChartValues = Annotated[
+    Path | None, typer.Option(help="The chart's values, for your own pools and GPUs.")
+]
 NameOnCluster = Annotated[str, typer.Argument(help="The job's name.")]
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="Default: the kubeconfig's.")
@@ -77,11 +80,14 @@ def validate(
     show: Annotated[
         bool, typer.Option("--print", help="Print the result, for `kubectl apply -f -`.")
     ] = False,
+    values: ChartValues = None,
 ) -> None:
-    """Check manifests as the API server would, with no cluster."""
+    """Check manifests as the API server would, and for common slips, with no cluster."""
     from mptj_api.spec.loading import load_objects_and_jobs
     from mptj_api.spec.surprises import refuse_mistakes, surprises
+    from mptj_cli import misnamed, plan
 
+    pools = plan.pools_of(plan.read_values(values))
     problems, objects, verdicts = [], [], sys.stderr if show else sys.stdout
     for file in files:
         try:
@@ -91,14 +97,20 @@ def validate(
             continue
         objects += found
         for job in jobs:
+            slips = list(misnamed.impossible_pools(job.spec, pools))
+            warnings = list(surprises(job.spec))
+            of_hub_names = warnings if misnamed.may_bring_folders(job.spec) else slips
+            of_hub_names += misnamed.bare_hub_names(job.spec)
             try:
                 refuse_mistakes(job.spec)
             except BadInputError as error:
-                problems.append(f"{file}: {error}")
+                slips.append(str(error))
+            if slips:
+                problems += [f"{file}: {slip}" for slip in slips]
                 continue
             print(printable(f"{file}: {job.metadata.name} is valid"), file=verdicts)
-            for surprise in surprises(job.spec):
-                print(printable(f"{file}: warning: {surprise}"), file=verdicts)
+            for warning in warnings:
+                print(printable(f"{file}: warning: {warning}"), file=verdicts)
     if problems:
         raise BadInputError("\n".join(problems))
     if show:  # In JSON, since YAML's readers disagree about words such as `1e-4` and `no`.
@@ -149,9 +161,7 @@ def plan(
     pool: Annotated[
         list[str] | None, typer.Option(help="A pool, family or GPU, in place of the job's pools.")
     ] = None,
-    values: Annotated[
-        Path | None, typer.Option(help="The chart's values, for your own pools and GPUs.")
-    ] = None,
+    values: ChartValues = None,
     claim: Claims = None,
     name: JobName = None,
     disk: Annotated[

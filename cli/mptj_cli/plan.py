@@ -38,13 +38,13 @@ SHIPPED_POOLS = _pools_named_after(
 """The chart's default GPU pools."""
 
 
-def _gpu_pools(values: Values) -> list[NamedPool]:
+def pools_of(values: Values) -> list[NamedPool]:
     pools = {pool.name: pool for pool in (SHIPPED_POOLS if values.pools is None else values.pools)}
     for extra in values.extra_pools:
         pools[extra.name] = NamedPool.model_validate(
             pools.get(extra.name, extra).to_dict() | extra.to_dict()
         )
-    return [pool for pool in pools.values() if pool.gpu]
+    return list(pools.values())
 
 
 def read_values(path: Path | None) -> Values:
@@ -59,7 +59,7 @@ def read_values(path: Path | None) -> Values:
 def gpus_by_pool(spec: JobSpec, values: Values, asked: list[str]) -> dict[str, Gpu]:
     """The pools that the job names, in its order; every GPU pool if it names none."""
     gpus = CATALOGUE | {gpu.name: gpu for gpu in values.gpus}
-    own = _gpu_pools(values)
+    own = [pool for pool in pools_of(values) if pool.gpu]
     if unknown := [pool for pool in own if pool.gpu not in gpus]:
         raise BadInputError(f"Pool {unknown[0].name} has the GPU {unknown[0].gpu}: add it to gpus.")
     wanted = asked or [name for name in spec.pools if name != names.CPU_POOL]

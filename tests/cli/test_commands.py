@@ -82,6 +82,41 @@ def test_a_mistake_that_the_schema_allows_is_refused(mptj_here, tmp_path, comman
     assert (result.returncode, mistake.partition("=")[0] in result.stderr) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("change", "cure"),
+    [
+        ("model.uri=meta-llama/Llama-3.1-8B", "write hf://meta-llama/Llama-3.1-8B."),
+        ("model.uri=Qwen/Qwen3-8B@main", "write hf://Qwen/Qwen3-8B@main."),
+        ("model.tokenizer=gpt2", "write hf://gpt2."),
+        ("pools=[H100]", "Write h100."),
+        ("pools=[h100, A100_80GB]", "Write a100-80gb."),
+        ("pools=[Rack]", "such as h100,"),
+        ("model.uri=models/first", None),
+        ("model.uri=models/not-yet-exported", None),
+        ("model.uri=./elsewhere/first", None),
+        ("model.uri=/opt/first", None),
+        ("model.tokenizer=bytes", None),
+        ("pools=[cpu, our-rack]", None),
+    ],
+)
+def test_validate_gives_the_cure_for_a_name_that_leads_nowhere(
+    mptj_here, tmp_path, monkeypatch, change, cure
+):
+    (tmp_path / "models/first").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    job = write_job(tmp_path / "job.yaml", LLAMA_8B | {"model": {"uri": "hf://a/b"}})
+    result = mptj_here("validate", job, "--set", change)
+    assert (result.returncode, "warning" in result.stdout) == (2 if cure else 0, False)
+    assert (cure or "") in result.stderr
+
+
+def test_validate_takes_names_that_your_image_or_chart_may_give(mptj_here, tmp_path):
+    spec = LLAMA_8B | {"model": {"uri": "baked/in"}, "image": "ours:1", "pools": ["Hopper"]}
+    (values := tmp_path / "values.yaml").write_text("extraPools: [{name: a, family: Hopper}]")
+    result = mptj_here("validate", write_job(tmp_path / "job.yaml", spec), "--values", values)
+    assert (result.returncode, "warning: model.uri is baked/in" in result.stdout) == (0, True)
+
+
 def test_help_and_the_agent_import_no_torch():
     modules = "mptj_cli.main, mptj_cli.run.command, mptj_cli.plan, mptj_trainer.agent.pod"
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
