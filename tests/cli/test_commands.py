@@ -344,3 +344,15 @@ def test_what_only_our_trainer_obeys_is_refused_beside_a_script(mptj_here):
     assert result.returncode == 2
     for field in ("output.keepBest", "sharding.strategy"):
         assert f"only mptj's own trainer obeys {field}, so remove it" in result.stderr
+
+
+@pytest.mark.parametrize("target", ["x.gguf", "x.GGUF", "pvc://models/x.gguf"])
+def test_an_export_to_gguf_gets_the_recipe_and_writes_nothing(
+    mptj_here, tmp_path, monkeypatch, target
+):
+    monkeypatch.chdir(tmp_path)
+    run = ROOT / "tests/trainer/released/v3/finished"
+    result = mptj_here("export", run, "--to", target, "--claim", "models=.")
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "`--to x-hf`" in result.stderr
+    assert f"convert_hf_to_gguf.py x-hf --outfile {target[-6:]}" in result.stderr
