@@ -1,4 +1,4 @@
-"""The `mptj` command line. Each command imports what it needs itself, so that help is instant."""
+"""The `mptj` command line. Each command imports what it needs itself, for quick help and Tab."""
 
 import gc
 import json
@@ -17,7 +17,7 @@ from mptj_api.terminal import printable
 
 BAD_INPUT = 2
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="A manifest.")]
 JobName = Annotated[str | None, typer.Option(help="Which job, if the file holds several.")]
@@ -73,8 +73,8 @@ def _refuse_gguf(target: str) -> None:
     )
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:  # A shell that completes a line parses it too.
         print(f"mptj {version('mptj')}")
         raise typer.Exit
 
