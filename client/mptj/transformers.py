@@ -17,6 +17,8 @@ class Callback(TrainerCallback):
     def __init__(self) -> None:
         self._tokens_before = 0
         self._has_stepped = self._stopping = False
+        self._unreported: dict[str, int] = {}
+        """The figures of a finished step whose loss is about to be logged."""
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
@@ -32,12 +34,20 @@ class Callback(TrainerCallback):
         if mptj.should_stop():  # From here on, no SIGTERM cuts a step short.
             raise SystemExit(0)
 
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if self._unreported:  # Another callback called the logging off.
+            self._report(state)
+
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         tokens = state.num_input_tokens_seen - self._tokens_before
         self._tokens_before, self._has_stepped = state.num_input_tokens_seen, True
-        mptj.report(state.global_step, tokens=tokens, total_steps=state.max_steps)
+        self._unreported = {"tokens": tokens, "total_steps": state.max_steps}
+        if not control.should_log:  # Reported now, a logged step would show an earlier step's loss.
+            self._report(state)
         if not control.should_training_stop and mptj.should_stop():
             self._stopping = control.should_save = True
             control.should_evaluate = False  # The grace period is for the save.
@@ -48,7 +58,7 @@ class Callback(TrainerCallback):
         if (loss := (more.get("logs") or {}).get("loss")) is not None:
             scaler = getattr(more.get("optimizer"), "scaler", None)
             scale = scaler.get_scale() if scaler else None
-            mptj.report(state.global_step, loss=loss, loss_scale=scale)
+            self._report(state, loss=loss, loss_scale=scale)
 
     def on_substep_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -72,8 +82,12 @@ class Callback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         """It may have stopped early, and what follows is no step."""
-        mptj.report(state.global_step, total_steps=state.global_step)
+        self._report(state, total_steps=state.global_step)
 
     def _show_life(self, state: TrainerState) -> None:
         if self._has_stepped:  # The first step may compile, for longer than a hang is given.
-            mptj.report(state.global_step)
+            self._report(state)
+
+    def _report(self, state: TrainerState, **figures: Any) -> None:
+        mptj.report(state.global_step, **(self._unreported | figures))
+        self._unreported = {}

@@ -3,7 +3,7 @@
 import json
 import signal
 
-from transformers import AutoModelForCausalLM, TrainerState
+from transformers import AutoModelForCausalLM, TrainerControl, TrainerState
 
 from mptj.transformers import Callback
 from scripts.generate import ROOT
@@ -42,3 +42,28 @@ def test_a_trainer_that_stops_early_has_no_steps_left_to_hang_in(monkeypatch):
     monkeypatch.setattr("mptj.report", lambda step, **figures: told.append((step, figures)))
     Callback().on_train_end(None, TrainerState(global_step=4, max_steps=100), None)
     assert told == [(4, {"total_steps": 4})]
+
+
+def test_a_logged_step_is_first_reported_with_its_own_loss(monkeypatch):
+    """Step 2 is not logged, and another callback calls off the logging of step 3."""
+    told, callback = [], Callback()
+    monkeypatch.setattr("mptj.report", lambda step, **figures: told.append((step, figures)))
+    for step, should_log, loss in (
+        (1, True, 3.0),
+        (2, False, None),
+        (3, True, None),
+        (4, True, 1.0),
+    ):
+        control = TrainerControl(should_log=should_log)
+        callback.on_step_begin(None, TrainerState(global_step=step - 1), control)
+        state = TrainerState(global_step=step, max_steps=4, num_input_tokens_seen=10 * step)
+        callback.on_step_end(None, state, control)
+        if loss:
+            callback.on_log(None, state, control, logs={"loss": loss})
+    assert [(step, each.get("loss")) for step, each in told] == [
+        (1, 3),
+        (2, None),
+        (3, None),
+        (4, 1),
+    ]
+    assert {(each["tokens"], each["total_steps"]) for _, each in told} == {(10, 4)}
