@@ -141,8 +141,11 @@ spec:
                       step:
                         maximum: 2147483647
                         minimum: 0
-                        type: integer
-                        description: 'The checkpoint''s step. Default: the newest.'
+                        pattern: ^best$
+                        x-kubernetes-int-or-string: true
+                        description: 'The checkpoint''s step, or `best` for the one
+                          with the lowest evaluation loss when the branch first starts.
+                          Default: the newest.'
                       optimizer:
                         default: true
                         description: Take AdamW's moments too.

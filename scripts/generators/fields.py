@@ -37,6 +37,8 @@ _STATUS_NOTE = (
 def _kind(node: OpenApiSchema) -> str:
     if "enum" in node:
         return ", ".join(f"`{value}`" for value in node["enum"])
+    if "x-kubernetes-int-or-string" in node and "pattern" in node:
+        return f"integer or `{node['pattern'].strip('^$')}`"
     if node.get("type") == "array":
         return f"list of {_kind(node['items'])}"
     if "additionalProperties" in node:

@@ -24,6 +24,8 @@ ACCEPTED = {
     "the longest arguments": SCRIPT | {"script": {"path": "pvc://a/b", "args": ["x" * 1024] * 128}},
     "the least": {},
     "a pretrained model": {"model": {"preset": None, "uri": "hf://owner/name@main"}},
+    "the best step": {"model": {"preset": None, "fromCheckpoint": {"uri": "/a", "step": "best"}}},
+    "a step's number": {"model": {"preset": None, "fromCheckpoint": {"uri": "/a", "step": 5}}},
     "epochs": {"training": {"steps": None, "epochs": 0.5, "warmupRatio": 0.1}},
     "a plain path": {"output": {"uri": "/scratch/run:1"}},
     "minWorkers above workers": {"workers": 2, "minWorkers": 3},
@@ -50,6 +52,10 @@ BAD_FIELDS = [
     ({"workers": 1025}, "spec.workers"),
     ({"workers": 1.5}, "spec.workers"),
     ({"training": None}, "training"),
+    *(
+        ({"model": {"preset": None, "fromCheckpoint": {"uri": "/a", "step": step}}}, "step")
+        for step in ("last", -1, 1.5, 2**31)
+    ),
     (SCRIPT | {"script": {"path": "s3://bucket/train.py"}}, "script.path"),
     (SCRIPT | {"script": {"module": "a; b"}}, "script.module"),
     (SCRIPT | {"script": {"module": "a", "args": ["a\0"]}}, "script.args"),

@@ -1,8 +1,8 @@
 """`spec.model`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from mptj_api import uris
 from mptj_api.spec.base import MAX_URI_LENGTH, Name, Natural, Part, Rule, exactly_one
@@ -11,6 +11,26 @@ from mptj_api.spec.presets import Preset
 
 ModelUri = Annotated[
     str, Field(max_length=MAX_URI_LENGTH, pattern=uris.pattern("hf", "pvc", "s3", "gs"))
+]
+
+
+def _refuse_other_words(step: object) -> object:
+    if isinstance(step, str) and step != "best" and not step.isdecimal():
+        raise ValueError("must be a step's number, or best. For the newest, leave it out")
+    return step
+
+
+CheckpointStep = Annotated[
+    Natural | Literal["best"],
+    BeforeValidator(_refuse_other_words),
+    WithJsonSchema(
+        {
+            "x-kubernetes-int-or-string": True,
+            "minimum": 0,
+            "maximum": 2**31 - 1,
+            "pattern": "^best$",
+        }
+    ),
 ]
 
 
@@ -43,8 +63,9 @@ class FromCheckpointSpec(Part):
 
     uri: FolderUri
     """The other run's output folder."""
-    step: Natural | None = None
-    """The checkpoint's step. Default: the newest."""
+    step: CheckpointStep | None = None
+    """The checkpoint's step, or `best` for the one with the lowest evaluation loss when the branch
+    first starts. Default: the newest."""
     optimizer: bool = True
     """Take AdamW's moments too."""
 

@@ -127,6 +127,35 @@ def test_a_step_with_no_checkpoint_is_refused_with_those_that_have_one(new_spec,
     assert (ending.reason, "to one of 2, 4." in ending.message) == ("BadInput", True)
 
 
+def evaluated(folder, losses):
+    lines = (json.dumps({"step": step, "eval_loss": loss}) + "\n" for step, loss in losses.items())
+    (folder / "history.jsonl").write_text("".join(lines))
+
+
+def test_the_best_step_is_pinned_at_the_first_start(new_spec, source, tmp_path):
+    copy = Path(shutil.copytree(source.output.uri, tmp_path / "source"))
+    evaluated(copy, {2: 2.0, 3: 1.5, 4: 3.0})
+    spec = new_spec(model=branch_of(copy, step="best"), training={"steps": 1}, output=KEEP_ALL)
+    crash = plants.fault_in("mptj_trainer.output.branch:BranchPoint.load", "raise")
+    play_round(spec, crash, job="0123456789")
+    assert not list(Path(spec.output.uri).glob("checkpoints/*"))
+
+    evaluated(copy, {2: 2.0, 4: 1.0})
+    play_round(spec, job="0123456789", number=2, ranks=2)
+    assert column(spec, "step") == [1]
+    train(spec := spec.but(training=spec.training.but(steps=2)))  # Another job of the same run.
+    assert_same(reference.checkpoint_tensors(spec, 0), reference.checkpoint_tensors(source, 2))
+
+    train(second := new_spec(model=branch_of(spec), training={"steps": 1}))
+    assert_same(reference.checkpoint_tensors(second, 0), reference.checkpoint_tensors(spec, 2))
+
+
+def test_the_best_step_of_a_source_that_never_evaluated_is_refused(new_spec, source):
+    ending = attempt(new_spec(model=branch_of(source, step="best"))).ending
+    assert (ending.reason, "no step is best" in ending.message) == ("BadInput", True)
+    assert "Set model.fromCheckpoint.step to one of 2, 4." in ending.message
+
+
 def test_a_branchs_own_misspelt_override_is_refused(new_spec, source):
     ending = attempt(new_spec(model=branch_of(source) | {"config": {"rope_thetta": 5e5}})).ending
     assert (ending.reason, "Did you mean rope_theta?" in ending.message) == ("BadInput", True)

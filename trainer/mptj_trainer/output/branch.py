@@ -1,11 +1,12 @@
 """The checkpoint of another run that a branch begins from. That run's folder is only read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 
 from mptj_api.errors import BadInputError
 from mptj_api.spec import FromCheckpointSpec
 from mptj_trainer.data.sampling.order import apportion, whole_weights
+from mptj_trainer.output.checkpoint_export.choice import best_saved
 from mptj_trainer.output.checkpoints import checkpoint
 from mptj_trainer.output.checkpoints.checkpoint import CheckpointManifest, RunState
 from mptj_trainer.output.run import Run
@@ -26,6 +27,31 @@ def rows_before(output: Folder, source: RunState) -> list[int] | None:
         return None
     drawn = apportion(source.step * order.batch_size, whole_weights(order.weights))
     return list(map(sum, zip_longest(drawn, source.earlier_rows or (), fillvalue=0)))
+
+
+def pin_best(run: Run, source: FromCheckpointSpec | None, warn: Callable[[str], None]) -> Run:
+    """Return a run's record with the step that `step: best` stands for, which is chosen once."""
+    if not (source and source.step == "best") or run.best_of_source is not None:
+        return run
+    with refusals.reading(source.uri):
+        step, _, warning = best_saved(
+            Folder.at(source.uri),
+            dict(_checkpoints_of(source.uri)),
+            otherwise="Set model.fromCheckpoint.step to",
+        )
+    if warning:
+        warn(f"In {source.uri}: {warning}")
+    return run.but(best_of_source=step)
+
+
+def _checkpoints_of(uri: str) -> dict[str, CheckpointManifest]:
+    manifests = checkpoint.manifests(Folder.at(uri) / CHECKPOINTS)
+    if not (found := {name: each for name, each in manifests.items() if each}):
+        raise BadInputError(
+            f"The run in {uri} has no checkpoint to branch from. If it is live, wait for one, "
+            "or suspend it. If it has finished, name its model folder as model.uri."
+        )
+    return found
 
 
 class BranchPoint:
@@ -69,13 +95,8 @@ class BranchPoint:
         return self._world.from_lead(dict[str, CheckpointManifest], look)
 
     def _look(self) -> dict[str, CheckpointManifest]:
-        found = {name: each for name, each in checkpoint.manifests(self._folder).items() if each}
         uri, step = self._source.uri, self._source.step
-        if not found:
-            raise BadInputError(
-                f"The run in {uri} has no checkpoint to branch from. If it is live, wait for one, "
-                "or suspend it. If it has finished, name its model folder as model.uri."
-            )
+        found = _checkpoints_of(uri)
         wanted = {name: each for name, each in found.items() if step in (None, each.state.step)}
         if not wanted:
             steps = ", ".join(map(str, sorted({each.state.step for each in found.values()})))

@@ -10,6 +10,7 @@ from mptj_api.protocol.down import Assignment, Roster
 from mptj_api.protocol.figures import Saved
 from mptj_api.spec import JobSpec
 from mptj_trainer.output import identity, overlap, owner, run, starts
+from mptj_trainer.output.branch import pin_best
 from mptj_trainer.output.checkpoints import checkpoint, retention
 from mptj_trainer.output.checkpoints.retention import ROLLBACK_FILE, Rollback
 from mptj_trainer.output.fence import Fence, Mark
@@ -76,7 +77,7 @@ def _fence_in_turn(
         )
         if not in_recovery and run.holds_results(output):
             _answer_new_files(record, spec, output, world)
-        return record
+        return pin_best(record, spec.model.from_checkpoint, world.warn)
 
     def identify(last_owner: str | None) -> run.Run:
         record = pin(last_owner)

@@ -208,6 +208,7 @@ def _branch(spec: JobSpec) -> Run:
         fingerprint=mine,
         inherited=inherited,
         chosen=None,
+        best_of_source=None,
         source_order=order,
         trained_before=_all_trained(source),
         inherited_rules=source.tokenizer_rules,

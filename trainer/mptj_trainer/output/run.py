@@ -65,6 +65,8 @@ class Run(Stored):
     """With LoRA. Runs of earlier releases lack it."""
     source_order: SourceOrder | None = None
     """Of a branch. Branches of earlier releases lack it, and begin with their seed's first rows."""
+    best_of_source: int | None = None
+    """Of a branch with `step: best`: the step that was the source's best at the first start."""
     trained_before: list[TrainedFile] | None = None
     """Of a branch: the training files of its source, of that run's source, and so on."""
 
@@ -152,10 +154,10 @@ def with_inherited(spec: JobSpec, run: Run) -> JobSpec:
     if not run.inherited:
         return spec
     own, whole = spec.model, spec_of(run, Folder.at(spec.output.uri))
+    if (source := own.from_checkpoint) and run.best_of_source is not None:
+        source = source.but(step=run.best_of_source)
     return spec.but(
-        model=whole.model.but(
-            from_checkpoint=own.from_checkpoint, trust_remote_code=own.trust_remote_code
-        ),
+        model=whole.model.but(from_checkpoint=source, trust_remote_code=own.trust_remote_code),
         data=spec.data.but(chat_template=whole.data.chat_template),
     )
 

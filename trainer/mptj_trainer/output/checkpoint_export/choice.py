@@ -36,7 +36,7 @@ def choose(output: Folder, wanted: WantedStep) -> Chosen:
     steps = sorted(set(step_of.values()))
     loss = warning = None
     if wanted == "best":
-        step, loss, warning = _best(output, steps, _eval_losses(output, found))
+        step, loss, warning = best_saved(output, found, otherwise="Use --step last, or")
     else:
         step = next(iter(step_of.values())) if wanted == "last" else wanted
     if step not in steps:
@@ -64,23 +64,27 @@ def _none_at_all(output: Folder) -> BadInputError:
     )
 
 
-def _best(
-    output: Folder, steps: list[int], losses: dict[int, float]
+def best_saved(
+    output: Folder, found: Manifests, *, otherwise: str
 ) -> tuple[int, float, str | None]:
-    """The earliest, of steps that are equally good."""
+    """Return the saved step with the lowest evaluation loss, that loss, and any warning.
+
+    Of equal losses, the earliest counts. `otherwise` begins the cure, if no step is the best.
+    """
+    steps = sorted({checkpoint.place_of(name)[1] for name in found})
+    losses, other_steps = _eval_losses(output, found), f"{otherwise} one of {listed(steps)}."
     if not losses:
         raise BadInputError(
             f"The run in {output.uri} has no eval_loss in its history, so no step is best. That "
-            "takes data.eval or data.evalFraction, and training.evalEverySteps. Use --step last, "
-            f"or one of {listed(steps)}."
+            f"takes data.eval or data.evalFraction, and training.evalEverySteps. {other_steps}"
         )
     ranked = sorted(losses, key=lambda step: (losses[step], step))
     top, best = ranked[0], next((step for step in ranked if step in steps), None)
     cure = "Set output.keepBest to have the best step saved and kept."
     if best is None:
         raise BadInputError(
-            f"No evaluated step of {output.uri} has a checkpoint: the best was step {top}. Use "
-            f"--step last, or one of {listed(steps)}. {cure}"
+            f"No evaluated step of {output.uri} has a checkpoint: the best was step {top}. "
+            f"{other_steps} {cure}"
         )
     warning = None
     if losses[top] < losses[best]:
