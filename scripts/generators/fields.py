@@ -10,6 +10,7 @@ from mptj_api.crd import OpenApiSchema, schema_of
 from mptj_api.spec import AnyJobSpec
 from mptj_api.status import JobStatus
 from mptj_api.status.public import PublicStatus
+from scripts.generators.json_schema import PATH as SCHEMA_PATH
 
 _INTRODUCTION = f"""\
 <!-- Generated from api/ by `make generate`. -->
@@ -20,6 +21,15 @@ A job has `apiVersion: {names.API_VERSION}` and `kind: {names.KIND}`.
 manifest. These parts of `spec` can't change while the job exists:
 {", ".join(f"`{to_camel(name)}`" for name in AnyJobSpec.immutable)},
 but for the checkpoint interval and count.
+
+For completion and checks as you type, point your editor at [the JSON Schema](../{SCHEMA_PATH})
+in your clone. Editors with yaml-language-server, such as VS Code with the YAML extension, take
+this as a manifest's first line. The path may be relative to the manifest. Rules across fields are
+left to `mptj validate`.
+
+```
+# yaml-language-server: $schema=/path/to/mptj/{SCHEMA_PATH}
+```
 """
 _NODE_LISTS = ("suspect", "badPeerAccess", "brokenLink", "avoided", "faulty", "slow")
 _PUBLIC_MEMORY = {
