@@ -1,7 +1,8 @@
-"""The `mptj` command line. Each command imports what it needs itself, so that help is instant."""
+"""The `mptj` command line. Each command imports what it needs itself, for quick help and Tab."""
 
 import gc
 import json
+import shlex
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -16,7 +17,7 @@ from mptj_api.terminal import printable
 
 BAD_INPUT = 2
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="A manifest.")]
 JobName = Annotated[str | None, typer.Option(help="Which job, if the file holds several.")]
@@ -39,6 +40,9 @@ Overrides = Annotated[
         help="Change a field, as in training.learningRate=1e-4; null removes it. May be repeated.",
     ),
 ]
+ChartValues = Annotated[
+    Path | None, typer.Option(help="The chart's values, for your own pools and GPUs.")
+]
 NameOnCluster = Annotated[str, typer.Argument(help="The job's name.")]
 Namespace = Annotated[
     str | None, typer.Option("--namespace", "-n", help="Default: the kubeconfig's.")
@@ -55,8 +59,22 @@ def _need_trainer(purpose: str) -> None:
     sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _refuse_gguf(target: str) -> None:
+    """Give the recipe for a GGUF file, rather than write a folder with that file's name."""
+    if not target.lower().endswith(".gguf"):
+        return
+    file = Path(target).name if "://" in target else target  # The converter reads no bucket.
+    folder = shlex.quote(f"{file[: -len('.gguf')]}-hf")
+    raise BadInputError(
+        "`mptj export` writes a transformers folder, not a GGUF file, and has written nothing. "
+        f"Run it again with `--to {folder}`, and convert that folder with llama.cpp "
+        "(https://github.com/ggml-org/llama.cpp):\n"
+        f"  python llama.cpp/convert_hf_to_gguf.py {folder} --outfile {shlex.quote(file)}"
+    )
+
+
+def _show_version(context: typer.Context, asked: bool) -> None:
+    if asked and not context.resilient_parsing:  # A shell that completes a line parses it too.
         print(f"mptj {version('mptj')}")
         raise typer.Exit
 
@@ -77,11 +95,14 @@ def validate(
     show: Annotated[
         bool, typer.Option("--print", help="Print the result, for `kubectl apply -f -`.")
     ] = False,
+    values: ChartValues = None,
 ) -> None:
-    """Check manifests as the API server would, with no cluster."""
+    """Check manifests as the API server would, and for common slips, with no cluster."""
     from mptj_api.spec.loading import load_objects_and_jobs
     from mptj_api.spec.surprises import refuse_mistakes, surprises
+    from mptj_cli import misnamed, plan
 
+    pools = plan.pools_of(plan.read_values(values))
     problems, objects, verdicts = [], [], sys.stderr if show else sys.stdout
     for file in files:
         try:
@@ -91,14 +112,20 @@ def validate(
             continue
         objects += found
         for job in jobs:
+            slips = list(misnamed.impossible_pools(job.spec, pools))
+            warnings = list(surprises(job.spec))
+            of_hub_names = warnings if misnamed.may_bring_folders(job.spec) else slips
+            of_hub_names += misnamed.bare_hub_names(job.spec)
             try:
                 refuse_mistakes(job.spec)
             except BadInputError as error:
-                problems.append(f"{file}: {error}")
+                slips.append(str(error))
+            if slips:
+                problems += [f"{file}: {slip}" for slip in slips]
                 continue
             print(printable(f"{file}: {job.metadata.name} is valid"), file=verdicts)
-            for surprise in surprises(job.spec):
-                print(printable(f"{file}: warning: {surprise}"), file=verdicts)
+            for warning in warnings:
+                print(printable(f"{file}: warning: {warning}"), file=verdicts)
     if problems:
         raise BadInputError("\n".join(problems))
     if show:  # In JSON, since YAML's readers disagree about words such as `1e-4` and `no`.
@@ -149,9 +176,7 @@ def plan(
     pool: Annotated[
         list[str] | None, typer.Option(help="A pool, family or GPU, in place of the job's pools.")
     ] = None,
-    values: Annotated[
-        Path | None, typer.Option(help="The chart's values, for your own pools and GPUs.")
-    ] = None,
+    values: ChartValues = None,
     claim: Claims = None,
     name: JobName = None,
     disk: Annotated[
@@ -242,6 +267,7 @@ def export(
     """Make a model from a checkpoint of a live, stopped or failed run. Needs no GPU."""
     from mptj_cli import jobs
 
+    _refuse_gguf(to)
     claims = jobs.parse_claims(claim or [])
     _need_trainer("Exporting")
     from mptj_cli.export import export

@@ -82,6 +82,41 @@ def test_a_mistake_that_the_schema_allows_is_refused(mptj_here, tmp_path, comman
     assert (result.returncode, mistake.partition("=")[0] in result.stderr) == (2, True)
 
 
+@pytest.mark.parametrize(
+    ("change", "cure"),
+    [
+        ("model.uri=meta-llama/Llama-3.1-8B", "write hf://meta-llama/Llama-3.1-8B."),
+        ("model.uri=Qwen/Qwen3-8B@main", "write hf://Qwen/Qwen3-8B@main."),
+        ("model.tokenizer=gpt2", "write hf://gpt2."),
+        ("pools=[H100]", "Write h100."),
+        ("pools=[h100, A100_80GB]", "Write a100-80gb."),
+        ("pools=[Rack]", "such as h100,"),
+        ("model.uri=models/first", None),
+        ("model.uri=models/not-yet-exported", None),
+        ("model.uri=./elsewhere/first", None),
+        ("model.uri=/opt/first", None),
+        ("model.tokenizer=bytes", None),
+        ("pools=[cpu, our-rack]", None),
+    ],
+)
+def test_validate_gives_the_cure_for_a_name_that_leads_nowhere(
+    mptj_here, tmp_path, monkeypatch, change, cure
+):
+    (tmp_path / "models/first").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    job = write_job(tmp_path / "job.yaml", LLAMA_8B | {"model": {"uri": "hf://a/b"}})
+    result = mptj_here("validate", job, "--set", change)
+    assert (result.returncode, "warning" in result.stdout) == (2 if cure else 0, False)
+    assert (cure or "") in result.stderr
+
+
+def test_validate_takes_names_that_your_image_or_chart_may_give(mptj_here, tmp_path):
+    spec = LLAMA_8B | {"model": {"uri": "baked/in"}, "image": "ours:1", "pools": ["Hopper"]}
+    (values := tmp_path / "values.yaml").write_text("extraPools: [{name: a, family: Hopper}]")
+    result = mptj_here("validate", write_job(tmp_path / "job.yaml", spec), "--values", values)
+    assert (result.returncode, "warning: model.uri is baked/in" in result.stdout) == (0, True)
+
+
 def test_help_and_the_agent_import_no_torch():
     modules = "mptj_cli.main, mptj_cli.run.command, mptj_cli.plan, mptj_trainer.agent.pod"
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
@@ -93,21 +128,39 @@ def plan_rows(result):
     assert result.returncode == 0, result.stderr
     rows, pool = {}, None
     for line in result.stdout.splitlines():
-        if found := re.fullmatch(r" *(?:(\S+) +\d+ +)?(bf16|fp8|fp32) +(\d.*)", line):
+        if found := re.fullmatch(r" *(?:(\S+) +\d+ +|fallback +)?(bf16|fp8|fp32) +(\d.*)", line):
             pool = found[1] or pool
             rows[pool, found[2]] = found[3].split()
     return rows
 
 
-def test_plan_shows_each_pool_with_fp32_beside_it(mptj_here, tmp_path):
-    rows = plan_rows(mptj_here("plan", write_job(tmp_path / "job.yaml", LLAMA_8B)))
+def test_plan_shows_each_pool_and_fp32_only_if_the_job_names_it(mptj_here, tmp_path):
+    job = write_job(tmp_path / "job.yaml", LLAMA_8B)
+    rows = plan_rows(mptj_here("plan", job))
+    assert {mode for _, mode in rows} == {"bf16"}
     assert {pool for pool, _ in rows} >= {"h100", "a100-40gb", "a100-80gb"}
     shard = 8_030_261_248 * 4 / 16 / 2**30
     assert rows["h100", "bf16"][:3] == [f"{n * shard:.1f}" for n in (1, 1, 2)]
     *_, peak, micro, recompute, fewest = rows["h100", "bf16"]
     assert float(peak) < 72
     assert (int(micro) > 0, recompute, fewest) == (True, "none", "1")
-    assert rows["a100-40gb", "fp32"][-2] != "none", "FP32 needs recomputation there"
+    for field in ("mode", "fallback"):
+        rows = plan_rows(mptj_here("plan", job, "--set", f"precision.{field}=fp32"))
+        assert rows["a100-40gb", "fp32"][-2] != "none", "FP32 needs recomputation there"
+
+
+def test_plan_counts_in_billions_and_keeps_none_for_no_recomputation(mptj_here, tmp_path):
+    spec = merged(LLAMA_8B, {"model": {"preset": "70b"}, "sharding": {"strategy": "none"}})
+    result = mptj_here("plan", write_job(tmp_path / "job.yaml", spec), "--pool", "h100")
+    assert result.stdout.startswith("70.6 B parameters")
+    assert plan_rows(result)["h100", "bf16"][-3:] == ["-", "-", "-"]
+    assert "A - means that no value fits." in result.stdout
+
+
+def test_a_count_gets_the_unit_that_keeps_it_short():
+    counts = (18_432, 81_912_576, 999_960_000, 235_093_634_560, 1_026_408_232_448)
+    shown = ["18.4 K", "81.9 M", "1.0 B", "235.1 B", "1.0 T"]
+    assert list(map(plan.short_count, counts)) == shown
 
 
 def test_plan_shows_what_loras_markers_would_cost():
@@ -291,3 +344,15 @@ def test_what_only_our_trainer_obeys_is_refused_beside_a_script(mptj_here):
     assert result.returncode == 2
     for field in ("output.keepBest", "sharding.strategy"):
         assert f"only mptj's own trainer obeys {field}, so remove it" in result.stderr
+
+
+@pytest.mark.parametrize("target", ["x.gguf", "x.GGUF", "pvc://models/x.gguf"])
+def test_an_export_to_gguf_gets_the_recipe_and_writes_nothing(
+    mptj_here, tmp_path, monkeypatch, target
+):
+    monkeypatch.chdir(tmp_path)
+    run = ROOT / "tests/trainer/released/v3/finished"
+    result = mptj_here("export", run, "--to", target, "--claim", "models=.")
+    assert (result.returncode, list(tmp_path.iterdir())) == (2, [])
+    assert "`--to x-hf`" in result.stderr
+    assert f"convert_hf_to_gguf.py x-hf --outfile {target[-6:]}" in result.stderr
