@@ -112,16 +112,15 @@ def validate(
             continue
         objects += found
         for job in jobs:
-            slips = list(misnamed.impossible_pools(job.spec, pools))
-            warnings = list(surprises(job.spec))
-            of_hub_names = warnings if misnamed.may_bring_folders(job.spec) else slips
-            of_hub_names += misnamed.bare_hub_names(job.spec)
+            slips = misnamed.slips(job.spec, pools)
+            mistakes = [slip.message for slip in slips if slip.is_sure]
+            warnings = [*surprises(job.spec), *(slip.message for slip in slips if not slip.is_sure)]
             try:
                 refuse_mistakes(job.spec)
             except BadInputError as error:
-                slips.append(str(error))
-            if slips:
-                problems += [f"{file}: {slip}" for slip in slips]
+                mistakes.append(str(error))
+            if mistakes:
+                problems += [f"{file}: {mistake}" for mistake in mistakes]
                 continue
             print(printable(f"{file}: {job.metadata.name} is valid"), file=verdicts)
             for warning in warnings:

@@ -222,7 +222,7 @@ def show_plan(
     console.print("", table, "", sep="\n")
     console.print("The peak counts gathered weights and logits too. full:9 recomputes 9 blocks.")
     if any(_NO_FIT in column.cells for column in table.columns):
-        console.print(f"A {_NO_FIT} means that no value fits.")
+        console.print("A dash means that no value fits.")
     if with_markers:
         console.print("+ markers holds if the base never trained the data's special tokens.")
     fits = has_a_pool and all(check.fits for check in found)

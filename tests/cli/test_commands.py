@@ -90,7 +90,8 @@ def test_a_mistake_that_the_schema_allows_is_refused(mptj_here, tmp_path, comman
         ("model.tokenizer=gpt2", "write hf://gpt2."),
         ("pools=[H100]", "Write h100."),
         ("pools=[h100, A100_80GB]", "Write a100-80gb."),
-        ("pools=[Rack]", "such as h100,"),
+        ("pools=[CPU]", "Write cpu."),
+        ("model.uri=Qwen/Qwen3-8B/", "write hf://Qwen/Qwen3-8B."),
         ("model.uri=models/first", None),
         ("model.uri=models/not-yet-exported", None),
         ("model.uri=./elsewhere/first", None),
@@ -113,8 +114,13 @@ def test_validate_gives_the_cure_for_a_name_that_leads_nowhere(
 def test_validate_takes_names_that_your_image_or_chart_may_give(mptj_here, tmp_path):
     spec = LLAMA_8B | {"model": {"uri": "baked/in"}, "image": "ours:1", "pools": ["Hopper"]}
     (values := tmp_path / "values.yaml").write_text("extraPools: [{name: a, family: Hopper}]")
-    result = mptj_here("validate", write_job(tmp_path / "job.yaml", spec), "--values", values)
+    result = mptj_here(
+        "validate", job := write_job(tmp_path / "job.yaml", spec), "--values", values
+    )
     assert (result.returncode, "warning: model.uri is baked/in" in result.stdout) == (0, True)
+    assert "pools has Hopper" not in result.stdout
+    result = mptj_here("validate", job)
+    assert (result.returncode, "warning: pools has Hopper" in result.stdout) == (0, True)
 
 
 def test_help_and_the_agent_import_no_torch():
@@ -154,7 +160,7 @@ def test_plan_counts_in_billions_and_keeps_none_for_no_recomputation(mptj_here, 
     result = mptj_here("plan", write_job(tmp_path / "job.yaml", spec), "--pool", "h100")
     assert result.stdout.startswith("70.6 B parameters")
     assert plan_rows(result)["h100", "bf16"][-3:] == ["-", "-", "-"]
-    assert "A - means that no value fits." in result.stdout
+    assert "A dash means that no value fits." in result.stdout
 
 
 def test_a_count_gets_the_unit_that_keeps_it_short():

@@ -106,8 +106,10 @@ def test_a_large_tensor_that_is_cached_without_values_is_refused():
 
 
 def test_a_sparse_buffer_is_built():
-    sparse = partial(torch.zeros, 2, 2, layout=torch.sparse_coo)
-    assert empty.build_empty(lambda: module_with(table=sparse())).table.is_sparse
+    def make():
+        return module_with(layer=nn.Linear(*HUGE), table=torch.zeros(2, layout=torch.sparse_coo))
+
+    assert empty.build_empty(make).table.is_sparse
 
 
 @pytest.mark.usefixtures("low_limit")

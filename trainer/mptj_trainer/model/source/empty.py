@@ -90,7 +90,7 @@ class _LargeTensorsOnMeta(TorchFunctionMode):
 def _tensors(value: Any) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for each in value for tensor in _tensors(each)]
-    return [value] if isinstance(value, torch.Tensor) else []
+    return [value] if isinstance(value, torch.Tensor) and value.layout == torch.strided else []
 
 
 @contextmanager
