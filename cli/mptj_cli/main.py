@@ -113,8 +113,11 @@ def validate(
         objects += found
         for job in jobs:
             slips = misnamed.slips(job.spec, pools)
-            mistakes = [slip.message for slip in slips if slip.is_sure]
-            warnings = [*surprises(job.spec), *(slip.message for slip in slips if not slip.is_sure)]
+            mistakes = [slip.message for slip in slips if slip.is_error]
+            warnings = [
+                *surprises(job.spec),
+                *(slip.message for slip in slips if not slip.is_error),
+            ]
             try:
                 refuse_mistakes(job.spec)
             except BadInputError as error:

@@ -19,8 +19,8 @@ _POOL_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 
 class Slip(NamedTuple):
     message: str
-    is_sure: bool
-    """If not, the job's image or the cluster's chart may give the name a meaning."""
+    is_error: bool
+    """False where the job's image or the cluster's chart may give the name a meaning."""
 
 
 def slips(spec: AnyJobSpec, known: Sequence[NamedPool]) -> list[Slip]:
@@ -40,7 +40,7 @@ def _bare_hub_names(spec: AnyJobSpec) -> Iterator[Slip]:
                 f"{field} is {uri}, which is read as a local path, and is not here. For the Hub's "
                 f"model, write hf://{name[0]}. For a folder, validate where it is, or write "
                 f"./{uri} in a new run.",
-                is_sure=not (spec.image or spec.pod_template),
+                is_error=not (spec.image or spec.pod_template),
             )
 
 
@@ -52,11 +52,11 @@ def _impossible_pools(spec: AnyJobSpec, known: Sequence[NamedPool]) -> Iterator[
     for name in spec.pools:
         if not (_POOL_NAME.fullmatch(name) or matching(name, known)):
             meant = "-".join(re.findall(r"[a-z0-9]+", name.lower()))
-            is_sure = meant == CPU_POOL or bool(matching(meant, known))
+            is_error = meant == CPU_POOL or bool(matching(meant, known))
             names = ", ".join(pool.name for pool in known)
-            cure = f"Write {meant}" if is_sure else f"Name a pool, such as {names}"
+            cure = f"Write {meant}" if is_error else f"Name a pool, such as {names}"
             yield Slip(
                 f"pools has {name}, and a pool's name has only lower-case letters, digits and "
                 f"`-`. {cure}. If it is a family in your chart, pass its values with --values.",
-                is_sure,
+                is_error,
             )

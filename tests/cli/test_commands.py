@@ -121,6 +121,7 @@ def test_validate_takes_names_that_your_image_or_chart_may_give(mptj_here, tmp_p
     assert "pools has Hopper" not in result.stdout
     result = mptj_here("validate", job)
     assert (result.returncode, "warning: pools has Hopper" in result.stdout) == (0, True)
+    assert "such as h100," in result.stdout
 
 
 def test_help_and_the_agent_import_no_torch():

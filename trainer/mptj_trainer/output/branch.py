@@ -102,7 +102,7 @@ class BranchPoint:
             steps = ", ".join(map(str, sorted({each.state.step for each in found.values()})))
             raise BadInputError(
                 f"The run in {uri} has no checkpoint of step {step}. Set model.fromCheckpoint.step "
-                f"to one of {steps}. If it is `best`, that step has been pruned since the branch "
-                "first started: create the job anew, with an empty output folder."
+                f"to one of {steps}. If the field is `best`, the best step has been pruned since "
+                "the branch first started: create the job anew, with an empty output folder."
             )
         return wanted
