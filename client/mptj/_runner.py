@@ -4,6 +4,8 @@ The first descriptor is the pipe to the rank's script runner. The second is only
 tells the agent that this process, and its share of a GPU, is still there.
 """
 
+import atexit
+import gc
 import os
 import runpy
 import sys
@@ -61,9 +63,22 @@ def _connect(line: int, held: int) -> None:
     os.register_at_fork(after_in_child=leave_both)
 
 
+def _end_gloo() -> None:
+    """End a gloo process group that the script left open. Hugging Face's Trainer never ends one.
+
+    A thread of gloo's that frees a tensor while Python shuts down aborts the process. The threads
+    end only if nothing else still refers to the group.
+    """
+    dist = sys.modules.get("torch.distributed")
+    if _link.connection and dist and dist.is_initialized() and dist.get_backend() == "gloo":
+        gc.collect()  # A DDP model that is garbage still refers to the group.
+        dist.destroy_process_group()
+
+
 def main() -> None:
     line, held, kind, target, *arguments = sys.argv[1:]
     _connect(int(line), int(held))
+    atexit.register(_end_gloo)  # It runs after the script's own handlers.
     sys.argv = [target, *arguments]
     try:
         _run(kind, target)

@@ -39,6 +39,33 @@ def test_it_runs_as_python_would_run_it_and_its_arguments_stay_text(tmp_path, as
         assert told == [ARGUMENTS, [9], 7, False, "2", "fp16", "1"]
 
 
+THREADS_AFTER_ALL_EXIT_HANDLERS = """
+import atexit, os, pathlib
+def tell():
+    names = [each.read_text() for each in pathlib.Path("/proc/self/task").glob("*/comm")]
+    pathlib.Path(os.environ["MPTJ_OUTPUT"], os.environ["RANK"]).write_text("".join(names))
+atexit.register(tell)
+"""
+
+
+def test_gloos_threads_end_before_python_shuts_down_where_they_could_abort_it(tmp_path):
+    text = """
+        import torch
+        from transformers import Trainer, TrainingArguments
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(x).sum()}
+        arguments = TrainingArguments(OUT / "run", use_cpu=True, max_steps=1)
+        Trainer(Model(2, 2), arguments, train_dataset=[{"x": torch.ones(2)}] * 16).train()
+        assert torch.distributed.get_backend() == "gloo"
+    """
+    (tmp_path / "sitecustomize.py").write_text(THREADS_AFTER_ALL_EXIT_HANDLERS)
+    train(script_spec(tmp_path, text), plants.environment({"PYTHONPATH": str(tmp_path)}), ranks=2)
+    threads = (tmp_path / "out/1").read_text()
+    assert "python" in threads
+    assert "gloo" not in threads
+
+
 def test_a_crash_starts_a_new_round_and_the_first_real_traceback_is_told(tmp_path):
     text = """
         import torch, torch.distributed as dist
@@ -51,7 +78,6 @@ def test_a_crash_starts_a_new_round_and_the_first_real_traceback_is_told(tmp_pat
             explode()
         dist.all_reduce(total := torch.ones(1))
         (OUT / f"sum-{RANK}").write_text(str(total.item()))
-        dist.destroy_process_group()  # Or gloo's thread may abort the exit.
     """
     run = attempt(
         script_spec(tmp_path, text), plants.environment({"HF_TOKEN": "hf_secret123"}), ranks=2
