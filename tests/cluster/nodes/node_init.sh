@@ -40,8 +40,11 @@ until [ -S /run/containerd/containerd.sock ]; do
   kill -0 %1
   sleep 0.05
 done
-kubelet --config "$node/kubelet.json" --kubeconfig "$KUBECONFIG" --node-ip "$NODE_IP" \
-  &>> /var/log/kubelet.log &
+# containerd listens before it has recovered its pods, and a kubelet that asks meanwhile exits.
+until kubelet --config "$node/kubelet.json" --kubeconfig "$KUBECONFIG" --node-ip "$NODE_IP" \
+  &>> /var/log/kubelet.log; do
+  [[ $(tail -n 1 /var/log/kubelet.log) == *"server is not initialized yet"* ]] || break
+done &
 
 wait -n || true
 tail -n 8 /var/log/{containerd,kube-proxy,kubelet}.log

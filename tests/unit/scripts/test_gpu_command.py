@@ -69,7 +69,7 @@ def test_a_table_that_starts_too_late_still_reports_every_row(monkeypatch, capfd
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.chdir(wheels.ROOT)
     assert not parts.table(time.monotonic() + 300, ["--tiny"])
-    assert capfd.readouterr().out.count("failed: TimeoutError: no time was left") == 8
+    assert capfd.readouterr().out.count("failed: TimeoutError: no time was left") == 10
 
 
 def test_a_hang_is_ended_with_the_processes_that_left_its_session():
