@@ -70,7 +70,9 @@ def _end_gloo() -> None:
     end only if nothing else still refers to the group.
     """
     dist = sys.modules.get("torch.distributed")
-    if _link.connection and dist and dist.is_initialized() and dist.get_backend() == "gloo":
+    if not (_link.connection and dist and dist.is_initialized()):
+        return
+    if "gloo" in (backends := dist.get_backend_config()) and "nccl" not in backends:
         gc.collect()  # A DDP model that is garbage still refers to the group.
         dist.destroy_process_group()
 

@@ -46,19 +46,21 @@ def tell():
     pathlib.Path(os.environ["MPTJ_OUTPUT"], os.environ["RANK"]).write_text("".join(names))
 atexit.register(tell)
 """
+WITH_TRAINER = """
+    import torch
+    from transformers import Trainer, TrainingArguments
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).sum()}
+    arguments = TrainingArguments(OUT / "run", use_cpu=True, max_steps=1)
+    Trainer(Model(2, 2), arguments, train_dataset=[{"x": torch.ones(2)}] * 16).train()
+    assert torch.distributed.get_backend() == "gloo"
+"""
+WITH_NO_BACKEND_NAMED = "import torch.distributed as dist; dist.init_process_group()"
 
 
-def test_gloos_threads_end_before_python_shuts_down_where_they_could_abort_it(tmp_path):
-    text = """
-        import torch
-        from transformers import Trainer, TrainingArguments
-        class Model(torch.nn.Linear):
-            def forward(self, x):
-                return {"loss": super().forward(x).sum()}
-        arguments = TrainingArguments(OUT / "run", use_cpu=True, max_steps=1)
-        Trainer(Model(2, 2), arguments, train_dataset=[{"x": torch.ones(2)}] * 16).train()
-        assert torch.distributed.get_backend() == "gloo"
-    """
+@pytest.mark.parametrize("text", [WITH_TRAINER, WITH_NO_BACKEND_NAMED], ids=["trainer", "plain"])
+def test_gloos_threads_end_before_python_shuts_down_where_they_could_abort_it(tmp_path, text):
     (tmp_path / "sitecustomize.py").write_text(THREADS_AFTER_ALL_EXIT_HANDLERS)
     train(script_spec(tmp_path, text), plants.environment({"PYTHONPATH": str(tmp_path)}), ranks=2)
     threads = (tmp_path / "out/1").read_text()
