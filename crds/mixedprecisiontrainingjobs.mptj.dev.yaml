@@ -786,6 +786,18 @@ spec:
                     - selective
                     - full
                     type: string
+                  contextParallel:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The number of ranks that split each row''s tokens.
+                      Default: chosen in each round.'
+                  expertParallel:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: 'The number of ranks that split each block''s experts.
+                      Default: chosen in each round.'
                   cpuOffload:
                     default: false
                     description: Keep master weights, gradients and optimizer state
@@ -1047,6 +1059,24 @@ spec:
               rule: '[has(self.data), has(self.script)].exists_one(given, given)'
             - message: set exactly one of training and script
               rule: '[has(self.training), has(self.script)].exists_one(given, given)'
+            - message: sharding.contextParallel must divide workers times gpusPerWorker
+                or, with a lower minWorkers, gpusPerWorker. Leave it out, and each
+                round chooses a width
+              rule: '!has(self.sharding.contextParallel) || (has(self.minWorkers)
+                && self.minWorkers < self.workers ? 1 : self.workers) * self.gpusPerWorker
+                % self.sharding.contextParallel == 0'
+            - message: sharding.expertParallel must divide workers times gpusPerWorker
+                or, with a lower minWorkers, gpusPerWorker. Leave it out, and each
+                round chooses a width
+              rule: '!has(self.sharding.expertParallel) || (has(self.minWorkers) &&
+                self.minWorkers < self.workers ? 1 : self.workers) * self.gpusPerWorker
+                % self.sharding.expertParallel == 0'
+            - message: 'sharding.expertParallel must divide the ranks that hold one
+                copy of the model: gpusPerWorker if sharding.strategy is hybrid, and
+                1 if it is none'
+              rule: '!has(self.sharding.expertParallel) || self.sharding.strategy
+                in [''full'', ''gradOp''] || (self.sharding.strategy == ''hybrid''
+                ? self.gpusPerWorker : 1) % self.sharding.expertParallel == 0'
             - message: only mptj's own trainer obeys precision.reduceDtype, so remove
                 it beside script
               rule: '!has(self.script) || self.precision.reduceDtype == ''fp32'''
@@ -1085,6 +1115,12 @@ spec:
                 so remove it beside script
               rule: '!has(self.script) || self.sharding.activationCheckpointing ==
                 ''auto'''
+            - message: only mptj's own trainer obeys sharding.contextParallel, so
+                remove it beside script
+              rule: '!has(self.script) || !has(self.sharding.contextParallel)'
+            - message: only mptj's own trainer obeys sharding.expertParallel, so remove
+                it beside script
+              rule: '!has(self.script) || !has(self.sharding.expertParallel)'
             - message: only mptj's own trainer obeys sharding.cpuOffload, so remove
                 it beside script
               rule: '!has(self.script) || !self.sharding.cpuOffload'
@@ -1440,6 +1476,10 @@ spec:
                         description: Recompute whole blocks, after running out of
                           memory with one row.
                         type: boolean
+                      plannedBytes:
+                        type: integer
+                        description: A cap on the planned memory of a device, after
+                          running out with whole blocks recomputed.
                       precision:
                         enum:
                         - bf16

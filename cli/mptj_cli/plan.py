@@ -12,6 +12,7 @@ from rich.table import Table
 
 from mptj_api import names
 from mptj_api.errors import BadInputError
+from mptj_api.sizing import search
 from mptj_api.sizing.hardware import CATALOGUE, GIB, Gpu, NamedPool, matching
 from mptj_api.sizing.memory import USABLE_SHARE, Deployment
 from mptj_api.sizing.shape import Shape
@@ -153,15 +154,15 @@ def _cells(deployment: Deployment) -> Iterator[str]:
     yield str(choice.micro_batch_size) if choice.fits else _NO_FIT
     some = f":{blocks}" if 0 < blocks < deployment.shape.layers else ""
     yield f"{choice.checkpointing}{some}" if choice.fits else _NO_FIT
-    yield str(deployment.fewest_workers() or _NO_FIT)
+    yield str(search.fewest_workers(deployment) or _NO_FIT)
 
 
 def _advice(deployment: Deployment) -> str | None:
     """What to do if the job does not fit a GPU, at its full size or at its least."""
     spec, choice = deployment.spec, deployment.choose()
-    if shortfall := deployment.shortfall():
+    if shortfall := search.refusal(deployment):
         return shortfall
-    fewest = deployment.fewest_workers()
+    fewest = search.fewest_workers(deployment)
     if choice.fits:
         if fewest is None or fewest <= spec.least_workers:
             return None
@@ -175,7 +176,7 @@ def _advice(deployment: Deployment) -> str | None:
         "set sharding.strategy to full": spec.sharding.strategy != "full",
         "shorten data.sequenceLength": True,
     }
-    room = USABLE_SHARE * deployment.memory - choice.footprint.receive_buffers
+    room = USABLE_SHARE * deployment.memory - choice.footprint.headroom
     return (
         f"The peak is above the {room / GIB:.1f} GiB that this job can count on. "
         f"To fit, {', or '.join(cure for cure, helps in cures.items() if helps)}."

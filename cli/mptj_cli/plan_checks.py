@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from mptj_api.errors import BadInputError
 from mptj_api.sizing import host
 from mptj_api.sizing.hardware import GIB
-from mptj_api.sizing.memory import MAX_WORKERS
+from mptj_api.sizing.search import MAX_WORKERS
 from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec
 from mptj_api.spec.surprises import surprises

@@ -8,10 +8,9 @@ import pytest
 import torch
 
 from mptj_trainer.ranks import rdma
-from mptj_trainer.training import network
 from tests.null_gpu.device import counters, null_gpu
 from tests.trainer import harness
-from tests.trainer.plants import STEP, around, plant, rank, record, recorded
+from tests.trainer.plants import STEP, around, plant, rank, record, recorded, watch_setups
 
 TRAINING = {"compile": False, "steps": 2, "globalBatchSize": 8, "microBatchSize": 2}
 MODEL = {"config": {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 3}}
@@ -27,10 +26,9 @@ def play(spec, *planted):
 def record_traffic_and_memory(folder):
     """The check's peak of memory, then each step's, with its traffic as foretold and as counted."""
 
-    specs = []
+    setups = watch_setups()
 
     def check(original, network, spec, *args):
-        specs.append(spec)
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         setup = original(network, spec, *args)
@@ -40,7 +38,7 @@ def record_traffic_and_memory(folder):
         return setup
 
     def step(original, loop, *args):
-        before, sharded = counters(), loop.steps.queue.sharded
+        before = counters()
         original(loop, *args)
         used = counters() - before
         # With two ranks, each sends half of what is gathered or scattered.
@@ -48,7 +46,7 @@ def record_traffic_and_memory(folder):
         found = {
             "peak": torch.cuda.max_memory_allocated(),
             "counted": sent + used["all_reduce_bytes"],
-            "foretold": network.bytes_sent_in_step(sharded, specs[0], passes=2),
+            "foretold": setups[0].sent_bytes,
         }
         record(folder, found)
 

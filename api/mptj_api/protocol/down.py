@@ -102,6 +102,8 @@ class Optimisation(StrEnum):
     CUDNN_ATTENTION = "cudnnAttention"
     FLEX_ATTENTION = "flexAttention"
     FP8_ALL_GATHER = "fp8AllGather"
+    CONTEXT_PARALLEL = "contextParallel"
+    EXPERT_PARALLEL = "expertParallel"
     EXPANDABLE_SEGMENTS = "expandableSegments"
     WARM_FORK = "warmFork"
 
@@ -113,6 +115,8 @@ class Remedies(Record):
     """A cap on the micro-batch, after running out of memory."""
     full_checkpointing: bool = False
     """Recompute whole blocks, after running out of memory with one row."""
+    planned_bytes: int | None = None
+    """A cap on the planned memory of a device, after running out with whole blocks recomputed."""
     precision: Mode | None = None
     """The fallback mode, after diverging."""
     unstaged_saves: bool = False

@@ -25,6 +25,7 @@ NamedLosses = Annotated[
     Field(max_length=MAX_NAMED_LOSSES),
 ]
 _Limit = Annotated[float, Field(gt=0)]
+_Width = Annotated[int, Field(ge=1, lt=10**6)]
 
 
 def as_layer_name(name: str) -> str:
@@ -37,6 +38,17 @@ class Saved(Record):
 
     step: WholeNumber
     time: Timestamp
+
+
+class Widths(Record):
+    """A round's layout. `data` times `context` is the number of ranks."""
+
+    data: _Width
+    """The number of shares that each batch's rows are dealt into."""
+    context: _Width
+    """The number of ranks that split each row's tokens."""
+    expert: _Width
+    """The number of ranks that split each block's experts."""
 
 
 class Setup(Record):
@@ -55,6 +67,17 @@ class Setup(Record):
     """The bus bandwidth between workers, as measured when the round began."""
     from_snapshot: bool = False
     """The round resumed from the workers' memory."""
+    layout: Widths | None = None
+    tiled_mlps: bool | None = None
+    """Each MLP takes its tokens a part at a time."""
+    offloaded_blocks: WholeNumber | None = None
+    """How many blocks keep their input in host memory until the backward pass."""
+    planned_bytes: WholeNumber | None = None
+    """The memory that the plan expects each device to need."""
+    least_bytes: WholeNumber | None = None
+    """What each device would need under the leanest plan for these ranks."""
+    sent_bytes: WholeNumber | None = None
+    """The bytes that the plan expects a worker to send to other workers in each step."""
 
 
 class Skips(Record):

@@ -28,6 +28,8 @@ IF_ALL_COMPUTE_WRONGLY = (
     "recovery.preflight: false and training.spikes: ignore turn the checks off."
 )
 _FREE_RETRIES = 2
+_CLEARLY_LESS = 0.95
+_SHRINK_PLAN = 0.8
 _NODES_REMEMBERED = 32
 _STEPS_APART = 2
 """How far apart the workers of a round that has stalled may be."""
@@ -277,7 +279,9 @@ def _find_memory(
         return _try_next_guess(spec, ledger, cause)
     if decision.verdict == "fail" and ledger.omissions.divergence_guesses:
         # Only the trial needed these remedies, and it ends here.
-        remedies = ledger.remedies.but(micro_batch_size=None, full_checkpointing=False)
+        remedies = ledger.remedies.but(
+            micro_batch_size=None, full_checkpointing=False, planned_bytes=None
+        )
         return _fall_back(spec, ledger.but(remedies=remedies), cause, setup)
     return decision
 
@@ -301,6 +305,9 @@ def _use_less_memory(
     elif chosen.activation_checkpointing != "full" and not remedies.full_checkpointing:
         remedies = remedies.but(micro_batch_size=1, full_checkpointing=True)
         response = "Turning on full activation checkpointing."
+    elif leaner := _leaner_plan(setup):
+        remedies = remedies.but(planned_bytes=leaner)
+        response = "Planning for less memory, with a wider layout or what very long rows use."
     elif not on_gpus and not remedies.unstaged_saves:
         return _use_less_host_memory(spec, ledger, cause)
     else:
@@ -311,6 +318,14 @@ def _use_less_memory(
         )
         return Decision("fail", cause, advice, ledger)
     return _retry(ledger.but(remedies=remedies), cause, response)
+
+
+def _leaner_plan(setup: Setup | None) -> int | None:
+    """Return the bytes to plan the next round for, if some plan needs clearly less."""
+    planned, least = (setup.planned_bytes, setup.least_bytes) if setup else (None, None)
+    if planned and least and least < _CLEARLY_LESS * planned:
+        return max(least, round(_SHRINK_PLAN * planned))
+    return None
 
 
 def _use_less_host_memory(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:

@@ -1,4 +1,4 @@
-"""What fits on a rank's device: the micro-batch, the recomputation, and the fewest workers."""
+"""What fits on a rank's device in one layout: the micro-batch, and the recomputation."""
 
 import math
 from bisect import bisect_left
@@ -7,18 +7,15 @@ from functools import cached_property, partial
 
 from mptj_api.protocol.down import Optimisation, Remedies
 from mptj_api.sizing.footprint import Footprint, Rank
-from mptj_api.sizing.hardware import GIB, Gpu
 from mptj_api.sizing.layout import Layout
 from mptj_api.sizing.shape import Attention, Shape
 from mptj_api.sizing.state import BYTES, NO_STATE, StateBytes
 from mptj_api.spec import Checkpointing, JobSpec, Mode, compute_dtype
-from mptj_api.spec.presets import BYTE_TOKENIZER, BYTE_VOCABULARY, preset_config
 
 USABLE_SHARE = 0.9
 """The share of a device that tensors may take. The rest is CUDA's, NCCL's, or fragmented."""
 LOGITS_PER_CHUNK = {"cuda": 2**29, "cpu": 2**24}
 """The most logits that the loss holds at once."""
-MAX_WORKERS = 1024
 MAX_PADDING = 0.03
 """The share of a step's rows that the default micro-batch may add as padding."""
 
@@ -39,6 +36,11 @@ class Choice:
     fits: bool
     recomputed_blocks: int
     """How many blocks `checkpointing` applies to. The others take the level below."""
+    tiled: bool = False
+    """Each MLP takes its tokens a part at a time."""
+    offloaded_blocks: int = 0
+    """How many blocks keep their input in host memory."""
+    offloaded_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,12 @@ class Deployment:
     """Whether a row may hold several chats, which must not see each other."""
     without: frozenset[str] = frozenset()
     """Optimisations that are left out."""
+    context: int = 1
+    expert: int = 1
 
-    @property
+    @cached_property
     def layout(self) -> Layout:
-        return Layout.of(self.spec, self.workers)
+        return Layout.of(self.spec, self.workers, context=self.context, expert=self.expert)
 
     @property
     def compiled(self) -> bool:
@@ -81,9 +85,7 @@ class Deployment:
     ) -> Footprint:
         """Return the footprint with the first so many blocks, or all, recomputed at a level."""
         blocks = self.shape.layers if blocks is None else blocks
-        # Unpacked rows of unlike lengths may each have a pass of their own.
-        passes = math.ceil(self.rows_per_rank / (rows if self.spec.data.packing else 1))
-        return self._rank.footprint(rows, checkpointing, blocks, passes=passes)
+        return self.rank.footprint(rows, checkpointing, blocks, passes=self._passes(rows))
 
     def choose(self, remedies: Remedies | None = None) -> Choice:
         """Choose the least recomputation that fits and, with it, the largest micro-batch.
@@ -99,31 +101,32 @@ class Deployment:
         footprint, fits = self.footprint(rows, level, blocks), self._fits(rows, level, blocks)
         return Choice(rows, level, footprint, fits, blocks)
 
-    def fewest_workers(self) -> int | None:
-        """The fewest workers on which the whole job fits, if any number does."""
-        plans = (replace(self, workers=n) for n in range(1, MAX_WORKERS + 1))
-        hopeful = (plan for plan in plans if plan._state.total <= self.memory)
-        return next((plan.workers for plan in hopeful if plan.choose().fits), None)
+    def squeeze(self, choice: Choice) -> Choice:
+        """Make room for very long rows: tile the MLPs, then move blocks' inputs to the host."""
+        rows, layers = choice.micro_batch_size, self.shape.layers
+        if choice.checkpointing != "full":
+            return choice
+        rank = replace(self.rank, tiled=self.shape.has_mlps)
 
-    def shortfall(self) -> str | None:
-        """Say why and what to do, if weights, gradients and optimizer state alone can't fit."""
-        state = self._state.total
-        if state <= self.memory:
-            return None
-        if fewest := self.fewest_workers():
-            cure = f"It needs at least {fewest} workers"
-        elif self.spec.sharding.strategy != "full":
-            cure = "No number of workers helps with this sharding.strategy: set it to full"
-        else:
-            cure = "No number of workers is enough: use larger GPUs"
-        return (
-            f"Weights, gradients and optimizer state take {state / GIB:.1f} GiB a rank on "
-            f"{self.workers} x {self.spec.gpus_per_worker} ranks, and each has "
-            f"{self.memory / GIB:.1f} GiB. {cure}, or set sharding.cpuOffload."
-        )
+        def squeezed(offloaded: int) -> Choice:
+            passes = self._passes(rows)
+            footprint = rank.footprint(rows, "full", layers, passes=passes, offloaded=offloaded)
+            return Choice(
+                micro_batch_size=rows,
+                checkpointing="full",
+                footprint=footprint,
+                fits=self._has_room(footprint),
+                recomputed_blocks=layers,
+                tiled=rank.tiled,
+                offloaded_blocks=offloaded,
+                offloaded_bytes=offloaded * rank.block_input_bytes(rows),
+            )
+
+        most = 0 if self.device == "cpu" else layers
+        return squeezed(bisect_left(range(most), True, key=lambda blocks: squeezed(blocks).fits))
 
     @cached_property
-    def _rank(self) -> Rank:
+    def rank(self) -> Rank:
         shape, sharding, fp8 = self.shape, self.spec.sharding, self.mode == "fp8"
         heights = (shape.width, shape.query_width, shape.key_width, shape.feed_forward)
         gathers_fp8 = fp8 and Optimisation.FP8_ALL_GATHER not in self.without
@@ -135,9 +138,8 @@ class Deployment:
             length=self.spec.data.sequence_length,
             value_bytes=BYTES[compute_dtype(self.mode)],
             reduce_bytes=BYTES[self.spec.precision.reduce_dtype],
-            state=self._state,
-            ranks=self.layout.ranks,
-            shards=shards,
+            state=self.state,
+            layout=self.layout,
             reshards=sharding.strategy in ("full", "hybrid"),
             compiled=self.compiled,
             attention=self.attention,
@@ -152,7 +154,7 @@ class Deployment:
         most = min(limit for limit in (share, asked, cap) if limit)
         if asked:  # As few passes as that allows, with as little padding as can be.
             return [math.ceil(share / math.ceil(share / most))]
-        even = self.spec.training.batch_size % self.layout.ranks == 0
+        even = self.spec.training.batch_size % self.layout.data == 0
         allowed = share / (1 - MAX_PADDING) if even else share
         few = range(1, math.isqrt(share) + 2)
         sizes = {*few, *(math.ceil(share / passes) for passes in few)}
@@ -170,32 +172,25 @@ class Deployment:
         most = layers - 1
         if most < 1 or self._fits(sizes[0], "none", 0):
             return "none", 0
-        enough = max(_ENOUGH_TOKENS / self.spec.data.sequence_length, sizes[0])
+        enough = max(_ENOUGH_TOKENS / self.rank.stretch, sizes[0])
         rows = max(size for size in sizes if size <= enough)
         level: Checkpointing = "selective" if self._fits(rows, "selective", most) else "full"
         too_few = bisect_left(range(1, most), True, key=partial(self._fits, rows, level))
         return level, too_few + 1
 
     def _fits(self, rows: int, checkpointing: Checkpointing, blocks: int) -> bool:
-        return self.footprint(rows, checkpointing, blocks).reserved <= USABLE_SHARE * self.memory
+        return self._has_room(self.footprint(rows, checkpointing, blocks))
+
+    def _has_room(self, footprint: Footprint) -> bool:
+        return footprint.reserved <= USABLE_SHARE * self.memory
+
+    def _passes(self, rows: int) -> int:
+        """Return a step's most passes. Unpacked rows of unlike lengths may each have their own."""
+        return math.ceil(self.rows_per_rank / (rows if self.spec.data.packing else 1))
 
     @property
-    def _state(self) -> StateBytes:
+    def state(self) -> StateBytes:
         """The state that is on a rank's device."""
         if self.spec.sharding.cpu_offload and self.device != "cpu":
             return NO_STATE
         return StateBytes.of(self.shape, self.mode, self.layout.shards)
-
-
-def state_shortfall(spec: JobSpec, gpu: Gpu, workers: int) -> str | None:
-    """`Deployment.shortfall` from the spec alone. None also where only the trainer can tell."""
-    if spec.model.preset is None:
-        return None
-    overrides = spec.model.config
-    if spec.model.tokenizer not in (None, BYTE_TOKENIZER):
-        overrides = {"vocab_size": BYTE_VOCABULARY} | overrides  # A lower bound.
-    try:
-        shape = Shape.of(preset_config(spec.model.preset, overrides))
-        return Deployment(spec, shape, spec.precision.mode, workers, gpu.memory_bytes).shortfall()
-    except (ArithmeticError, TypeError, ValueError):
-        return None  # The trainer names the bad override.

@@ -1,7 +1,10 @@
 """The sizes of a decoder that memory and FLOPs depend on, and the attention that it gets."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self
+
+from mptj_api.sizing.layout import Layout
 
 Attention = Literal["causal", "masked", "flex", "eager"]
 """A fused kernel with no mask, or with a dense one; FlexAttention; or every score in memory."""
@@ -32,13 +35,25 @@ class Bf16Shape:
 
 @dataclass(frozen=True)
 class ExpertShape:
-    """What one token passes through in a mixture of experts, on average over all blocks."""
+    """The experts that tokens are routed to."""
 
-    scores: float
-    choices: float
-    """The experts that get a copy of the token."""
-    feed_forward: int
-    """The inner widths of those experts, of shared experts and of dense layers, added up."""
+    blocks: int
+    """The blocks that have such experts."""
+    count: int
+    """The experts in each of those blocks."""
+    per_token: int
+    each: int
+    """The parameters of one expert."""
+    unrouted: int
+    """The inner widths of shared experts and of dense layers, on average over all blocks."""
+    spreads: bool
+    """Whether ranks can split a block's experts."""
+
+    def busiest(self, layout: Layout) -> float:
+        """Return the experts of the rank that runs the most, as a multiple of an even share."""
+        held = math.ceil(self.count / layout.shards)
+        run = held * math.ceil(math.ceil(self.count / held) / layout.expert)
+        return min(run, self.count) * layout.expert / self.count
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,12 @@ class Shape:
     lora: LoraShape | None = None
     in_bf16: Bf16Shape | None = None
     experts: ExpertShape | None = None
+    splits_rows: bool = True
+    """Whether ranks can split a row's tokens."""
+    whole_row_share: float = 0
+    """The share of the blocks with a layer that needs the whole row, such as a convolution."""
+    has_mlps: bool = True
+    """Whether each block has a dense MLP, which can take its tokens a part at a time."""
 
     @classmethod
     def of(cls, config: dict[str, Any], parameters: int | None = None) -> Self:
@@ -89,14 +110,41 @@ class Shape:
         )
 
     @property
-    def active_feed_forward(self) -> int:
-        """The inner width that one token passes through in a block."""
-        return self.experts.feed_forward if self.experts else self.feed_forward
+    def unrouted_feed_forward(self) -> int:
+        """The inner width that every token passes through in a block."""
+        return self.experts.unrouted if self.experts else self.feed_forward
+
+    @property
+    def choices(self) -> float:
+        """The experts that get a copy of a token, on average over all blocks."""
+        return self.experts.per_token * self.experts.blocks / self.layers if self.experts else 0
+
+    @property
+    def routed_feed_forward(self) -> int:
+        """The inner widths of a token's experts in a block, as if each were a gated MLP."""
+        return round(self.choices * self.experts.each / (3 * self.width)) if self.experts else 0
 
     @property
     def routed_width(self) -> int:
         """The values in a block's copies of one token for its experts."""
-        return round(self.experts.choices * self.width) if self.experts else 0
+        return round(self.choices * self.width)
+
+    @property
+    def spread_experts(self) -> int:
+        """The most ranks that can usefully split a block's experts."""
+        return self.experts.count if self.experts and self.experts.spreads else 1
+
+    @property
+    def stacked(self) -> int:
+        """The parameters of all routed experts."""
+        return self.experts.blocks * self.experts.count * self.experts.each if self.experts else 0
+
+    def stacked_in_block(self, shards: int) -> int:
+        """Return a block's routed parameters, with the padding that gives all shards as many."""
+        if (experts := self.experts) is None:
+            return 0
+        count = shards * math.ceil(experts.count / shards) if experts.spreads else experts.count
+        return experts.blocks * count * experts.each // self.layers
 
     @property
     def embedding(self) -> int:
@@ -129,14 +177,22 @@ class Shape:
     def frozen(self) -> int:
         return self.parameters - self.trained_outside_blocks if self.lora else 0
 
+    @property
+    def multiplied(self) -> int:
+        """The parameters that a token is multiplied by. An untied embedding is only looked up."""
+        chosen = round(self.choices * self.layers * self.experts.each) if self.experts else 0
+        return self.parameters - self.stacked + chosen - (0 if self.tied else self.embedding)
+
     def flops_per_token(self, sequence_length: int) -> int:
-        """Count both passes' FLOPs. An untied input embedding is a look-up, and costs none."""
-        multiplied = self.parameters - (0 if self.tied else self.embedding)
-        products = 6 * multiplied
+        """Count both passes' FLOPs."""
+        products = 6 * self.multiplied
         if self.lora:  # A frozen weight takes two of the three products.
             head = self.embedding if self.lora.trains_embeddings or self.lora.trains_markers else 0
-            products = 4 * multiplied + 2 * head + 6 * self.lora.parameters
-        return products + 12 * self.layers * self.width * sequence_length
+            products = 4 * self.multiplied + 2 * head + 6 * self.lora.parameters
+        return products + self.attention_flops(sequence_length)
+
+    def attention_flops(self, sequence_length: int) -> int:
+        return 12 * self.layers * self.query_width * sequence_length
 
     def attention(self, length: int, *, packed: bool, flex: bool) -> Attention:
         """Return the leanest attention that serves. `flex` says if FlexAttention may be used."""

@@ -24,12 +24,16 @@ class StateBytes:
 
     @classmethod
     def of(cls, shape: Shape, mode: Mode, shards: int) -> Self:
-        masters = FP32 * math.ceil(shape.trained / shards)
+        padding = max(shape.layers * shape.stacked_in_block(shards) - shape.stacked, 0)
+        trained, frozen = shape.trained + padding, 0
+        if shape.lora:
+            trained, frozen = shape.trained, shape.frozen + padding
+        masters = FP32 * math.ceil(trained / shards)
         return cls(
             masters=masters,
             gradients=masters,
             optimizer=_ADAMW_MOMENTS * masters,
-            frozen=BYTES[compute_dtype(mode)] * math.ceil(shape.frozen / shards),
+            frozen=BYTES[compute_dtype(mode)] * math.ceil(frozen / shards),
         )
 
     @property

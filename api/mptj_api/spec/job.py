@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema
+from pydantic.alias_generators import to_camel
 
 from mptj_api import uris
-from mptj_api.spec.base import Count, Name, Natural, Part, at_most_one, exactly_one
+from mptj_api.spec.base import Count, Name, Natural, Part, Rule, at_most_one, exactly_one
 from mptj_api.spec.data import DataSpec, FolderUri
 from mptj_api.spec.model import ModelSpec
 from mptj_api.spec.script import ScriptSpec, refused_beside_script
@@ -115,6 +116,36 @@ class Resources(Part):
     """What each worker may use."""
 
 
+def _divides_the_ranks(field: str) -> Rule:
+    """Return the rule that a width suits every number of workers that the job may have."""
+    name = f"sharding.{to_camel(field)}"
+
+    def holds(spec: "AnyJobSpec") -> bool:
+        workers = spec.workers if spec.least_workers == spec.workers else 1
+        return workers * spec.gpus_per_worker % (getattr(spec.sharding, field) or 1) == 0
+
+    return Rule(
+        f"{name} must divide workers times gpusPerWorker or, with a lower minWorkers, "
+        "gpusPerWorker. Leave it out, and each round chooses a width",
+        f"!has(self.{name}) || (has(self.minWorkers) && self.minWorkers < self.workers ? 1 : "
+        f"self.workers) * self.gpusPerWorker % self.{name} == 0",
+        holds,
+    )
+
+
+_EXPERTS_ARE_SHARDED = Rule(
+    "sharding.expertParallel must divide the ranks that hold one copy of the model: gpusPerWorker "
+    "if sharding.strategy is hybrid, and 1 if it is none",
+    "!has(self.sharding.expertParallel) || self.sharding.strategy in ['full', 'gradOp'] || "
+    "(self.sharding.strategy == 'hybrid' ? self.gpusPerWorker : 1) % self.sharding.expertParallel "
+    "== 0",
+    lambda spec: (
+        not {"hybrid": spec.gpus_per_worker, "none": 1}.get(spec.sharding.strategy, 0)
+        % (spec.sharding.expert_parallel or 1)
+    ),
+)
+
+
 class AnyJobSpec(Part):
     """What to train, and on how many of which GPUs."""
 
@@ -167,6 +198,8 @@ class AnyJobSpec(Part):
     )
     rules = (
         *(exactly_one(part, "script") for part in ("model", "data", "training")),
+        *map(_divides_the_ranks, ("context_parallel", "expert_parallel")),
+        _EXPERTS_ARE_SHARDED,
         *refused_beside_script("precision", PrecisionSpec, obeyed={"mode", "fallback"}),
         *refused_beside_script("sharding", ShardingSpec, obeyed=set()),
         *refused_beside_script("output", OutputSpec, obeyed={"uri"}),

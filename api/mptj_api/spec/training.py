@@ -193,5 +193,9 @@ class ShardingSpec(Part):
     activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
     """What to recompute in the backward pass: all but matrix products (`selective`), or whole
     blocks (`full`). `auto` takes the least that fits, in only as many blocks as memory needs."""
+    context_parallel: Count | None = None
+    """The number of ranks that split each row's tokens. Default: chosen in each round."""
+    expert_parallel: Count | None = None
+    """The number of ranks that split each block's experts. Default: chosen in each round."""
     cpu_offload: bool = False
     """Keep master weights, gradients and optimizer state in host memory."""

@@ -3,6 +3,7 @@
 import pytest
 
 from mptj_api.sizing.hardware import GIB
+from mptj_api.sizing.search import fewest_workers
 from tests.null_gpu import jobs
 from tests.null_gpu.full_size import PASSES
 from tests.null_gpu.steps.test_full_size import run_as_planned
@@ -20,7 +21,7 @@ def test_a_steady_step_is_as_planned(tmp_path, preset, ranks, mode, lora):
     spec = jobs.with_lora(jobs.llama(tmp_path, preset, ranks, mode, packed=True), tmp_path, **lora)
     plan, measured = run_as_planned(spec, tmp_path, packed=True)
     steady, trained = measured.steady, plan.shape.trained
-    assert (spec.workers, plan.fewest_workers()) == (1, 1)
+    assert (spec.workers, fewest_workers(plan)) == (1, 1)
     assert trained < plan.shape.parameters / 100
     assert (steady["graphs"], steady["graph_breaks"], steady["host_waits"]) == (0, 0, 0)
     staged = 12 * trained / ranks

@@ -26,7 +26,7 @@ def balanced(model):
     decoder, blocks = Decoder(model), list(model.model.layers)
     with balance.finding_routers(blocks) as routers:
         model(torch.arange(8)[None])
-    decoder.train().balancer = balance.Balancer(model.config, routers)
+    decoder.train().balancer = balance.Balancer(model.config, routers, decoder.split)
 
     def loss(inputs, targets):
         factor = 1 / int((targets >= 0).sum())

@@ -70,7 +70,7 @@ def breaks_in_fp8(direction):
         return output * torch.nan if layer is broken and direction == "forward" else output
 
     def change(layer):
-        plants.around("mptj_trainer.model.fp8_linear:Fp8Linear._in_fp8", partial(product, layer))
+        plants.around("mptj_trainer.model.fp8.linear:Fp8Linear._in_fp8", partial(product, layer))
 
     _change_module(LAYER, change)
 

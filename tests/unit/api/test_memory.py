@@ -6,7 +6,8 @@ import pytest
 from mptj_api.protocol.down import Remedies
 from mptj_api.sizing import host
 from mptj_api.sizing.hardware import CATALOGUE, GIB
-from mptj_api.sizing.memory import USABLE_SHARE, Deployment, state_shortfall
+from mptj_api.sizing.memory import USABLE_SHARE, Deployment
+from mptj_api.sizing.search import state_shortfall
 from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec
 from mptj_api.spec.presets import PRESETS

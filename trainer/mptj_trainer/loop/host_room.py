@@ -24,7 +24,8 @@ class HostRoom:
         spec, ranks = deployment.spec.but(workers=deployment.workers), world.local_size
         if world.device.type == "cuda":
             staged = host.staged_bytes(spec, deployment.shape)
-            return cls(host.memory_bytes(spec, deployment.shape) - staged, ranks)
+            offloaded = ranks * choice.offloaded_bytes
+            return cls(host.memory_bytes(spec, deployment.shape) - staged + offloaded, ranks)
         return cls(ranks * (host.CPU_RANK_BYTES + choice.footprint.total), ranks)
 
     @property

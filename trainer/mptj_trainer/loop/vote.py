@@ -47,9 +47,11 @@ class Votes:
     def begin(self, share: Share) -> Callable[[], Vote]:
         """Begin a vote. The returned call waits for it, and raises `StopAgreed` on a stop."""
         is_lead, cadence = self.world.is_lead, self.cadence
+        # The ranks that split a row all have the same share.
+        counts = self.steps.queue.sharded.mesh.context.index == 0
         own = Vote(
-            divisor=share.divisor,
-            tokens=share.tokens,
+            divisor=share.divisor if counts else 0,
+            tokens=share.tokens if counts else 0,
             long_steps=self.steps.are_long,
             stop=self.world.channel.stop_requested,
             suspect_step=self.steps.queue.holds_a_suspect_step,

@@ -16,6 +16,7 @@ from transformers import PretrainedConfig
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.data import IGNORED
+from mptj_trainer.model.row_split import RowSplit
 from mptj_trainer.model.source.overrides import BALANCE_FIELD
 
 DEFAULT_COEFFICIENT = 0.001
@@ -74,6 +75,18 @@ def mixtures(blocks: list[nn.Module]) -> dict[nn.Module, int]:
     return {module: count for module, count in counts.items() if count > 1}
 
 
+def stacked_experts(blocks: list[nn.Module]) -> list[nn.Module]:
+    """Return the modules that hold experts in stacks, and run them by transformers' interface."""
+    modules = (child for mixture in mixtures(blocks) for child in mixture.children())
+    return [
+        module
+        for module in modules
+        if hasattr(module, "has_gate")
+        and {len(p) for p in module.parameters()} == {getattr(module, "num_experts", None)}
+        and not any("." in name for name, _ in module.named_parameters())
+    ]
+
+
 @contextmanager
 def finding_routers(blocks: list[nn.Module]) -> Iterator[list[Router]]:
     """Around a forward pass. A router lies beside experts, and gives a score for each of them.
@@ -118,7 +131,8 @@ def coefficient(config: PretrainedConfig) -> float:
 class Balancer:
     """Adds the loss's gradient to the backward pass. The loss that is logged stays without it."""
 
-    def __init__(self, config: PretrainedConfig, routers: list[Router]) -> None:
+    def __init__(self, config: PretrainedConfig, routers: list[Router], split: RowSplit) -> None:
+        self._split = split
         self._per_router = coefficient(config) / len(routers)
         self._top_k = getattr(config, "num_experts_per_tok", None) or 1
         self._shares = self._weights = torch.empty(0)
@@ -129,7 +143,8 @@ class Balancer:
         """A row weighs as much as in the cross-entropy, whose sum is multiplied by `factor`."""
         trained = targets != IGNORED
         counted = trained.flip(1).cumsum(1).flip(1) > 0  # The rest is padding, or as good as.
-        self._shares = (counted / counted.sum(1, keepdim=True).clamp(min=1)).unsqueeze(-1)
+        shares = counted / counted.sum(1, keepdim=True).clamp(min=1)
+        self._shares = self._split.own(shares).unsqueeze(-1)
         self._weights = trained.sum(1) * (factor * self._per_router)
 
     def _after_routing(self, router: Router, module: nn.Module, _inputs: Any, output: Any) -> Any:
@@ -143,6 +158,7 @@ class Balancer:
         else:  # It may add a bias, or choose within groups.
             chosen = parts[router.choices_at].reshape(*rows, -1).long()
         loads = (torch.zeros_like(scores).scatter(-1, chosen, 1.0) * self._shares).sum(1)
+        loads = self._split.add_up(loads)  # Scores need no sum: the ranks' losses add up.
         losses = router.experts * (loads * (scores * self._shares).sum(1)).sum(-1)
         real = [at for at, p in enumerate(parts) if isinstance(p, Tensor) and p.is_floating_point()]
         loss = (losses * self._weights).sum()

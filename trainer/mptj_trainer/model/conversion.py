@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from mptj_api.spec import JobSpec, Mode, compute_dtype
 from mptj_trainer.model import lora, precision
-from mptj_trainer.model.fp8_layers import excluded_layers
+from mptj_trainer.model.fp8.layers import excluded_layers
 from mptj_trainer.model.source.build import ModelBuild
 from mptj_trainer.model.source.empty import kept_in_fp32
 from mptj_trainer.model.source.parts import find_blocks, owners_of, shared_by_blocks

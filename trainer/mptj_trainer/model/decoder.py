@@ -11,8 +11,10 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from transformers import PreTrainedModel
 
 from mptj_api.errors import BadInputError
+from mptj_trainer.data import IGNORED
 from mptj_trainer.model.balance import Balancer
 from mptj_trainer.model.rotary import RotaryBySample
+from mptj_trainer.model.row_split import RowSplit
 
 _PROBE_LENGTH = 16
 _LOUDER = 32
@@ -55,6 +57,8 @@ class Decoder(nn.Module):
         self.model = model
         self.head: Head | None = Head()
         """None for a model whose logits only its own forward pass can give."""
+        self.split = RowSplit()
+        """A pass has whole rows. Hidden states and logits are of this rank's stretch of them."""
         self.balancer: Balancer | None = None
         self.rotary: RotaryBySample | None = None
         self.fp32_group: nn.Module | None = None
@@ -66,20 +70,22 @@ class Decoder(nn.Module):
         """Return `work(self, batch)`, which may call `hidden_states` or `logits` once."""
         if self.fp32_group is not None:
             self.fp32_group()
+        if self.split.width > 1:
+            batch = self._ready_to_split(batch)
         if self.rotary is not None:
             self.rotary.begin_pass(batch.targets, batch.positions)
         return work(self, batch)
 
     def hidden_states(self, batch: Pass) -> Tensor:
         """Return the last hidden state of each position, flattened, and gather the output layer."""
-        hidden: Tensor = self.model.base_model(**_arguments(batch))[0].flatten(0, 1)
+        hidden: Tensor = self.model.base_model(**self._arguments(batch))[0].flatten(0, 1)
         return hidden if self.head_group is None else self.head_group(hidden)
 
     def logits(self, batch: Pass) -> Tensor:
         """Return all logits at once, from the model's own forward pass."""
         if self.head_group is not None:
             self.head_group()
-        logits: Tensor = self.model(**_arguments(batch)).logits
+        logits: Tensor = self.model(**self._arguments(batch)).logits
         return logits
 
     def find_head(self, device: torch.device) -> None:
@@ -95,6 +101,23 @@ class Decoder(nn.Module):
             ) from error
         if theirs.shape != ours.shape or not all(map(_close, theirs, ours)):
             self.head = None
+
+    def _ready_to_split(self, batch: Pass) -> Pass:
+        """Pad the rows, and state their positions, which the model would take from a stretch."""
+        split, (inputs, targets, positions) = self.split, batch
+        if positions is None:
+            positions = torch.arange(inputs.size(1), device=inputs.device).expand_as(inputs)
+        # The padding's position is 0, since some rotary tables go by the largest.
+        padded = Pass(*map(split.padded, (inputs, targets, positions), (0, IGNORED, 0)))
+        split.length = padded.inputs.size(1)
+        return padded
+
+    def _arguments(self, batch: Pass) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"input_ids": self.split.own(batch.inputs), "use_cache": False}
+        # transformers keeps attention within each run of positions.
+        if batch.positions is not None:
+            arguments["position_ids"] = batch.positions
+        return arguments
 
     def _both_logits(self, batch: Pass) -> tuple[Tensor, Tensor]:
         """Return the model's own logits, and `Head`'s from the same hidden states (or none)."""
@@ -112,13 +135,6 @@ class Decoder(nn.Module):
         if not plain or self.head is None:
             return theirs, theirs.new_empty(0)
         return theirs, self.head.logits(hidden[0], layer.weight, layer.bias)
-
-
-def _arguments(batch: Pass) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"input_ids": batch.inputs, "use_cache": False}
-    if batch.positions is not None:  # transformers keeps attention within each run of positions.
-        arguments["position_ids"] = batch.positions
-    return arguments
 
 
 def _close(one: Tensor, other: Tensor) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from mptj_api.errors import BadInputError
 from mptj_api.spec import Dtype, Fp8Recipe, Mode, PrecisionSpec
-from mptj_trainer.model.fp8_layers import FP8_MULTIPLE, suits_fp8
+from mptj_trainer.model.fp8.layers import FP8_MULTIPLE, suits_fp8
 
 DTYPES: dict[Dtype, torch.dtype] = {
     "bf16": torch.bfloat16,
@@ -70,7 +70,7 @@ def convert_to_fp8(
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear_utils import swap_linear_layers
 
-    from mptj_trainer.model.fp8_linear import Fp8Linear
+    from mptj_trainer.model.fp8.linear import Fp8Linear
 
     def suits(layer: nn.Module) -> bool:
         return suits_fp8(layer) and layer not in spared

@@ -4,14 +4,15 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from torch.distributed.fsdp._fully_shard import _fsdp_common
 from transformers import PretrainedConfig, PreTrainedModel
 
 from mptj_api.errors import BadInputError
 from mptj_api.sizing.shape import Bf16Shape, ExpertShape, LoraShape, Shape
 from mptj_api.spec import JobSpec, ModelSpec
-from mptj_trainer.model.balance import is_of_experts, mixtures
+from mptj_trainer.model.balance import is_of_experts, mixtures, stacked_experts
 from mptj_trainer.model.flex import takes_flex
-from mptj_trainer.model.fp8_layers import excluded_layers, linear_layers
+from mptj_trainer.model.fp8.layers import excluded_layers, linear_layers
 from mptj_trainer.model.lora import adapted_layers
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
 from mptj_trainer.model.source.parts import find_blocks
@@ -86,23 +87,26 @@ def job_shape(
 
 
 def _expert_shape(model: PreTrainedModel, shape: Shape) -> ExpertShape | None:
-    """The experts' widths follow from their parameters, as if each were a gated MLP."""
+    """Shared experts' widths follow from their parameters, as if each were a gated MLP."""
     blocks = find_blocks(model)
     if not (found := mixtures(blocks)):
         return None
-    chosen = _largest(model.config.get_text_config(), "num_experts_per_tok") or 1
-    active = 0.0
-    for mixture, experts in found.items():
-        for name, child in mixture.named_children():
-            if is_of_experts(name, child):
-                share = 1 if "shared" in name else chosen / experts
-                active += share * sum(parameter.numel() for parameter in child.parameters())
+    routed = shared = 0
+    for name, child in (each for mixture in found for each in mixture.named_children()):
+        size = sum(parameter.numel() for parameter in child.parameters())
+        if is_of_experts(name, child):
+            routed, shared = (
+                (routed, shared + size) if "shared" in name else (routed + size, shared)
+            )
     dense = sum(not mixtures([block]) for block in blocks)
-    inner = active / (3 * shape.width) + dense * shape.feed_forward
+    has_pools = hasattr(_fsdp_common, "ShardPlacementResult")  # torch 2.11 has none.
     return ExpertShape(
-        scores=sum(found.values()) / len(blocks),
-        choices=chosen * len(found) / len(blocks),
-        feed_forward=round(inner / len(blocks)),
+        blocks=len(found),
+        count=(count := max(found.values())),
+        per_token=_largest(model.config.get_text_config(), "num_experts_per_tok") or 1,
+        each=routed // (len(found) * count),
+        unrouted=round((shared / (3 * shape.width) + dense * shape.feed_forward) / len(blocks)),
+        spreads=has_pools and len(stacked_experts(blocks)) == len(found),
     )
 
 

@@ -15,11 +15,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from mptj_trainer.model.fp8_layers import linear_layers
+from mptj_trainer.model.fp8.layers import linear_layers
 from mptj_trainer.parallel.sharding import ShardedModel, local_tensor
 
 if TYPE_CHECKING:
-    from mptj_trainer.model.fp8_linear import Fp8Linear
+    from mptj_trainer.model.fp8.linear import Fp8Linear
 
 _TOKENS = 16
 _OUTPUTS = 64
@@ -64,7 +64,7 @@ class Fp8Errors:
     """Measures the FP8 layers' errors. It must exist before the blocks are compiled."""
 
     def __init__(self, sharded: ShardedModel, device: torch.device) -> None:
-        from mptj_trainer.model.fp8_linear import Fp8Linear
+        from mptj_trainer.model.fp8.linear import Fp8Linear
 
         self._sharded, self._device = sharded, device
         names = {layer: name for name, layer in linear_layers(sharded.model).items()}

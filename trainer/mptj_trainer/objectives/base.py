@@ -12,7 +12,7 @@ class PassLoss(NamedTuple):
     scaled: Tensor
     """The summed loss times the factor, to differentiate."""
     by_row: Tensor
-    """Each row's summed loss, detached."""
+    """Each row's summed loss over this rank's stretch of it, detached."""
 
 
 class Objective(Protocol):

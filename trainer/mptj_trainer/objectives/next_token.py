@@ -29,14 +29,15 @@ class NextToken:
         if decoder.balancer and decoder.training:
             decoder.balancer.begin_pass(batch.targets, factor)
         scaled, losses = self.losses(decoder, batch, factor)
-        return PassLoss(scaled, by_row=losses.detach().view_as(batch.targets).sum(1))
+        return PassLoss(scaled, by_row=losses.detach().view(len(batch.targets), -1).sum(1))
 
     def losses(self, decoder: Decoder, batch: Pass, factor: float) -> tuple[Tensor, Tensor]:
-        """Return the summed loss times `factor`, and the loss at each position."""
+        """Return the summed loss times `factor`, and the loss at each of this rank's positions."""
+        targets = decoder.split.own(batch.targets).flatten()
         if decoder.head is None:
-            losses = cross_entropy(decoder.logits(batch), batch.targets)
+            losses = cross_entropy(decoder.logits(batch), targets)
             return losses.sum() * factor, losses
-        hidden, targets = decoder.hidden_states(batch), batch.targets.flatten()
+        hidden = decoder.hidden_states(batch)
         layer = decoder.model.get_output_embeddings()
         rows = rows_per_chunk(self._logits_per_chunk, len(layer.weight))
         chunk_loss = partial(self._chunk_loss, decoder.head)

@@ -9,7 +9,7 @@ from torch import Tensor
 from mptj_api.spec import TrainingSpec
 from mptj_trainer.model.source.build import ModelBuild
 from mptj_trainer.optimizers.decay import decayed
-from mptj_trainer.parallel.sharding import ShardedModel, local_tensor
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.stores.tensor_files import Slice
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -56,7 +56,7 @@ class AdamW:
         self, gradients: Mapping[str, Tensor], *, rate: float, divisor: Tensor, skip: Tensor
     ) -> None:
         for name, weight in self._trained.items():
-            current = local_tensor(self._sharded.parameters[name])
+            current = self._sharded.local(name)
             # FSDP may move a shard when it first runs, to pad or to pin it.
             if current.data_ptr() != weight.local.data_ptr():
                 weight.local.data = current

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from mptj_api.spec import JobSpec, compute_dtype
@@ -26,7 +25,7 @@ from mptj_trainer.output.drop_in import adapter_files, descriptions, tokenizer_f
 from mptj_trainer.output.drop_in.adapter_files import AdapterFiles
 from mptj_trainer.output.drop_in.inheritance import Inheritance, inherit
 from mptj_trainer.output.fence import Fence
-from mptj_trainer.parallel.sharding import ShardedModel, local_tensor
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.parallel.weights import INDEX_FILE, WEIGHTS_FILE
 from mptj_trainer.ranks.world import World
 from mptj_trainer.stores.folders import Folder
@@ -182,7 +181,7 @@ def export(
         inherited=inherit(sharded.plain, tokenizer, world, origin, build),
         tokenizer=tokenizer,
         generation=origin.generation_config(),
-        shapes={name: parameter.shape for name, parameter in sharded.parameters.items()},
+        shapes=sharded.shapes,
         dtype=DTYPES[compute_dtype(sharded.mode)],
         in_fp32=sharded.in_fp32,
         adapter=sharded.adapter,
@@ -301,13 +300,7 @@ def _gather(
     """Return whole parameters on the rank `writer`, and nothing on the other ranks."""
     tensors = {}
     for name in names:
-        parameter = sharded.parameters[name]
-        whole = local_tensor(parameter).to(world.device, contents.dtype_of(name))
-        if isinstance(parameter, DTensor):
-            layout = parameter.device_mesh, parameter.placements
-            whole = DTensor.from_local(
-                whole, *layout, shape=parameter.shape, stride=parameter.stride()
-            ).full_tensor()
+        whole = sharded.whole(name, contents.dtype_of(name))
         if world.rank == writer:
             tensors[name] = whole.cpu()
         world.tick()

@@ -1,9 +1,10 @@
-"""A rank's place in the round's layout: which rows of a batch, and of a weight, are its own."""
+"""A rank's place in the round's layout: its rows of a batch, its tokens and its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch.distributed import distributed_c10d
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -24,9 +25,6 @@ class Axis:
         """Return this part's rows, when all rows are dealt out in turn."""
         return rows[self.index :: self.size]
 
-    def shifted(self, places: int) -> Self:
-        return type(self)((self.index + places) % self.size, self.size)
-
 
 @dataclass(frozen=True)
 class Mesh:
@@ -34,10 +32,21 @@ class Mesh:
 
     world: World
     layout: Layout
+    shift: int = 0
+    """In a replay, each rank takes the rows and tokens of the rank so many places after it."""
+
+    @property
+    def role(self) -> int:
+        """The rank whose rows and tokens this rank takes."""
+        return (self.world.rank + self.shift) % self.layout.ranks
 
     @property
     def batch(self) -> Axis:
-        return Axis(self.world.rank, self.layout.ranks)
+        return Axis(self.role // self.layout.context, self.layout.data)
+
+    @property
+    def context(self) -> Axis:
+        return Axis(self.role % self.layout.context, self.layout.context)
 
     @property
     def weights(self) -> Axis:
@@ -51,14 +60,33 @@ class Mesh:
         """Return the rows that this rank holds of a weight with so many."""
         return shard_rows(rows, self.weights.index, self.weights.size)
 
+    def shifted(self, places: int) -> Self:
+        return replace(self, shift=places)
+
     def make_device_mesh(self) -> DeviceMesh:
-        """Make FSDP's process groups. All ranks call this, once."""
-        world, layout = self.world, self.layout
-        if layout.replicas == 1:
-            return init_device_mesh(world.device.type, (layout.shards,))
-        sizes, names = (layout.replicas, layout.shards), ("replicate", "shard")
-        mesh = init_device_mesh(world.device.type, sizes, mesh_dim_names=names)
+        """Make FSDP's process groups. All ranks call this, once, and so each method below."""
+        if self.layout.replicas == 1:
+            return init_device_mesh(self.world.device.type, (self.layout.shards,))
+        return self._device_mesh(replicate=self.layout.replicas, shard=self.layout.shards)
+
+    def make_context_group(self) -> dist.ProcessGroup:
+        # A group of its own even for all ranks, or exchanges would queue behind FSDP's gathers.
+        group: dist.ProcessGroup
+        group, _ = dist.new_subgroups(self.layout.context, timeout=self.world.timeout)
+        return group
+
+    def make_expert_mesh(self) -> DeviceMesh:
+        """Tokens travel along `tokens`, and experts' weights are gathered along `pool`."""
+        layout = self.layout
+        replicas = {"replicate": layout.replicas} if layout.replicas > 1 else {}
+        return self._device_mesh(
+            **replicas, pool=layout.shards // layout.expert, tokens=layout.expert
+        )
+
+    def _device_mesh(self, **sizes: int) -> DeviceMesh:
+        world = self.world
+        mesh = init_device_mesh(world.device.type, (*sizes.values(),), mesh_dim_names=(*sizes,))
         # These groups would otherwise time out on torch's default, not on the job's.
-        for name in names:
+        for name in sizes:
             distributed_c10d._set_pg_timeout(world.timeout, mesh.get_group(name))
         return mesh

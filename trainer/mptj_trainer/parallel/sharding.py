@@ -1,14 +1,17 @@
 """Sharding a model with FSDP, and the model as one rank then has it."""
 
+import copy
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -16,18 +19,21 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp._fully_shard import _fsdp_common
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers import PreTrainedModel
 
 from mptj_api.sizing.footprint import lighter
-from mptj_api.spec import Checkpointing, JobSpec, Mode, Strategy, compute_dtype
+from mptj_api.sizing.memory import Choice
+from mptj_api.spec import JobSpec, Mode, Strategy, compute_dtype
 from mptj_trainer.model import balance, lora, precision
 from mptj_trainer.model.conversion import Converted
 from mptj_trainer.model.decoder import Decoder
 from mptj_trainer.model.source.parts import find_blocks, owners_of, shared_by_blocks
-from mptj_trainer.parallel import tuning
+from mptj_trainer.parallel import experts, long_rows, tuning
 from mptj_trainer.parallel.mesh import Mesh
 from mptj_trainer.parallel.replicated_gradients import ReplicatedGradients
+from mptj_trainer.ranks.exchanges import EXCHANGES
 from mptj_trainer.stores.tensor_files import Slice
 
 
@@ -35,10 +41,6 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """Return the plain tensor that shares the memory of a parameter or gradient, sharded or not."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return getattr(local, "_tensor", local).detach()  # FP8 weights have a wrapper of their own.
-
-
-def is_gathered_in_fp8(parameter: torch.Tensor) -> bool:
-    return hasattr(getattr(parameter, "_local_tensor", None), "fsdp_pre_all_gather")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class ShardedModel:
     blocks: list[nn.Module]
     parameters: dict[str, nn.Parameter]
     """The shards, by transformers' names: FP32 masters, unless frozen. Tied names count once."""
+    plain: PreTrainedModel
+    """The model with the names and shapes of its files, which LoRA and spread experts change."""
+    shapes: dict[str, torch.Size]
+    """The parameters' whole shapes."""
+    device_mesh: DeviceMesh
     mode: Mode
     strategy: Strategy
     mesh: Mesh
@@ -64,16 +71,38 @@ class ShardedModel:
     def model(self) -> PreTrainedModel:
         return self.decoder.model
 
-    @property
-    def plain(self) -> PreTrainedModel:
-        """The model without LoRA, whose layers would hide its names and shapes."""
-        return self.adapter.plain if self.adapter else self.model
-
     def weights(self) -> dict[str, Slice]:
         return {
-            name: Slice(local_tensor(p), self.mesh.own_rows(len(p)), (*p.shape,))
-            for name, p in self.parameters.items()
+            name: Slice(self.local(name), self.mesh.own_rows(shape[0]), (*shape,))
+            for name, shape in self.shapes.items()
         }
+
+    def local(self, name: str) -> torch.Tensor:
+        """Return this rank's rows of a parameter, as a plain tensor that shares their memory."""
+        return self._own_rows(name, self.parameters[name])
+
+    def whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """Gather a parameter on every rank's device."""
+        own, shape = self.local(name).to(self.mesh.world.device, dtype), self.shapes[name]
+        if not isinstance(self.parameters[name], DTensor):
+            return own
+        placements = [*[Replicate()] * (self.device_mesh.ndim - 1), Shard(0)]
+        stride = torch.empty(shape, device="meta").stride()
+        spread = DTensor.from_local(own, self.device_mesh, placements, shape=shape, stride=stride)
+        return spread.full_tensor()
+
+    def _own_rows(self, name: str, sharded: torch.Tensor) -> torch.Tensor:
+        """Return a shard without the padding that a pool of experts has."""
+        local = local_tensor(sharded)
+        if self.mesh.layout.expert == 1:
+            return local
+        return local[: len(self.mesh.own_rows(self.shapes[name][0]))]
+
+    def play(self, mesh: Mesh) -> None:
+        """Take the stretch of each row that `mesh` gives this rank, from the next pass on."""
+        if (context := mesh.context).size > 1:
+            self.decoder.split.take(context.index)
+            EXCHANGES.rotation = mesh.shift % context.size
 
     def trained(self) -> dict[str, Slice]:
         """Return the weights that a checkpoint holds."""
@@ -108,7 +137,7 @@ class ShardedModel:
             taken = {}
             for name, parameter in self.parameters.items():
                 if parameter.grad is not None:
-                    taken[name], parameter.grad = local_tensor(parameter.grad), None
+                    taken[name], parameter.grad = self._own_rows(name, parameter.grad), None
         return {n: taken[n] for n in self.parameters if n in taken and taken[n].numel()}
 
     def drop_gradients(self) -> None:
@@ -136,19 +165,25 @@ class ShardedModel:
                 if isinstance(module, FSDPModule):
                     module.reshard()
 
-    def tune(self, checkpointing: Checkpointing, *, compiled: bool, blocks: int | None) -> None:
+    def tune(self, choice: Choice, mlps: Collection[str], *, compiled: bool) -> None:
         """Wrap each block's `forward` alone: names stay plain, and FSDP's hooks stay outside.
 
-        `checkpointing` is for the first so many blocks, or for all. They are the last in the
-        backward pass, when there is most room to recompute them.
+        Recomputation and offloading go to the first blocks. Those are the last in the backward
+        pass, when there is most room for them. `mlps` names the classes of the layers to tile.
         """
         lora_rank = self.adapter.config.r if self.adapter else None
         expert_counts = set(balance.mixtures(self.blocks).values())
         for index, block in enumerate(self.blocks):
-            level = checkpointing if blocks is None or index < blocks else lighter(checkpointing)
+            for layer in block.children() if choice.tiled else ():
+                if type(layer).__name__ in mlps:
+                    layer.forward = long_rows.tiled(layer.forward)
+            level = choice.checkpointing
+            level = level if index < choice.recomputed_blocks else lighter(level)
             forward = tuning.recomputing(block.forward, level, lora_rank, expert_counts)
             if compiled:
                 forward = self.compile(forward, exact_casts=self.scales_rows)
+            if index < choice.offloaded_blocks:
+                forward = long_rows.InputOnHost(forward)
             block.forward = forward
 
     def compile(self, forward: tuning.Forward, *, exact_casts: bool = False) -> tuning.Forward:
@@ -161,9 +196,19 @@ def shard(converted: Converted, spec: JobSpec, mesh: Mesh) -> ShardedModel:
     """Shard a model that is on the meta device. Its weights are then allocated, but not set."""
     model, mode, device = converted.model, converted.mode, mesh.world.device
     decoder, offloads = Decoder(model), spec.sharding.cpu_offload
-    modules = _make_groups(decoder, converted, spec, mesh)
+    shapes = {lora.plain_name(name): each.shape for name, each in model.named_parameters()}
+    plain = converted.adapter.plain if converted.adapter else model
+    if plain is model and mesh.layout.expert > 1:
+        plain = copy.deepcopy(model)
+    device_mesh = mesh.make_device_mesh()
+    if mesh.layout.context > 1:
+        EXCHANGES.context = mesh.make_context_group()
+    modules = _make_groups(decoder, converted, spec, mesh, device_mesh)
     _materialize(decoder, device, master_device=torch.device("cpu") if offloads else device)
     parameters = {lora.plain_name(name): each for name, each in model.named_parameters()}
+    for name, parameter in parameters.items() if mesh.layout.expert > 1 else ():
+        # Nothing loads the padding in a pool of experts.
+        local_tensor(parameter)[len(mesh.own_rows(shapes[name][0])) :].zero_()
     replicated = None
     if mesh.layout.shards == 1 and not offloads:
         reduce_dtype = precision.reduce_dtype(spec.precision, mode)
@@ -172,6 +217,9 @@ def shard(converted: Converted, spec: JobSpec, mesh: Mesh) -> ShardedModel:
         decoder=decoder,
         blocks=find_blocks(model),
         parameters=parameters,
+        plain=plain,
+        shapes=shapes,
+        device_mesh=device_mesh,
         mode=mode,
         strategy=spec.sharding.strategy,
         mesh=mesh,
@@ -199,13 +247,14 @@ class _Group(nn.Module):
 
 
 def _make_groups(
-    decoder: Decoder, converted: Converted, spec: JobSpec, mesh: Mesh
+    decoder: Decoder, converted: Converted, spec: JobSpec, mesh: Mesh, device_mesh: DeviceMesh
 ) -> list[nn.Module]:
     """Hand the parameters to FSDP, and return its modules in the order of their backward passes."""
     model, sharding, in_fp32 = decoder.model, spec.sharding, converted.fp32_parameters
     dtype = precision.DTYPES[compute_dtype(converted.mode)]
     reduce_dtype = precision.reduce_dtype(spec.precision, converted.mode)
-    device_mesh, blocks = mesh.make_device_mesh(), find_blocks(model)
+    blocks = find_blocks(model)
+    placement = _spread_experts(blocks, mesh) if mesh.layout.expert > 1 else None
     on_gpu = mesh.world.device.type == "cuda"
     offload = CPUOffloadPolicy(on_gpu) if sharding.cpu_offload else OffloadPolicy()
     is_whole = mesh.layout.shards == 1 and not sharding.cpu_offload
@@ -226,6 +275,7 @@ def _make_groups(
             module,
             mesh=device_mesh,
             reshard_after_forward=reshards,
+            shard_placement_fn=placement,
             mp_policy=MixedPrecisionPolicy(wanted, reduce_dtype, cast_forward_inputs=False),
             offload_policy=offload,
             ignored_params=ignored,
@@ -249,11 +299,29 @@ def _make_groups(
     for block in blocks:
         # The last block's backward pass follows at once, so it keeps its weights.
         make(block, reshards=_reshards(sharding.strategy) and block is not blocks[-1])
+    for block, following in pairwise(blocks if placement else ()):
+        # The host waits in each block, and so would ask for the next block's weights too late.
+        cast(FSDPModule, block).set_modules_to_forward_prefetch([cast(FSDPModule, following)])
     if shared:  # The root's group holds them, and FSDP does not look for them inside the blocks.
         decoder.add_module("shared", _Group(owners_of(model, shared)))
     make(decoder)
     modules = (decoder.head_group, *reversed(blocks), decoder, decoder.fp32_group)
     return [module for module in modules if module]
+
+
+def _spread_experts(blocks: list[nn.Module], mesh: Mesh) -> Callable[[nn.Parameter], Any]:
+    """Give each rank its pool's experts, and return what tells FSDP to gather them in the pool."""
+    expert_mesh, modules = mesh.make_expert_mesh(), balance.stacked_experts(blocks)
+    EXCHANGES.experts = expert_mesh.get_group("tokens")
+    for module in modules:
+        experts.spread(module, mesh.layout)
+    if mesh.layout.replicas == 1:
+        pool = _fsdp_common.FSDPMeshInfo(expert_mesh["pool"], shard_mesh_dim=0)
+    else:
+        pools = expert_mesh["replicate", "pool"]
+        pool = _fsdp_common.HSDPMeshInfo(pools, shard_mesh_dim=1, replicate_mesh_dim=0)
+    in_pool = _fsdp_common.ShardPlacementResult(Shard(0), pool)
+    return {stack: in_pool for module in modules for stack in module.parameters()}.get
 
 
 def _untied_head(model: PreTrainedModel) -> nn.Module | None:

@@ -1,5 +1,6 @@
 """Comparing one pass on the trainer's path with the plain model on each of its samples alone."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -49,7 +50,7 @@ class _Sample(NamedTuple):
 
 def own_losses(decoder: Decoder, batch: Pass) -> tuple[Tensor, Tensor]:
     """Return the losses by the model's own forward pass."""
-    losses = cross_entropy(decoder.logits(batch), batch.targets)
+    losses = cross_entropy(decoder.logits(batch), decoder.split.own(batch.targets))
     return losses.sum(), losses
 
 
@@ -165,14 +166,18 @@ class Comparison:
         No parameter's gradient is kept. Values that overflow are left to training.
         """
         anchor = torch.zeros((), device=self.device, requires_grad=True)
+        split, (rows, length) = self.decoder.split, batch.inputs.shape
         peaks: list[Tensor] = []
+
+        def of_whole_rows(figures: Tensor) -> Tensor:
+            return split.whole(figures.detach().view(rows, -1))[:, :length].cpu()
 
         def note(gradient: Tensor) -> None:
             peaks.append(torch.linalg.vector_norm(gradient, torch.inf, dim=-1))
 
         def watch(embedded: Tensor) -> Tensor:
             watched = embedded.detach() + anchor
-            if watched.shape[:-1] == batch.inputs.shape:
+            if watched.shape[:-1] == (rows, math.ceil(length / split.width)):
                 watched.register_hook(note)
             return watched
 
@@ -180,10 +185,10 @@ class Comparison:
             total, losses = self._call(batch, self.losses)
             if total.requires_grad:
                 torch.autograd.grad(total * weight, anchor, allow_unused=True)
-        by_position = losses.detach().view_as(batch.targets).cpu()
+        by_position = of_whole_rows(losses)
         if not peaks:
             return by_position, None
-        found = torch.stack(peaks).cpu()
+        found = torch.stack([*map(of_whole_rows, peaks)])
         return by_position, ((found > 0) & found.isfinite()).any(0) & (batch.targets == IGNORED)
 
     def _alone(self, tokens: Tensor, *, training: bool) -> Tensor:
@@ -197,7 +202,7 @@ class Comparison:
         inputs, targets = batch.inputs.to(self.device), batch.targets.to(self.device)
         positions = None if batch.positions is None else batch.positions.to(self.device)
         if self.decoder.balancer:  # Its loss spans a row, and so gets no weight here.
-            self.decoder.balancer.begin_pass(targets, factor=0.0)
+            self.decoder.balancer.begin_pass(self.decoder.split.padded(targets, IGNORED), 0.0)
         both: tuple[Tensor, Tensor] = self.decoder(Pass(inputs, targets, positions), losses)
         return both
 

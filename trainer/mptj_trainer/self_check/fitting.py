@@ -39,7 +39,7 @@ def fit_head_and_routers(sharded: ShardedModel, build: ModelBuild) -> None:
     if build.rules == 1:
         world.warn("This run began without a load-balancing loss, and goes on without one.")
     elif routers:
-        decoder.balancer = balance.Balancer(config, routers)
+        decoder.balancer = balance.Balancer(config, routers, decoder.split)
     else:
         world.warn(
             f"The routers of {type(sharded.model).__name__} don't give their scores, so its "

@@ -40,4 +40,7 @@ class LayoutCheck:
         """All that a round may choose anew, and that could change a loss."""
         sharded = self.check.sharded
         ranks, kernels = sharded.mesh.layout, filter(KERNELS.__contains__, self.setup.optimisations)
-        return " ".join([f"{ranks.replicas}x{ranks.shards}", sharded.mode, *kernels])
+        widths = {"context": ranks.context, "expert": ranks.expert}
+        wide = (f"{axis}={width}" for axis, width in widths.items() if width > 1)
+        tiled = ["tiled"] if self.setup.tiled_mlps else []
+        return " ".join([f"{ranks.replicas}x{ranks.shards}", sharded.mode, *kernels, *wide, *tiled])

@@ -28,6 +28,7 @@ KERNELS = {
     Optimisation.CUDNN_ATTENTION,
     Optimisation.FLEX_ATTENTION,
     Optimisation.FP8_ALL_GATHER,
+    Optimisation.CONTEXT_PARALLEL,
 }
 
 
@@ -63,7 +64,9 @@ class SelfCheck:
         )
         if KERNELS.intersection(setup.optimisations):
             raise WrongKernelError(finding)
-        if batch.positions is not None and found is not Difference.LATER_TOKENS:
+        if self.sharded.mesh.layout.context > 1:
+            cure = "Leave out sharding.contextParallel."
+        elif batch.positions is not None and found is not Difference.LATER_TOKENS:
             cure = "Set data.packing to false, with another output folder if this run has trained."
         elif found is Difference.LOSS:
             cure = (
@@ -93,12 +96,16 @@ class SelfCheck:
 
     @contextmanager
     def _plain(self) -> Iterator[None]:
-        """Undo what makes the model fast: compiling, recomputing, and the choice of attention."""
+        """Undo what makes the model fast: compiling, recomputing, splitting, and its attention."""
         sharded, rotary = self.sharded, self.sharded.decoder.rotary
         modules = (*sharded.blocks, *(rotary.modules if rotary else ()))
         tuned = {module: vars(module).pop("forward", None) for module in modules}
         try:
-            with sharded.evaluating(), own_attention(sharded.model, self.attention):
+            with (
+                sharded.evaluating(),
+                sharded.decoder.split.undone(),
+                own_attention(sharded.model, self.attention),
+            ):
                 yield
         finally:
             for module, forward in tuned.items():

@@ -42,17 +42,22 @@ class Buckets:
 
     @classmethod
     def within(
-        cls, full: PassShape, share_rows: int, max_rows: int | None = None, chunk: int = 0
+        cls,
+        full: PassShape,
+        share_rows: int,
+        max_rows: int | None = None,
+        chunk: int = 0,
+        context: int = 1,
     ) -> Self:
         """Return buckets whose passes have no more tokens than `full`, which is known to fit.
 
         `share_rows` is the most rows that a rank has in a step. The model itself pads each row to
-        a multiple of `chunk` tokens, as Mamba's scan does.
+        a multiple of `chunk` tokens, as Mamba's scan does. `context` ranks split each row.
         """
         tile = max(_TILE, chunk)
         if full.length <= tile:
             return cls()
-        tokens, shapes = min(full.rows * full.length, _PASS_TOKENS), {full}
+        tokens, shapes = min(full.rows * full.length, context * _PASS_TOKENS), {full}
         for length in _lengths(full.length, tile):
             most = min(max(tokens // length, 1), max_rows or share_rows)
             shapes.add(PassShape(math.ceil(share_rows / math.ceil(share_rows / most)), length))
@@ -95,6 +100,7 @@ def buckets_for(
         share_rows=layout.rows_per_share(training.batch_size),
         max_rows=training.micro_batch_size,
         chunk=getattr(text, "mamba_chunk_size", 0) or getattr(text, "chunk_size", 0) or 0,
+        context=layout.context,
     )
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mptj_trainer.ranks.exchanges import EXCHANGES
+
 _SAMPLES_PER_TENSOR = 4096
 
 
@@ -24,7 +26,7 @@ def count_underflow(gradients: Iterable[Tensor], dtype: torch.dtype) -> tuple[Te
 
 
 class ComputeTimer:
-    """Times the blocks' forward passes inside FSDP's hooks, so that waiting for peers is left out.
+    """Times the blocks' forward passes, without FSDP's hooks and the exchanges inside the blocks.
 
     Collectives make every rank's step equally long; this is what tells a straggler.
     """
@@ -32,14 +34,18 @@ class ComputeTimer:
     def __init__(self, blocks: list[nn.Module], device: torch.device) -> None:
         self._blocks, self._on_gpu = blocks, device.type == "cuda"
         self._marks: list[Any] = []
+        """The start and the end of each span of this rank's own work."""
+        self._in_block = False
 
     @contextmanager
     def timing(self) -> Iterator[None]:
         self._marks = []
         with ExitStack() as hooks:
+            EXCHANGES.mark_waits(self._mark_wait)
+            hooks.callback(EXCHANGES.mark_waits, None)
             for block in self._blocks:
-                hooks.enter_context(block.register_forward_pre_hook(self._mark))
-                hooks.enter_context(block.register_forward_hook(self._mark, prepend=True))
+                hooks.enter_context(block.register_forward_pre_hook(self._mark_block))
+                hooks.enter_context(block.register_forward_hook(self._mark_block, prepend=True))
             yield
 
     def seconds(self) -> float:
@@ -49,7 +55,15 @@ class ComputeTimer:
             return float(sum(start.elapsed_time(end) for start, end in spans) / 1000)
         return float(sum(end - start for start, end in spans))
 
-    def _mark(self, *_: Any) -> None:
+    def _mark_block(self, *_: Any) -> None:
+        self._in_block = not self._in_block
+        self._mark()
+
+    def _mark_wait(self) -> None:
+        if self._in_block:  # And not in the backward pass, or recomputing for it.
+            self._mark()
+
+    def _mark(self) -> None:
         if self._on_gpu:
             self._marks.append(event := torch.cuda.Event(enable_timing=True))
             event.record()

@@ -13,7 +13,7 @@ from torch import Tensor
 from mptj_api.protocol.figures import Verdicts
 from mptj_api.spec import JobSpec
 from mptj_trainer.output.checkpoints.checkpoint import RunState
-from mptj_trainer.parallel.mesh import Axis
+from mptj_trainer.parallel.mesh import Mesh
 from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.parallel.weights import seed_from
 from mptj_trainer.ranks.faults import DivergedError, GradientsDivergedError
@@ -57,7 +57,7 @@ class StepQueue:
         self.last: StepResult | None = None
         """The latest result that was read."""
         self._spec, self._total, self._world = spec, total_steps, world
-        self._stepper, self._place = stepper, sharded.mesh.batch
+        self._stepper, self._mesh = stepper, sharded.mesh
         self._changing = list(sharded.buffers()) if replayer else []
         """The buffers that a forward pass may change."""
         self._gate = Gate(world.device)
@@ -80,7 +80,7 @@ class StepQueue:
         buffers = {name: buffer.clone() for name, buffer in self._buffers().items()}
         forgives = state.numerics.can_lower(self._spec.precision.loss_scale)
         gate = partial(self._gate.withholds, forgives_overflow=forgives)
-        self.rewind(order.step, {}, self._place)
+        self.rewind(order.step, {}, self._mesh)
         measuring = self.layers.measuring() if order.logged else nullcontext()
         with measuring, self.compute.timing() if order.logged else nullcontext():
             result = self._stepper.train(
@@ -112,7 +112,7 @@ class StepQueue:
                 behind.extendleft(each.order for each in reversed(self._unread))
                 self._unread.clear()
                 if all(self._world.add_up([long_steps, self._world.channel.stop_requested])):
-                    self.rewind(unread.order.step, unread.buffers, self._place)
+                    self.rewind(unread.order.step, unread.buffers, self._mesh)
                     return state, StopAgreed()
                 state, error = self._judge(state, unread)
             if not self._unread:
@@ -158,7 +158,7 @@ class StepQueue:
         counts[judged.verdict] += 1
         state = state.but(verdicts=Verdicts(**counts))
         if judged.fault:
-            rewind(unread.buffers, self._place)
+            rewind(unread.buffers, self._mesh)
             return state, judged.fault
         measured = order.logged or not judged.result.figures().isfinite().all()
         return self._count(
@@ -203,17 +203,18 @@ class StepQueue:
 
     def _share(self, order: StepOrder) -> Share:
         assert self.replayer
-        return self.replayer.feed.share(order.batch, self._place).cut_to(order.plan)
+        return self.replayer.feed.share(order.batch, self._mesh.batch).cut_to(order.plan)
 
     def _rate(self, order: StepOrder) -> float:
         return learning_rate(self._spec.training, order.step, self._total)
 
-    def rewind(self, step: int, buffers: dict[str, Tensor], place: Axis) -> None:
-        """Set the buffers and the random seed for the passes of one share of a step."""
+    def rewind(self, step: int, buffers: dict[str, Tensor], mesh: Mesh) -> None:
+        """Set the buffers, the stretch and the random seed for one rank's passes of a step."""
+        self.sharded.play(mesh)
         for name, buffer in self._buffers().items() if buffers else ():
             buffer.copy_(buffers[name])
         # Unlike `torch.manual_seed`, which formats a traceback for each kind of device not in use.
-        seed = seed_from(self._spec.training.seed, step, place.index)
+        seed = seed_from(self._spec.training.seed, step, mesh.role)
         torch.default_generator.manual_seed(seed)
         if self._world.device.type == "cuda":
             torch.cuda.manual_seed(seed)

@@ -18,6 +18,7 @@ from mptj_trainer.numerics.evidence import RowGradients
 from mptj_trainer.objectives.base import Objective, PassLoss
 from mptj_trainer.optimizers.base import Optimizer
 from mptj_trainer.parallel.sharding import ShardedModel
+from mptj_trainer.ranks.exchanges import EXCHANGES
 from mptj_trainer.step.buckets import PassPlan
 from mptj_trainer.step.feed import Share
 from mptj_trainer.step.measurements import count_underflow
@@ -51,6 +52,9 @@ class StepResult:
     own_tokens: int
     rows: Tensor
     """For each of this rank's rows: its summed loss, and the norm of its gradient."""
+    trace: Tensor
+    """What this rank sent to others inside the blocks, as `Trace` has it."""
+    of_experts: list[bool]
     withheld: Tensor | None = None
 
     @property
@@ -111,14 +115,17 @@ class Stepper:
         world, sharded = self._world, self._sharded
         sums = torch.zeros(4, dtype=torch.float64, device=world.device)
         passes, rows = share.passes(world.device), []
-        for index, batch in enumerate(passes):
-            sharded.begin_pass(last=index == len(passes) - 1)
-            row_norms = self._row_gradients.begin_pass(batch.inputs)
-            loss = self._forward(batch, factor=scale / max(order.divisor, 1))
-            loss.scaled.backward()
-            sums[_LOSS] += loss.by_row.sum()
-            rows.append(torch.stack([loss.by_row, row_norms], 1))
-            world.channel.tick()
+        with EXCHANGES.tracing() as trace:
+            for index, batch in enumerate(passes):
+                sharded.begin_pass(last=index == len(passes) - 1)
+                row_norms = self._row_gradients.begin_pass(batch.inputs)
+                loss = self._forward(batch, factor=scale / max(order.divisor, 1))
+                EXCHANGES.note(loss.by_row)
+                loss.scaled.backward()
+                EXCHANGES.note(row_norms)
+                sums[_LOSS] += loss.by_row.sum()
+                rows.append(torch.stack([loss.by_row, row_norms], 1))
+                world.channel.tick()
         self._gradients = gradients = sharded.take_gradients()
         if gradients:
             norms = torch.stack(torch._foreach_norm(list(gradients.values())))
@@ -131,8 +138,15 @@ class Stepper:
         # Over the whole world and not the shards alone, so that replicas can't decide apart.
         if world.size > 1:
             dist.all_reduce(sums)
-        by_row = share.in_row_order(torch.cat(rows))
-        return StepResult(sums, order, scale, own_tokens=share.workload, rows=by_row)
+        return StepResult(
+            sums,
+            order,
+            scale,
+            own_tokens=share.workload,
+            rows=share.in_row_order(torch.cat(rows)),
+            trace=torch.stack(trace.norms) if trace.norms else torch.empty(0),
+            of_experts=trace.of_experts,
+        )
 
     def update(self, result: StepResult, rate: float, withhold: Tensor | bool) -> None:
         """Unscale, clip and apply the gradients if they are finite and not withheld. Free them."""

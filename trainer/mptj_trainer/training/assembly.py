@@ -12,7 +12,8 @@ from mptj_api.errors import BadInputError
 from mptj_api.protocol.down import Assignment, Optimisation, Roster
 from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Activity
-from mptj_api.sizing import hardware
+from mptj_api.sizing import hardware, search
+from mptj_api.sizing.cost import step_traffic
 from mptj_api.sizing.memory import LOGITS_PER_CHUNK, Choice, Deployment
 from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec, Mode
@@ -45,6 +46,7 @@ from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.checkpoints.checkpointer import Candidate, Checkpointer
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.snapshots.recall import Recalled
+from mptj_trainer.parallel.context import split_rows
 from mptj_trainer.parallel.mesh import Mesh
 from mptj_trainer.parallel.sharding import ShardedModel, shard
 from mptj_trainer.parallel.weights import Pretrained
@@ -53,6 +55,7 @@ from mptj_trainer.self_check.architecture import MixedChatsError
 from mptj_trainer.self_check.fitting import check_rotary, fit_head_and_routers
 from mptj_trainer.self_check.layouts import LayoutCheck
 from mptj_trainer.self_check.real_model import SelfCheck
+from mptj_trainer.self_check.splitting import RowLayers, find_row_layers
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
 from mptj_trainer.step.buckets import Buckets, buckets_for
 from mptj_trainer.step.feed import Feed
@@ -74,6 +77,7 @@ class _Plan:
     build: ModelBuild
     deployment: Deployment
     choice: Choice
+    row_layers: RowLayers
     expandable_segments: bool
     diverged_in: Mode | None
     earlier: RunState | None
@@ -152,16 +156,32 @@ class Assembly:
                 deployment = self._deployment(job_shape(model, spec, moved, build), mode)
         elif not self._newest and start.branch_point:
             markers.check_branch(build, model, start.open_pretrained)
+        (deployment, choice), row_layers = self._choose_layout(deployment, model)
         return _Plan(
             model=model,
             build=build,
             deployment=deployment,
-            choice=deployment.choose(self.roster.remedies),
+            choice=choice,
+            row_layers=row_layers,
             expandable_segments=expandable,
             diverged_in=diverged_in,
             earlier=earlier,
             pretrained=pretrained,
         )
+
+    def _choose_layout(
+        self, job: Deployment, model: PreTrainedModel
+    ) -> tuple[search.Plan, RowLayers]:
+        """Choose the layout. The model's layers are examined only if the choice rests on them."""
+        plan, layers = search.fastest(job, self.roster.remedies), RowLayers(splits=False)
+        if plan.deployment.context > 1 or plan.choice.tiled:
+            examine = partial(find_row_layers, self.origin, self.tokenizer)
+            layers = self.world.from_lead(RowLayers, examine)
+            job = replace(job, shape=layers.applied_to(job.shape, model))
+            if refusal := search.refusal(job):
+                raise BadInputError(refusal)
+            plan = search.fastest(job, self.roster.remedies)
+        return plan, layers
 
     def _shard(self, plan: _Plan) -> ShardedModel:
         spec, layout = self._spec, plan.deployment.layout
@@ -211,27 +231,41 @@ class Assembly:
         """Make the model's blocks fast, and return what the round will run with."""
         model, deployment, choice = sharded.model, plan.deployment, plan.choice
         choose_attention(model, deployment.attention, packed=deployment.packed)
-        cudnn = sharded.mode != "fp32" and suits_cudnn(model, self._spec.data.sequence_length)
+        layout, asked = deployment.layout, self._spec.sharding
+        cudnn = sharded.mode != "fp32" and suits_cudnn(
+            model, layout.context * deployment.rank.stretch
+        )
         cudnn &= self._may_use(Optimisation.CUDNN_ATTENTION)
-        blocks = choice.recomputed_blocks
-        some = blocks if blocks < deployment.shape.layers else None
-        sharded.tune(choice.checkpointing, compiled=deployment.compiled, blocks=some)
+        if layout.context > 1:
+            whole_row = plan.row_layers.whole_row
+            split_rows(sharded.decoder, layout.context, self.world.device, whole_row)
+            sharded.play(sharded.mesh)
+        sharded.tune(choice, plan.row_layers.mlps, compiled=deployment.compiled)
         in_use = {
             Optimisation.COMPILE: deployment.compiled,
             Optimisation.CUDNN_ATTENTION: prefer_cudnn(self.world.device, allowed=cudnn),
             Optimisation.FLEX_ATTENTION: deployment.attention == "flex",
             Optimisation.FP8_ALL_GATHER: sharded.gathers_fp8,
+            # A width that the spec sets is never left out.
+            Optimisation.CONTEXT_PARALLEL: layout.context > 1 and not asked.context_parallel,
+            Optimisation.EXPERT_PARALLEL: layout.expert > 1 and not asked.expert_parallel,
             Optimisation.EXPANDABLE_SEGMENTS: plan.expandable_segments,
         }
         return Setup(
             precision=sharded.mode,
             micro_batch_size=choice.micro_batch_size,
             activation_checkpointing=choice.checkpointing,
-            recomputed_blocks=blocks,
+            recomputed_blocks=choice.recomputed_blocks,
             resumed_from_step=restored.state.step,
             total_steps=self.total_steps,
             optimisations=[name for name, used in in_use.items() if used],
             from_snapshot=restored.from_snapshot,
+            layout=layout.widths,
+            tiled_mlps=choice.tiled or None,
+            offloaded_blocks=choice.offloaded_blocks or None,
+            planned_bytes=choice.footprint.reserved,
+            least_bytes=search.least_bytes(deployment),
+            sent_bytes=round(step_traffic(deployment, choice).of_worker),
         )
 
     def _loop(
@@ -380,8 +414,8 @@ class Assembly:
             packed=self.corpus.isolated,
             without=frozenset(self.roster.remedies.without),
         )
-        if shortfall := deployment.shortfall():
-            raise BadInputError(shortfall)
+        if refusal := search.refusal(deployment):
+            raise BadInputError(refusal)
         return deployment
 
     def _peak(self, shape: Shape) -> float | None:

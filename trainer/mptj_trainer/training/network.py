@@ -12,7 +12,7 @@ import torch.distributed as dist
 from mptj_api.protocol.figures import Setup
 from mptj_api.spec import JobSpec, Mode, compute_dtype
 from mptj_trainer.model import precision
-from mptj_trainer.parallel.sharding import ShardedModel, is_gathered_in_fp8
+from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks import rdma
 from mptj_trainer.ranks.world import World
 
@@ -81,31 +81,11 @@ class Network:
         return round(2 * _sent_share(world.size) * buffer.nbytes / seconds)
 
 
-def bytes_sent_in_step(sharded: ShardedModel, spec: JobSpec, passes: int) -> float:
-    """Return the bytes that a step's collectives send over each link between workers."""
-    values, layout = _count(sharded.decoder), sharded.mesh.layout
-    trained = sum(each.numel() for each in sharded.parameters.values() if each.requires_grad)
-    gradients = trained * precision.reduce_dtype(spec.precision, sharded.mode).itemsize
-    if sharded.strategy in ("hybrid", "none"):
-        return 2 * _sent_share(layout.replicas) * gradients
-    width = _compute_width(sharded.mode)
-    blocks = [_gathered_bytes(block, width) for block in sharded.blocks]
-    weights = (values - sum(map(_count, sharded.blocks))) * width
-    if sharded.strategy == "full":
-        # Each pass gathers a block for the backward pass too, but for the last block.
-        weights += passes * (sum(blocks) + sum(blocks[:-1]))
-    else:
-        weights += sum(blocks)
-    return _sent_share(layout.ranks) * (weights + passes * gradients)
-
-
 def _slow_pace(
     spec: JobSpec, setup: Setup, sharded: ShardedModel, peak: float, bandwidth: float
 ) -> str:
     """Return a warning if a step's traffic takes longer than the arithmetic that should hide it."""
-    rows = spec.training.batch_size
-    passes = math.ceil(sharded.mesh.layout.rows_per_share(rows) / setup.micro_batch_size)
-    sent = bytes_sent_in_step(sharded, spec, passes)
+    rows, sent = spec.training.batch_size, setup.sent_bytes or 0
     speed = _likely_mfu(sharded.mode, spec) * peak
     sending, computing = sent / bandwidth, rows * spec.data.sequence_length / speed
     if sending <= computing:
@@ -140,12 +120,6 @@ def _sent_share(ranks: int) -> float:
 
 def _count(module: torch.nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _gathered_bytes(block: torch.nn.Module, width: int) -> int:
-    return sum(
-        each.numel() * (1 if is_gathered_in_fp8(each) else width) for each in block.parameters()
-    )
 
 
 def _compute_width(mode: Mode) -> int:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from mptj_api.sizing.hardware import matching
-from mptj_api.sizing.memory import state_shortfall
+from mptj_api.sizing.search import state_shortfall
 from mptj_api.spec import AnyJobSpec, JobSpec, Mode
 from mptj_api.status.conditions import ConditionReason
 from mptj_operator.config import Config, Pool

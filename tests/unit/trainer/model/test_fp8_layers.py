@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from mptj_api.errors import BadInputError
-from mptj_trainer.model.fp8_layers import excluded_layers
+from mptj_trainer.model.fp8.layers import excluded_layers
 from mptj_trainer.numerics.block_ranges import Ranges
 from mptj_trainer.numerics.fp8_errors import LayerError, next_move
 from tests.trainer.reference import SIZES

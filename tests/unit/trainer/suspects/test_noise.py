@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from mptj_trainer.parallel.mesh import Axis
+from mptj_api.sizing.layout import Layout
 from mptj_trainer.step.suspects.attempts import Attempt
 from mptj_trainer.step.suspects.replay import Replayer
 from tests.trainer.training.noise import LOSS_NOISE, norm_noise
@@ -63,7 +63,7 @@ def judged(mode, step):
         world=mock.Mock(rank=0, size=ranks, local_size=1),
         sharded=SimpleNamespace(mode=mode),
         stepper=stepper,
-        feed=SimpleNamespace(mesh=SimpleNamespace(batch=Axis(0, ranks))),
+        feed=SimpleNamespace(mesh=SimpleNamespace(layout=Layout(1, ranks))),
         reports=reports,
         measuring=nullcontext,
         compiled=True,

@@ -12,6 +12,8 @@ _ORDER_OF_TRIAL = (
     Optimisation.FLEX_ATTENTION,
     Optimisation.FP8_ALL_GATHER,
     Optimisation.COMPILE,
+    Optimisation.EXPERT_PARALLEL,
+    Optimisation.CONTEXT_PARALLEL,
     Optimisation.EXPANDABLE_SEGMENTS,
     Optimisation.WARM_FORK,
 )

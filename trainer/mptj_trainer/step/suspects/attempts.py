@@ -1,15 +1,48 @@
 """Comparing several attempts at one step. Pure: every rank comes to the same answer."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
+from typing import Self
 
+import torch
 from torch import Tensor
 
+from mptj_api.sizing.layout import Layout
 from mptj_trainer.step.suspects.rounding import GROSS, Rounding
 
 _ABSURD = 1e15
+
+
+def shifts(layout: Layout, local_size: int) -> tuple[int, int]:
+    """Return how far work moves for a replay: to another worker, and then to a second partner.
+
+    Ranks that exchange values must stay together. Where no move keeps them so, work stays put.
+    """
+    widths = [width for width in (layout.context, layout.expert) if width < layout.ranks]
+    moves = [by for by in range(1, layout.ranks) if not any(by % width for width in widths)]
+    moves = [by for by in moves if by >= local_size] or moves or [0]
+    return moves[0], moves[:2][-1]
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The norm of what each rank sent at each exchange of a step, as exchanges by roles.
+
+    A role is the work that one rank has in the step itself. In a replay, another rank may do it.
+    """
+
+    norms: Tensor
+    ranks: Tensor
+    """The rank that computed each norm."""
+
+    @classmethod
+    def of(cls, by_rank: Tensor, stays: Tensor, shift: int) -> Self:
+        """`stays` marks the exchanges whose work no shift moves."""
+        size = by_rank.size(1)
+        ranks = (torch.arange(size) - shift * ~stays[:, None]) % size
+        return cls(by_rank.gather(1, ranks), ranks)
 
 
 @dataclass(frozen=True)
@@ -21,10 +54,13 @@ class Attempt:
     rows: Tensor
     """Shares by rows by the row's summed loss and its gradient's norm."""
     shift: int
-    """Each rank took the share of the rank so many places after it."""
+    """Each rank took the work of the rank so many places after it."""
+    stages: Stages | None = None
+    """Only in a layout whose ranks exchange values, and so spoil each other's rows."""
 
-    def rank_of(self, share: int) -> int:
-        return (share - self.shift) % len(self.rows)
+    @property
+    def ranks(self) -> int:
+        return self.stages.ranks.size(1) if self.stages else len(self.rows)
 
     def distance(self, other: "Attempt", rounding: Rounding) -> float:
         """Return the largest difference in any figure, in tolerances."""
@@ -71,7 +107,7 @@ def compare(attempts: Sequence[Attempt], rounding: Rounding) -> ComparedAttempts
         repeats=max(distances[::2]) <= 1,
         is_stray=min(distances) > GROSS,
     )
-    if len(rounding.targets) == 1 and not found.confirmed:
+    if attempts[0].ranks == 1 and not found.confirmed:
         return found  # With one rank, the model may just never repeat itself.
     if gross := _outlier(attempts, rounding, GROSS):
         is_broken = distances[-1] > GROSS and gross.follows_rank
@@ -89,12 +125,11 @@ def _outlier(attempts: Sequence[Attempt], rounding: Rounding, tolerances: float)
     differences: set[tuple[int, frozenset[int]]] = set()
     absurd_for: dict[int, set[int]] = defaultdict(set)
     for pair in combinations(attempts, 2):
-        apart = rounding.of_rows(pair[0].rows, pair[1].rows) > tolerances
-        for share in apart.flatten(1).any(1).nonzero().flatten().tolist():
-            differences.add((share, frozenset(each.rank_of(share) for each in pair)))
-            for each in pair:
-                if (each.rows[share][apart[share]] > _ABSURD).any():
-                    absurd_for[each.rank_of(share)].add(share)
+        for share, answers in _origins(*pair, rounding, tolerances):
+            differences.add((share, frozenset(rank for rank, _ in answers)))
+            for rank, figures in answers:
+                if (figures > _ABSURD).any():
+                    absurd_for[rank].add(share)
     if not differences:
         return None
     shares, pairs = zip(*differences, strict=True)
@@ -103,3 +138,23 @@ def _outlier(attempts: Sequence[Attempt], rounding: Rounding, tolerances: float)
     if len(ranks) != 1:
         return None
     return _Outlier(ranks[0], follows_rank=len({*shares}) > 1 or frozenset(ranks) in pairs)
+
+
+def _origins(
+    one: Attempt, other: Attempt, rounding: Rounding, tolerances: float
+) -> Iterator[tuple[int, list[tuple[int, Tensor]]]]:
+    """Yield each role in which two attempts began to differ, with its two ranks and their figures.
+
+    Where ranks exchange values, that is a role at the first exchange at which any differs.
+    """
+    apart = rounding.of_rows(one.rows, other.rows) > tolerances
+    if one.stages is None or other.stages is None:
+        for share in apart.flatten(1).any(1).nonzero().flatten().tolist():
+            ranks = ((share - each.shift) % each.ranks for each in (one, other))
+            figures = (each.rows[share][apart[share]] for each in (one, other))
+            yield share, list(zip(ranks, figures, strict=True))
+    elif apart.any():
+        both = one.stages, other.stages
+        astray = (rounding.of_norms(one.stages.norms, other.stages.norms) > 1).nonzero().tolist()
+        for at, role in (each for each in astray if each[0] == astray[0][0]):
+            yield role, [(int(each.ranks[at, role]), each.norms[at, role]) for each in both]

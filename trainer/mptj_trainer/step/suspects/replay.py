@@ -6,19 +6,20 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import gt
 
+import torch
 from torch import Tensor
 
 from mptj_api.protocol.up import SuspectStep
 from mptj_trainer.data import IGNORED
 from mptj_trainer.numerics.evidence import Excess, ModuleRanges
-from mptj_trainer.parallel.mesh import Axis
+from mptj_trainer.parallel.mesh import Mesh
 from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.ranks.faults import PeerAtFaultError, WrongResultError
 from mptj_trainer.ranks.world import World
 from mptj_trainer.step.feed import Feed, Share
 from mptj_trainer.step.stepper import Stepper, StepResult
 from mptj_trainer.step.suspects import explanation
-from mptj_trainer.step.suspects.attempts import Attempt, compare
+from mptj_trainer.step.suspects.attempts import Attempt, Stages, compare, shifts
 from mptj_trainer.step.suspects.rounding import Rounding
 from mptj_trainer.step.suspects.step_reports import StepReports, report_name
 
@@ -34,8 +35,8 @@ class Withheld:
     limits: tuple[float, float]
     buffers: dict[str, Tensor]
     """This rank's buffers before the step."""
-    rewind: Callable[[dict[str, Tensor], Axis], None]
-    """Sets the given buffers, and the dropout of the given share."""
+    rewind: Callable[[dict[str, Tensor], Mesh], None]
+    """Sets the given buffers, and the stretch and the dropout of the rank that is played."""
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,11 @@ class Replayer:
         """
         rounding = Rounding(self.sharded.mode, self._targets(withheld))
         attempts = [self._gather(withheld.result, shift=0)]
-        for shift, is_last in zip(self._shifts(), (False, True), strict=True):
+        moves = shifts(self.feed.mesh.layout, self.world.local_size)
+        for shift, is_last in zip(moves, (False, True), strict=True):
             elsewhere, excess = self._on_other_ranks(withheld, shift)
             with self.measuring():
-                withheld.rewind(withheld.buffers, self.feed.mesh.batch)
+                withheld.rewind(withheld.buffers, self.feed.mesh)
                 result = self._compute(withheld, withheld.share)
                 attempts += [elsewhere, here := self._gather(result, shift=0)]
                 found, totals = compare(attempts, rounding), here.totals.tolist()
@@ -109,36 +111,43 @@ class Replayer:
         self.world.channel.send(suspect=suspect)
         return Judgement(result, verdict, spike, left_out, None)
 
-    def _shifts(self) -> tuple[int, int]:
-        """Return how far shares move: to another worker, and then to a second partner."""
-        size, local_size = self.feed.mesh.batch.size, self.world.local_size
-        first = local_size if size > local_size else 1
-        return first, first + 1 if first + 1 < size else first
-
     def _on_other_ranks(self, withheld: Withheld, shift: int) -> tuple[Attempt, Excess | None]:
         """Compute the step with each share on another rank, whole, as FP8's scales span a pass."""
         ranges = ModuleRanges(self.sharded, compiled=self.compiled)
-        owner = self.feed.mesh.batch.shifted(shift)
-        share = self.feed.share(withheld.share.batch, owner).cut_to(withheld.share.plan)
+        owner = self.feed.mesh.shifted(shift)
+        share = self.feed.share(withheld.share.batch, owner.batch).cut_to(withheld.share.plan)
         buffers = withheld.buffers.items()
-        theirs = {name: self.world.hosts.gather(own.cpu())[owner.index] for name, own in buffers}
+        theirs = {name: self.world.hosts.gather(own.cpu())[owner.role] for name, own in buffers}
         withheld.rewind(theirs, owner)
         with ranges.watching():
             result = self._compute(withheld, share)
         self.stepper.update(result, withheld.rate, True)
-        tables = self.world.hosts.gather(ranges.table(len(owner.deal(share.batch))))
+        tables = self.world.hosts.gather(ranges.table(len(owner.batch.deal(share.batch))))
         return self._gather(result, shift), ranges.first_excess(tables)
 
     def _compute(self, withheld: Withheld, share: Share) -> StepResult:
         return self.stepper.compute(share, withheld.result.order, withheld.result.scale)
 
     def _gather(self, result: StepResult, shift: int) -> Attempt:
-        rows = self.world.hosts.gather(result.rows.cpu()).double().roll(shift, 0)
+        """Return all ranks' figures, each in the place of the rank whose work that was."""
+
+        def of_all_ranks(figures: Tensor) -> Tensor:
+            return self.world.hosts.gather(figures.cpu()).double().nan_to_num(math.inf, math.inf)
+
+        layout = self.feed.mesh.layout
+        stretches = torch.unflatten(of_all_ranks(result.rows).roll(shift, 0), 0, (layout.data, -1))
+        losses, norms = stretches.unbind(-1)
+        rows = torch.stack([losses.sum(1), torch.linalg.vector_norm(norms, dim=1)], -1)
         totals = result.figures().cpu().nan_to_num(math.inf, math.inf)
-        return Attempt(totals, rows.nan_to_num(math.inf, math.inf), shift)
+        if not len(result.trace):
+            return Attempt(totals, rows, shift)
+        # Experts stay where their weights are, unless another group has the same ones.
+        stays = torch.tensor(result.of_experts) & (layout.expert == layout.ranks)
+        return Attempt(totals, rows, shift, Stages.of(of_all_ranks(result.trace).T, stays, shift))
 
     def _targets(self, withheld: Withheld) -> Tensor:
-        return self.world.hosts.gather((withheld.share.targets != IGNORED).sum(2).flatten())
+        targets = self.world.hosts.gather((withheld.share.targets != IGNORED).sum(2).flatten())
+        return targets[:: self.feed.mesh.layout.context]
 
     def _worker_of(self, rank: int | None) -> int | None:
         if rank is None:

@@ -1,0 +1,1 @@
+"""FP8: which layers run in it, and how they multiply."""

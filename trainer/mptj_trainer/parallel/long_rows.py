@@ -1,0 +1,65 @@
+"""What makes room for very long rows: MLPs in tiles, and blocks' inputs in host memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from mptj_api.sizing.footprint import MLP_TILES
+from mptj_trainer.parallel.tuning import Forward
+
+_PIECE_BYTES = 2**25
+"""torch rounds pinned memory up to a power of two, so one large buffer could waste half."""
+
+
+def tiled(forward: Forward) -> Forward:
+    """Return an MLP's `forward`, which now holds the inner values of only some tokens at a time."""
+
+    def in_tiles(hidden: Tensor) -> Tensor:
+        tiles = hidden.chunk(MLP_TILES, 1)
+        return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in tiles], 1)
+
+    return in_tiles
+
+
+class InputOnHost:
+    """A recomputed block's `forward`, whose input waits in host memory for the backward pass.
+
+    The copies are queued on the computing stream, so the host never waits, and each pass can use
+    the same buffers. At lengths that need this, attention takes many times as long as they do.
+    """
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward = forward
+        self._pieces: list[Tensor] = []
+
+    def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+        address, shape = hidden.data_ptr(), hidden.shape  # The hooks must not hold the tensor.
+
+        def pack(saved: Tensor) -> Any:
+            if type(saved) is not Tensor or (saved.data_ptr(), saved.shape) != (address, shape):
+                return saved.detach()
+            for on_device, on_host in self._beside_host(saved.detach().contiguous()):
+                on_host.copy_(on_device, non_blocking=True)
+            return saved.new_empty(0), shape
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
+            return self._forward(hidden, *args, **kwargs)
+
+    def _unpack(self, packed: Tensor | tuple[Tensor, torch.Size]) -> Tensor:
+        if isinstance(packed, Tensor):
+            return packed
+        like, shape = packed
+        hidden = like.new_empty(shape)
+        for on_device, on_host in self._beside_host(hidden):
+            on_device.copy_(on_host, non_blocking=True)
+        return hidden
+
+    def _beside_host(self, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Return each piece of a tensor's bytes, with its place in host memory."""
+        parts = hidden.view(-1).view(torch.uint8).split(_PIECE_BYTES)
+        while len(self._pieces) < len(parts):
+            piece = torch.empty(_PIECE_BYTES, dtype=torch.uint8, pin_memory=hidden.is_cuda)
+            self._pieces.append(piece)
+        return [(part, room[: len(part)]) for part, room in zip(parts, self._pieces, strict=False)]
