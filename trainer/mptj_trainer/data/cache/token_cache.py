@@ -1,4 +1,4 @@
-"""Tokenized shards in a folder. docs/data.md describes the format."""
+"""Tokenized shards in a folder. docs/architecture.md describes the format."""
 
 import hashlib
 import json
