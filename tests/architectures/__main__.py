@@ -1,4 +1,10 @@
-"""`make architectures [ARCHITECTURES="llama qwen3_5"]`: a line for each, and then the counts."""
+"""`make architectures [ARCHITECTURES="llama qwen3_5"]`: a line for each, and then the counts.
+
+A tiny FP32 model of each causal architecture trains in full on text, and with LoRA on packed chats.
+Its first loss must be transformers' own on each sample alone. The last evaluation loss must match
+on the export, the merged model and the adapter as PEFT loads it. The command fails on a mismatch,
+a crash, or a refusal that the architecture did not cause.
+"""
 
 import gc
 import importlib
