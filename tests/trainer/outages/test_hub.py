@@ -1,6 +1,7 @@
 """The Hub's real client, against a stand-in for the Hub on loopback."""
 
 import json
+import logging
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -153,6 +154,13 @@ def test_named_templates_are_the_only_subfolder_that_is_fetched(hub, tmp_path, m
     source = ModelSource("hf://team/model", COMMIT)
     source.add_named_templates(folder := source.small_files(tmp_path))
     assert list(folder.glob("*/*")) == [folder / names[0]]
+
+
+def test_a_model_without_named_templates_gets_no_warning(hub, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "handlers", [caplog.handler])
+    source = ModelSource("hf://team/model", COMMIT)
+    source.add_named_templates(source.small_files(tmp_path))
+    assert caplog.messages == []
 
 
 def test_a_model_that_does_not_exist_is_not_waited_for(hub):

@@ -1,5 +1,6 @@
 """Where a pretrained model or tokenizer comes from: the Hugging Face Hub, a volume or a bucket."""
 
+import logging
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -27,6 +28,11 @@ _DOCUMENTS = ("*.md", "LICEN[CS]E*", "NOTICE*")
 NAMED_TEMPLATES = "additional_chat_templates"
 _WEIGHTS = "model*.safetensors*"
 _LARGEST_COPY_BYTES = 2**27
+
+# Most models have no named templates, and a missing file that matters gets an error of our own.
+logging.getLogger("huggingface_hub._snapshot_download").addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 
 @contextmanager
