@@ -3,12 +3,17 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mptj_api.errors import BadInputError
+from mptj_api.spec import FromCheckpointSpec
 from mptj_trainer.output import identity
+from mptj_trainer.output.branch import BranchPoint
+from mptj_trainer.output.run import Run
+from mptj_trainer.output.stored import read_record
 from mptj_trainer.stores.folders import Folder
 from tests.cli.command import write_job
 from tests.trainer import plants, reference
@@ -125,6 +130,18 @@ def test_a_branch_of_a_branch_keeps_the_adapter_its_base_and_the_count_of_update
 def test_a_step_with_no_checkpoint_is_refused_with_those_that_have_one(new_spec, source):
     ending = attempt(new_spec(model=branch_of(source, step=3))).ending
     assert (ending.reason, "to one of 2, 4." in ending.message) == ("BadInput", True)
+
+
+@pytest.mark.parametrize("pinned_best", [None, 99])
+def test_only_a_branch_from_the_best_step_is_told_that_it_was_pruned(tmp_path, pinned_best):
+    released = Path(__file__).parents[1] / "released/v3/finished"
+    record = read_record(Run, Folder.at(str(released)), "run.json")
+    (tmp_path / "run.json").write_text(record.but(best_of_source=pinned_best).to_json())
+    lead = SimpleNamespace(from_lead=lambda _type, look: look())
+    with pytest.raises(BadInputError, match="no checkpoint of step 99") as refusal:
+        BranchPoint(lead, FromCheckpointSpec(uri=str(released), step=99), Folder.at(str(tmp_path)))
+    assert ("was the best" in str(refusal.value)) == bool(pinned_best)
+    assert ("step to one of" in str(refusal.value)) == (not pinned_best)
 
 
 def evaluated(folder, losses):

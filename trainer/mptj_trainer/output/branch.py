@@ -57,8 +57,9 @@ def _checkpoints_of(uri: str) -> dict[str, CheckpointManifest]:
 class BranchPoint:
     """All ranks make one, and call `load`."""
 
-    def __init__(self, world: World, source: FromCheckpointSpec) -> None:
-        self._world, self._source = world, source
+    def __init__(self, world: World, source: FromCheckpointSpec, output: Folder) -> None:
+        """`output` is the branch's own folder."""
+        self._world, self._source, self._output = world, source, output
         self._folder = Folder.at(source.uri) / CHECKPOINTS
         self._manifests = self._list()
 
@@ -99,10 +100,17 @@ class BranchPoint:
         found = _checkpoints_of(uri)
         wanted = {name: each for name, each in found.items() if step in (None, each.state.step)}
         if not wanted:
-            steps = ", ".join(map(str, sorted({each.state.step for each in found.values()})))
-            raise BadInputError(
-                f"The run in {uri} has no checkpoint of step {step}. Set model.fromCheckpoint.step "
-                f"to one of {steps}. If the field is `best`, the best step has been pruned since "
-                "the branch first started: create the job anew, with an empty output folder."
-            )
+            cure = self._cure_for_missing_step({each.state.step for each in found.values()})
+            raise BadInputError(f"The run in {uri} has no checkpoint of step {step}. {cure}")
         return wanted
+
+    def _cure_for_missing_step(self, saved_steps: set[int]) -> str:
+        # The spec has a number in place of `best` by now, so only the run's record can tell.
+        run = read_record(Run, self._output, RUN_FILE)
+        if run and run.best_of_source is not None:
+            return (
+                "That step was the best when the branch first started, and has been pruned since. "
+                "Create the job anew, with an empty output folder."
+            )
+        steps = ", ".join(map(str, sorted(saved_steps)))
+        return f"Set model.fromCheckpoint.step to one of {steps}."

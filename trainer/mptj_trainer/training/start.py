@@ -35,7 +35,7 @@ class Start:
     @cached_property
     def branch_point(self) -> BranchPoint | None:
         source = self.origin.spec.model.from_checkpoint
-        return BranchPoint(self.world, source) if source else None
+        return BranchPoint(self.world, source, self.fence.guarded) if source else None
 
     def resume(self, checkpointer: Checkpointer) -> RunState:
         """Return the state of the snapshot that is loaded, or else load a checkpoint."""
