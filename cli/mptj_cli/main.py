@@ -2,7 +2,6 @@
 
 import gc
 import json
-import shlex
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -57,20 +56,6 @@ def _need_trainer(purpose: str) -> None:
         )
     # Only ranks use torchao. transformers would import it here too, slowly and noisily.
     sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
-
-
-def _refuse_gguf(target: str) -> None:
-    """Give the recipe for a GGUF file, rather than write a folder with that file's name."""
-    if not target.lower().endswith(".gguf"):
-        return
-    file = Path(target).name if "://" in target else target  # The converter reads no bucket.
-    folder = shlex.quote(f"{file[: -len('.gguf')]}-hf")
-    raise BadInputError(
-        "`mptj export` writes a transformers folder, not a GGUF file, and has written nothing. "
-        f"Run it again with `--to {folder}`, and convert that folder with llama.cpp "
-        "(https://github.com/ggml-org/llama.cpp):\n"
-        f"  python llama.cpp/convert_hf_to_gguf.py {folder} --outfile {shlex.quote(file)}"
-    )
 
 
 def _show_version(context: typer.Context, asked: bool) -> None:
@@ -268,8 +253,9 @@ def export(
 ) -> None:
     """Make a model from a checkpoint of a live, stopped or failed run. Needs no GPU."""
     from mptj_cli import jobs
+    from mptj_cli.export_checks import refuse_gguf
 
-    _refuse_gguf(to)
+    refuse_gguf(to)
     claims = jobs.parse_claims(claim or [])
     _need_trainer("Exporting")
     from mptj_cli.export import export

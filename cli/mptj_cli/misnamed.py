@@ -11,10 +11,10 @@ from typing import NamedTuple
 from mptj_api.names import CPU_POOL
 from mptj_api.sizing.hardware import NamedPool, matching
 from mptj_api.spec import AnyJobSpec
+from mptj_api.spec.base import DNS_LABEL
 from mptj_api.spec.presets import BYTE_TOKENIZER
 
 _HUB_NAME = re.compile(r"(?P<owner>\w[-.\w]*)(/\w[-.\w]*)?(@.+)?")
-_POOL_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?")
 
 
 class Slip(NamedTuple):
@@ -50,7 +50,7 @@ def _impossible_pools(spec: AnyJobSpec, known: Sequence[NamedPool]) -> Iterator[
     Other unknown entries pass, since the cluster's chart may have more pools than `known`.
     """
     for name in spec.pools:
-        if not (_POOL_NAME.fullmatch(name) or matching(name, known)):
+        if not (re.fullmatch(DNS_LABEL, name) or matching(name, known)):
             meant = "-".join(re.findall(r"[a-z0-9]+", name.lower()))
             is_error = meant == CPU_POOL or bool(matching(meant, known))
             names = ", ".join(pool.name for pool in known)

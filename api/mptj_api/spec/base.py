@@ -14,6 +14,8 @@ Natural = Annotated[int, Field(ge=0, le=2**31 - 1)]
 Ratio = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1, max_length=253)]
 MAX_URI_LENGTH = 2048
+DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+"""The pattern of a DNS label, such as a namespace's or a pool's name, without its length limit."""
 
 
 @dataclass(frozen=True)

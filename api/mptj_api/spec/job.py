@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, WithJsonSchema
 
 from mptj_api import uris
-from mptj_api.spec.base import Count, Name, Natural, Part, at_most_one, exactly_one
+from mptj_api.spec.base import DNS_LABEL, Count, Name, Natural, Part, at_most_one, exactly_one
 from mptj_api.spec.data import DataSpec, FolderUri
 from mptj_api.spec.model import ModelSpec
 from mptj_api.spec.script import ScriptSpec, refused_beside_script
@@ -208,10 +208,7 @@ def spec_class(fields: object) -> type[AnyJobSpec]:
 class Metadata(Record):
     """The part of the object's metadata that mptj reads."""
 
-    name: str = Field(
-        max_length=MAX_NAME_LENGTH,
-        pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$",
-    )
+    name: str = Field(max_length=MAX_NAME_LENGTH, pattern=rf"^{DNS_LABEL}(\.{DNS_LABEL})*$")
     namespace: str = "default"
 
 

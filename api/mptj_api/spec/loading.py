@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from mptj_api import names, uris
 from mptj_api.errors import BadInputError
 from mptj_api.spec import JobSpec, Manifest
-from mptj_api.spec.base import Part
+from mptj_api.spec.base import DNS_LABEL, Part
 from mptj_api.spec.documents import MAX_BYTES, DocumentError, LocatedValue, read_documents
 from mptj_api.spec.job import Metadata, spec_class
 from mptj_api.spec.other_names import OUR_FIELDS, WHY_NO_FIELD, plain
@@ -65,9 +65,7 @@ class _Problem(NamedTuple):
 class _Metadata(Metadata, Part):
     """What the API server checks of any object's metadata."""
 
-    namespace: str = Field(
-        default="default", max_length=63, pattern=r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"
-    )
+    namespace: str = Field(default="default", max_length=63, pattern=rf"^{DNS_LABEL}$")
     labels: dict[_Key, _Label] = Field(default_factory=dict)
     annotations: dict[_Key, str] = Field(default_factory=dict)
 

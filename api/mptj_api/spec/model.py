@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, TypeAdapter, WithJsonSchema
 
 from mptj_api import uris
 from mptj_api.spec.base import MAX_URI_LENGTH, Name, Natural, Part, Rule, exactly_one
@@ -20,17 +20,11 @@ def _refuse_other_words(step: object) -> object:
     return step
 
 
+_STEP_BOUNDS = {key: TypeAdapter(Natural).json_schema()[key] for key in ("minimum", "maximum")}
 CheckpointStep = Annotated[
     Natural | Literal["best"],
     BeforeValidator(_refuse_other_words),
-    WithJsonSchema(
-        {
-            "x-kubernetes-int-or-string": True,
-            "minimum": 0,
-            "maximum": 2**31 - 1,
-            "pattern": "^best$",
-        }
-    ),
+    WithJsonSchema({"x-kubernetes-int-or-string": True, "pattern": "^best$", **_STEP_BOUNDS}),
 ]
 
 
