@@ -3,7 +3,7 @@
     python -m benchmarks.rounding [MODE ...]
 
 The two "GPUs" differ only in the order in which RMSNorm adds up its squares, as two tuned kernels
-do. The tolerances of a replay rest on these figures: see docs/suspect-steps.md.
+do. The tolerances of a replay rest on these figures: see `step/suspects/rounding.py`.
 """
 
 import argparse

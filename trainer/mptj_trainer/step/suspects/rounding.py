@@ -1,7 +1,8 @@
 """How far the results of two healthy GPUs may differ, since they can run different kernels.
 
 Kernels add up in different orders, and every later rounding to the compute precision amplifies the
-difference. `benchmarks/rounding.py` measures the outcome, and docs/suspect-steps.md gives it.
+difference. `benchmarks/rounding.py` measures the outcome. For SmolLM2-135M-Instruct on a CPU, the
+noise in a target's loss was up to 0.01 in FP16, 0.06 in BF16 and 0.31 in FP8; `NOISE` is set above.
 """
 
 import math

@@ -1,1 +1,1 @@
-"""What a new pod must show before its first step. docs/preflight.md has the rules."""
+"""What a new pod must show before its first step. docs/hardware.md describes the tests."""
