@@ -2,7 +2,7 @@
 
     python -m benchmarks.alarms [--steps 5000]
 
-docs/benchmarks.md gives the method.
+benchmarks/README.md gives the method.
 """
 
 import argparse

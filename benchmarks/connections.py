@@ -2,7 +2,7 @@
 
     python -m benchmarks.connections [RANKS ...]
 
-docs/benchmarks.md gives the method.
+benchmarks/README.md gives the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python -m benchmarks.h100 [ROW ...] [--tiny] [--minutes 7.5]
 
-Nothing is downloaded. docs/benchmarks.md gives the method of each row.
+Nothing is downloaded. benchmarks/README.md gives the method of each row.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python -m benchmarks.self_check [MODE ...]
 
-docs/benchmarks.md gives the method.
+benchmarks/README.md gives the method.
 """
 
 import json

@@ -2,7 +2,7 @@
 
     python -m benchmarks.trainer [ROW ...] [--turns 100] [--repeats 3]
 
-docs/benchmarks.md gives the method of each row.
+benchmarks/README.md gives the method of each row.
 """
 
 import argparse

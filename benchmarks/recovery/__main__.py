@@ -2,8 +2,8 @@
 
     python -m benchmarks.recovery [PART ...] [--minutes 10] [--repeats 3] [--seed 0]
 
-The faults of `goodput` and `node` count toward the repeats of `pause`. docs/benchmarks.md gives the
-method.
+The faults of `goodput` and `node` count toward the repeats of `pause`. benchmarks/README.md gives
+the method.
 """
 
 import argparse

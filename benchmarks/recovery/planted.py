@@ -17,7 +17,7 @@ from typing import Any
 MARKS = Path(__file__).with_name("marks.jsonl")
 WORK_SECONDS = 2.0
 SAVE_STEPS = 7.2
-"""At 8B, on a bucket. docs/benchmarks.md has the arithmetic."""
+"""At 8B, on a bucket. benchmarks/README.md has the arithmetic."""
 step_seconds: list[float] = []
 """Of this rank's steps so far."""
 

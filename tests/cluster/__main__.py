@@ -13,7 +13,7 @@ say = functools.partial(print, flush=True)
 
 def main() -> int:
     parser = argparse.ArgumentParser(
-        "python -m tests.cluster", description="The local cluster: see docs/local-cluster.md."
+        "python -m tests.cluster", description="The local cluster: see tests/cluster/README.md."
     )
     parser.add_argument("command", choices=["up", "down", "demo", "prepare"])
     command = parser.parse_args().command

@@ -1,1 +1,1 @@
-"""The real CUDA code on a GPU that computes nothing. See docs/null-gpu.md."""
+"""The real CUDA code on a GPU that computes nothing. See tests/null_gpu/README.md."""

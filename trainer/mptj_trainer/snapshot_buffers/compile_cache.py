@@ -1,4 +1,8 @@
-"""A pod's compile cache, which is Inductor's folder and Triton's, as a tar archive and back."""
+"""A pod's compile cache, which is Inductor's folder and Triton's, as a tar archive and back.
+
+The folders are copied because `torch.compiler.save_cache_artifacts` needs a live rank that has
+compiled.
+"""
 
 import io
 import json
