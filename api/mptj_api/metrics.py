@@ -23,11 +23,11 @@ class Definition:
 
 METRICS: dict[str, Definition] = {
     "mptj_job_info": Definition(
-        "Always 1; the labels are those in force, with those of `monitoring.jobLabels`.",
+        "Always 1. Also has the labels in the chart's `monitoring.jobLabels`.",
         ("pool", "precision"),
     ),
     "mptj_job_phase": Definition("1 for the job's phase, and 0 for the others.", ("phase",)),
-    "mptj_job_activity": Definition("1 for what the lead worker is busy with.", ("activity",)),
+    "mptj_job_activity": Definition("1 for what the lead worker is doing.", ("activity",)),
     "mptj_workers": Definition("Workers in the current round."),
     "mptj_workers_desired": Definition("Workers that the spec asks for."),
     "mptj_gpus": Definition("GPUs in the current round.", ("pool",)),
@@ -37,34 +37,28 @@ METRICS: dict[str, Definition] = {
     "mptj_kept_gpu_seconds_total": Definition("GPU time spent on steps that were kept.", ("pool",)),
     "mptj_round": Definition("The number of the latest round."),
     "mptj_rounds_total": Definition("Rounds that ended, by cause.", ("reason",)),
-    "mptj_goodput_ratio": Definition(
-        "Time on steps that were kept, over time since the first round, less time suspended."
-    ),
+    "mptj_goodput_ratio": Definition("The share of the job's time spent on steps that were kept."),
     "mptj_step": Definition("The last finished step."),
     "mptj_planned_steps": Definition("Steps in the whole run."),
-    "mptj_step_duration_seconds": Definition("Mean time of a step since the last logged one."),
+    "mptj_step_duration_seconds": Definition("Mean time of a step since the previous logged step."),
     "mptj_tokens_per_second": Definition("Throughput of all ranks together."),
-    "mptj_tokens_total": Definition("Tokens trained on; redone steps count once."),
-    "mptj_mfu_ratio": Definition(
-        "Model FLOPs over the dense BF16 peak; absent on unknown devices."
-    ),
+    "mptj_tokens_total": Definition("Tokens trained on. Redone steps count once."),
+    "mptj_mfu_ratio": Definition("Model FLOPs utilization (MFU). Absent on unknown devices."),
     "mptj_all_reduce_bytes_per_second": Definition(
-        "Bus bandwidth between workers when the round began; absent with one worker."
+        "Bus bandwidth between workers when the round began. Absent with one worker."
     ),
     "mptj_loss": Definition("Training loss of the last logged step."),
     "mptj_eval_loss": Definition("The latest evaluation loss."),
     "mptj_named_eval_loss": Definition(
-        "The latest loss on the evaluation data of each name, for the first 32 names.", ("name",)
+        "The latest evaluation loss by source name, for the first 32 names.", ("name",)
     ),
     "mptj_grad_norm": Definition("Gradient norm before clipping."),
     "mptj_learning_rate": Definition("Learning rate of the last logged step."),
-    "mptj_loss_scale": Definition("The loss scale; 1 where none is needed."),
+    "mptj_loss_scale": Definition("The loss scale, or 1 if there is no scaling."),
     "mptj_skipped_steps_total": Definition(
         "Steps skipped for non-finite values, or as spikes.", ("reason",)
     ),
-    "mptj_suspect_steps_total": Definition(
-        "Steps that were replayed, by what was behind them.", ("verdict",)
-    ),
+    "mptj_suspect_steps_total": Definition("Steps that were replayed, by cause.", ("verdict",)),
     "mptj_grad_underflow_ratio": Definition(
         "Share of sampled gradient values below the compute dtype's smallest normal number."
     ),
@@ -72,23 +66,24 @@ METRICS: dict[str, Definition] = {
         "The largest magnitude in a block's output, for the 3 highest blocks.", ("layer",)
     ),
     "mptj_layer_gradient_peak": Definition(
-        "The same in the gradient of that output, without the loss scale.", ("layer",)
+        "The largest magnitude in a block's unscaled output gradient, for the 3 highest blocks.",
+        ("layer",),
     ),
     "mptj_layer_range_ratio": Definition(
-        "Those peaks, as computed, over the compute dtype's largest number; 1 after an overflow. "
-        "`tensor` is `activation` or `gradient`.",
+        "A block's `activation` peak or scaled `gradient` peak, as a share of the compute dtype's "
+        "largest number. 1 after an overflow.",
         ("layer", "tensor"),
     ),
     "mptj_layer_underflow_ratio": Definition(
-        "Share of that gradient's non-zero values below the normal range, for the 3 worst blocks.",
+        "Share of non-zero output gradient values that underflow, for the 3 worst blocks.",
         ("layer",),
     ),
     "mptj_layer_fp8_error_ratio": Definition(
-        "How far a linear layer's results in FP8 are from BF16's, for the 3 worst layers.",
+        "A linear layer's error in FP8, relative to BF16, for the 3 worst layers.",
         ("layer",),
     ),
     "mptj_bf16_layers": Definition(
-        "Layers that `precision.fp8.adaptive` has moved to BF16; absent in other modes."
+        "Layers that `precision.fp8.adaptive` has moved to BF16. Absent in other modes."
     ),
     "mptj_compute_duration_seconds": Definition(
         "A worker's own time in a step's forward passes, without waiting for peers.", ("worker",)
@@ -96,27 +91,27 @@ METRICS: dict[str, Definition] = {
     "mptj_gpu_memory_peak_bytes": Definition("Peak memory of a worker's fullest GPU.", ("worker",)),
     "mptj_last_checkpoint_timestamp_seconds": Definition("When the last checkpoint was committed."),
     "mptj_last_snapshot_timestamp_seconds": Definition("When the last snapshot was committed."),
-    "mptj_steps_redone_total": Definition("Steps that a later round had to take again."),
+    "mptj_steps_redone_total": Definition("Steps that a later round had to redo."),
     "mptj_last_work_timestamp_seconds": Definition(
-        "When a worker last did work of any kind, such as a pass or some tokenizing."
+        "When a worker last did any work, such as training or tokenizing."
     ),
-    "mptj_storage_wait_seconds": Definition(
-        "How long the round has waited for storage that is away; 0 while it answers."
-    ),
+    "mptj_storage_wait_seconds": Definition("How long storage has been unavailable, or 0."),
     "mptj_last_report_timestamp_seconds": Definition("When a worker last answered a poll."),
 }
 
 OPERATOR_METRICS: dict[str, Definition] = {
-    "mptj_operator_leader": Definition("1 on the replica that leads, and 0 on a standby."),
-    "mptj_operator_reconcile_duration_seconds": Definition("A histogram of passes over one job."),
-    "mptj_operator_reconcile_errors_total": Definition("Passes that failed, wholly or in part."),
-    "mptj_operator_queue_depth": Definition("Jobs that wait for a pass."),
+    "mptj_operator_leader": Definition("1 on the leader, and 0 on a standby."),
+    "mptj_operator_reconcile_duration_seconds": Definition("A histogram of reconcile times."),
+    "mptj_operator_reconcile_errors_total": Definition(
+        "Reconciles that failed, wholly or in part."
+    ),
+    "mptj_operator_queue_depth": Definition("Jobs waiting to be reconciled."),
     "mptj_operator_report_polls_total": Definition("Polls of workers' reports.", ("result",)),
     "mptj_node_faults_total": Definition(
         "Faults for which GPU jobs left a node.", ("node", "reason")
     ),
     "mptj_bad_node_until_timestamp_seconds": Definition(
-        "For each node with a recent fault: when it expires. `treatment` is `avoided` or `barred`.",
+        "When a node's recent fault expires. `treatment` is `avoided` or `barred`.",
         ("node", "reason", "treatment"),
     ),
 }

@@ -11,10 +11,10 @@ from mptj_api.wire import Record
 
 
 class Usage(Record):
-    """The GPU time of the job's pods. Each figure is by pool, and never goes down."""
+    """The job's GPU time, by pool. The times never go down."""
 
     gpu_seconds: dict[str, float] = Field(default_factory=dict)
-    """GPU time of pods that had a node, whether or not they trained, up to `since`."""
+    """GPU time held by scheduled pods, training or not, up to `since`."""
     kept_gpu_seconds: dict[str, float] = Field(default_factory=dict)
     """GPU time spent on steps that were kept."""
     gpus: dict[str, int] = Field(default_factory=dict)

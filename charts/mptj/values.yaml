@@ -14,17 +14,17 @@ operator:
   replicas: 2
   # -- `debug`, `info`, `warning` or `error`. Logs are JSON lines.
   logLevel: info
-  # -- Of each replica.
+  # -- Each replica's resources.
   resources:
     requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 1Gi}
   # -- The operator's PriorityClass.
   priorityClassName: ""
-  # -- Labels of the nodes that the operator may run on.
+  # -- The operator's node selector.
   nodeSelector: {}
   # -- The operator's tolerations.
   tolerations: []
-  # -- Replaces the default, which prefers a node for each replica.
+  # -- Replaces the default affinity, which spreads the replicas over nodes.
   affinity: {}
   # -- More labels for the operator's pods.
   podLabels: {}
@@ -39,14 +39,14 @@ trainer:
     tag: ""
     # -- The workers' pull policy.
     pullPolicy: IfNotPresent
-  # -- Pull secrets, as `[{name: ...}]`. Each must exist in every namespace that has jobs.
+  # -- Pull secrets, as `[{name: ...}]`. Each must exist in every job's namespace.
   imagePullSecrets: []
 
 # -- The namespaces to serve, with a Role in each. Empty means all, with a ClusterRole.
 watchNamespaces: []
 
 crd:
-  # -- Install and upgrade the CRD. Uninstalling keeps it, and so every job.
+  # -- Install and upgrade the CRD. Uninstalling keeps the CRD and all jobs.
   install: true
 
 rbac:
@@ -54,13 +54,13 @@ rbac:
   aggregateRoles: true
 
 networkPolicy:
-  # -- Give each job a NetworkPolicy that admits only its own pods, and the operator on 8471.
+  # -- Let only a job's own pods, and the operator on port 8471, reach its workers.
   isolateJobs: true
   # -- More ingress rules for workers, such as for scraping a sidecar.
   workerIngress: []
   # -- Let only the release's namespace and `metricsNamespaces` reach the operator's `/metrics`.
   isolateMetrics: true
-  # -- The namespaces whose pods may scrape the operator, besides the release's.
+  # -- Other namespaces that may scrape the operator.
   metricsNamespaces:
     - monitoring
     - prometheus
@@ -71,17 +71,17 @@ networkPolicy:
     - cattle-monitoring-system
     - openshift-monitoring
     - openshift-user-workload-monitoring
-  # -- The peers that may scrape the operator, in place of all those namespaces.
+  # -- NetworkPolicy peers that may scrape the operator, in place of any namespaces.
   metricsFrom: []
-  # -- Also limit the egress of the workers and the operator, and let jobs work under default-deny.
+  # -- Also limit the workers' and the operator's egress. Needed in a default-deny cluster.
   enabled: false
   # -- With `enabled`: the namespaces that have jobs. Empty means `watchNamespaces`.
   namespaces: []
-  # -- With `enabled`: egress rules for workers, besides each other and DNS. The default is HTTPS
-  # to anywhere.
+  # -- With `enabled`: the workers' egress rules, besides DNS and each other. The default allows all
+  # HTTPS.
   workerEgress:
     - ports: [{port: 443, protocol: TCP}]
-  # -- With `enabled`: egress rules by which the operator reaches the API server.
+  # -- With `enabled`: the operator's egress rules for the API server.
   apiServerEgress:
     - ports: [{port: 443, protocol: TCP}, {port: 6443, protocol: TCP}]
 
@@ -90,18 +90,18 @@ gangScheduler: none
 # -- The gang scheduler's queue for jobs that name none.
 defaultQueue: ""
 
-# -- Give the operator and the workers no user or group id, as OpenShift assigns its own.
+# -- Set no user or group id on pods, because OpenShift assigns its own.
 openshift: false
 
 badNodes:
-  # -- With GPU faults or wrong results on a node from jobs in so many namespaces, no job is placed
-  # there. With fewer, jobs only prefer other nodes. 0 means never.
+  # -- Bar a node for all jobs once jobs in this many namespaces have had GPU faults or wrong
+  # results there. Until then, jobs only prefer other nodes. 0 means never.
   namespacesToBar: 0
-  # -- Stay off a node by a label that the operator gives it, as Karpenter needs. This lets the
-  # operator patch nodes.
+  # -- Keep jobs off bad nodes by labelling the nodes, as Karpenter needs. Lets the operator patch
+  # nodes.
   label: false
 
-# -- The keys of taints that say that a node is about to go. A job saves, and leaves such a node.
+# -- Keys of taints that announce a node's removal. A job saves and leaves such a node.
 leavingTaints:
   - karpenter.sh/disrupted
   - ToBeDeletedByClusterAutoscaler
@@ -109,8 +109,8 @@ leavingTaints:
   - aws-node-termination-handler/spot-itn
   - aws-node-termination-handler/asg-lifecycle-termination
 
-# -- Node conditions that say that a node is broken, each as `Type`, or as `Type=False` if false
-# is the bad status. A job saves, leaves such a node, and stays off it until the condition clears.
+# -- Conditions that mark a node as broken, as `Type` or `Type=False`. A job saves, and stays off
+# the node until the condition clears.
 leavingConditions:
   # EKS's node monitoring agent
   - AcceleratedHardwareReady=False
@@ -139,8 +139,8 @@ leavingConditions:
   - SysLogsSXIDError
   - SysLogsXIDError
 
-# -- Node labels that say where a node stands, the widest first. Workers that share them get
-# neighbouring ranks, and a snapshot's mirror is kept elsewhere. Labels that no node has are ignored.
+# -- Node labels for location, widest first. Nearby workers get neighbouring ranks, and a snapshot's
+# second copy is kept elsewhere. Unused labels are ignored.
 topologyLabels:
   - topology.kubernetes.io/zone
   - cloud.google.com/gce-topology-block
@@ -149,14 +149,14 @@ topologyLabels:
   - topology.k8s.aws/network-node-layer-2
   - topology.k8s.aws/network-node-layer-3
 
-# -- GPUs that the catalogue lacks: `name`, `memoryGib`, and optionally `bf16Tflops` (dense),
-# `fp8`, `devicePattern` and `source`.
+# -- GPUs to add to the catalogue: `name`, `memoryGib`, and optionally `bf16Tflops` (dense), `fp8`,
+# `devicePattern` and `source`.
 gpus: []
 
-# -- Pools to merge by `name` over `pools`, or to add after them.
+# -- Pools to add after `pools`, or to merge into them by `name`.
 extraPools: []
 
-# -- Node pools, by preference. docs/scheduling.md lists them and their settings.
+# -- Pools, in order of preference. See docs/scheduling.md.
 pools:
   # GPU Feature Discovery's label is exact: MIG and time-slicing add a suffix to it. It exists only
   # once a node is up, so the clouds' own labels count for as long as it is absent.
@@ -295,54 +295,54 @@ pools:
   - name: cpu
 
 timing:
-  # -- Seconds that a job may hold too few workers in a pool before it gives them back.
+  # -- Seconds that a job may hold too few workers in a pool before releasing them.
   placement: 30
-  # -- The same in an `autoscaled` pool.
+  # -- Replaces `placement` in an `autoscaled` pool.
   autoscaledPlacement: 900
-  # -- Seconds to wait for every worker's ending after a round is aborted. Keep it above the time
-  # in which the cluster marks a lost node as not ready.
+  # -- Seconds to wait for all workers to report after a round is aborted. Keep this longer than the
+  # cluster takes to mark a lost node not ready.
   ending: 60
   # -- Seconds of failed polls after which a job's `Reachable` condition turns false.
   unreachable: 30
-  # -- Seconds that a finished job's workers have to exit before their pods are deleted.
+  # -- Seconds that a finished job's workers have to exit before deletion.
   exit: 60
-  # -- Seconds between polls of a lead worker; five times that for the others. Both grow in
-  # proportion beyond 250 running jobs.
+  # -- Seconds between polls of a lead worker. Other workers are polled a fifth as often. Polling
+  # slows down beyond 250 running jobs.
   poll: 2
-  # -- The fewest seconds between two writes of a job's status for progress alone. It grows
-  # so that all jobs together cause at most five such writes a second. Metrics do not wait for it.
+  # -- Minimum seconds between progress updates in a job's status. Grows to keep all jobs within
+  # five updates a second. Metrics are not delayed.
   progress: 5
-  # -- Seconds after which a standby takes over from a leader that has died.
+  # -- Seconds until a standby replaces a dead leader.
   lease: 15
 
 monitoring:
   # -- Put `prometheus.io/scrape` and `prometheus.io/port` on the operator's pods.
   scrapeAnnotations: true
-  # -- Labels of jobs to put on `mptj_job_info`: each one's name there, and on the job. The fleet
-  # dashboard adds up costs by `team`.
+  # -- Job labels to copy to `mptj_job_info`, as `metric label: job label`. The fleet dashboard sums
+  # costs by `team`.
   jobLabels:
     team: team
   serviceMonitor:
     # -- Create a ServiceMonitor. Needs the Prometheus Operator.
     enabled: false
-    # -- Its labels. kube-prometheus-stack selects by `release`.
+    # -- The ServiceMonitor's labels. kube-prometheus-stack selects by `release`.
     labels: {}
     # -- How often to scrape.
     interval: 15s
   alerts:
     # -- Create a PrometheusRule. Needs the Prometheus Operator.
     enabled: false
-    # -- Its labels.
+    # -- The PrometheusRule's labels.
     labels: {}
     # -- Where you host docs/runbook.md, for the alerts to link to.
     runbookUrl: ""
   dashboards:
     # -- Create ConfigMaps for Grafana's sidecar.
     enabled: true
-    # -- Their namespace. Empty means the release's.
+    # -- The ConfigMaps' namespace. Empty means the release's.
     namespace: ""
-    # -- Their labels, by which the sidecar finds them.
+    # -- The labels by which the sidecar finds the ConfigMaps.
     labels:
       grafana_dashboard: "1"
-    # -- Their annotations, such as the sidecar's folder.
+    # -- The ConfigMaps' annotations, such as the sidecar's folder.
     annotations: {}

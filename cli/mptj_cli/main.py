@@ -16,37 +16,43 @@ from mptj_api.terminal import printable
 
 BAD_INPUT = 2
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode="markdown")
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="A manifest.")]
-JobName = Annotated[str | None, typer.Option(help="Which job, if the file holds several.")]
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="A job's manifest.")]
+JobName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which job to use, if the file holds several.")
+]
 Output = Annotated[
     str | None,
     typer.Option(
         metavar="DIR",
-        help="In place of output.uri. Default for an output on a claim: output/NAME.",
+        help="Replaces `output.uri`. An output on an unavailable claim defaults to `output/NAME`.",
     ),
 ]
 Claims = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME=DIR", help="A folder to stand for pvc://NAME. May be repeated."),
+    typer.Option(metavar="NAME=DIR", help="A local folder to use for `pvc://NAME`. Repeatable."),
 ]
 Overrides = Annotated[
     list[str] | None,
     typer.Option(
         "--set",
         metavar="PATH=VALUE",
-        help="Change a field, as in training.learningRate=1e-4; null removes it. May be repeated.",
+        help="Set a field, as in `training.learningRate=1e-4`. `null` removes it. Repeatable.",
     ),
 ]
 ChartValues = Annotated[
-    Path | None, typer.Option(help="The chart's values, for your own pools and GPUs.")
+    Path | None,
+    typer.Option(metavar="FILE", help="The chart's values, for your own pools and GPUs."),
 ]
-NameOnCluster = Annotated[str, typer.Argument(help="The job's name.")]
+NameOnCluster = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
 Namespace = Annotated[
-    str | None, typer.Option("--namespace", "-n", help="Default: the kubeconfig's.")
+    str | None,
+    typer.Option(
+        "--namespace", "-n", metavar="NAME", help="The job's namespace. Default: the kubeconfig's."
+    ),
 ]
-Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
+Context = Annotated[str | None, typer.Option(metavar="NAME", help="The kubeconfig context to use.")]
 
 
 def _need_trainer(purpose: str) -> None:
@@ -70,19 +76,23 @@ def _mptj(
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Train language models in mixed precision, on Kubernetes or on this machine."""
+    """Train language models in mixed precision, on Kubernetes or on this machine.
+
+    Every command exits with 0 on success, and with 2 on bad input.
+    """
 
 
 @app.command()
 def validate(
-    files: Annotated[list[Path], typer.Argument(metavar="JOB.yaml...")],
+    files: Annotated[list[Path], typer.Argument(metavar="JOB.yaml...", help="Manifests.")],
     overrides: Overrides = None,
     show: Annotated[
-        bool, typer.Option("--print", help="Print the result, for `kubectl apply -f -`.")
+        bool,
+        typer.Option("--print", help="Print the resulting manifests, for `kubectl apply -f -`."),
     ] = False,
     values: ChartValues = None,
 ) -> None:
-    """Check manifests as the API server would, and for common slips, with no cluster."""
+    """Check manifests as the API server would, and for common mistakes. Needs no cluster."""
     from mptj_api.spec.loading import load_objects_and_jobs
     from mptj_api.spec.surprises import refuse_mistakes, surprises
     from mptj_cli import misnamed, plan
@@ -126,23 +136,34 @@ def run(
     output: Output = None,
     ranks: Annotated[
         int | None,
-        typer.Option(min=1, max=64, help="Default: the job's, up to this machine's GPUs or cores."),
+        typer.Option(
+            min=1,
+            max=64,
+            metavar="N",
+            help="How many ranks. Default: the job's, up to this machine's GPUs or cores.",
+        ),
     ] = None,
     device: Annotated[
         Literal["cpu", "cuda"] | None,
-        typer.Option(help="Default: GPUs if there are any, unless the job's only pool is cpu."),
+        typer.Option(
+            metavar="cpu|cuda",
+            help="Default: GPUs if there are any, unless the job's only pool is `cpu`.",
+        ),
     ] = None,
     claim: Claims = None,
     metrics_port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="Serve Prometheus metrics on loopback.")
+        int | None,
+        typer.Option(
+            min=1, max=65535, metavar="PORT", help="Serve Prometheus metrics on loopback."
+        ),
     ] = None,
     name: JobName = None,
     overrides: Overrides = None,
 ) -> None:
     """Train on this machine, with the same trainer and recovery as on a cluster.
 
-    Exits 0 when finished, 2 on bad input, 1 on failure, and 130 or 143 on a signal, after a
-    checkpoint. Run it again to resume.
+    Exits with 1 if training fails. On Ctrl-C, SIGTERM or SIGHUP it saves a checkpoint, and exits
+    with 130, 143 or 129. Run the command again to resume.
     """
     from mptj_cli import jobs
 
@@ -161,15 +182,22 @@ def run(
 def plan(
     file: JobFile,
     pool: Annotated[
-        list[str] | None, typer.Option(help="A pool, family or GPU, in place of the job's pools.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A pool, family or GPU to use in place of the job's pools. Repeatable.",
+        ),
     ] = None,
     values: ChartValues = None,
     claim: Claims = None,
     name: JobName = None,
     disk: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The size of the output's volume, as in 2Ti.")
+        str | None,
+        typer.Option(metavar="SIZE", help="The size of the output's volume, as in `2Ti`."),
     ] = None,
-    check: Annotated[bool, typer.Option("--check", help="Exit 1 if the job does not fit.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 if the job does not fit.")
+    ] = False,
     overrides: Overrides = None,
 ) -> None:
     """Show the GPU memory, host memory and disk that a job needs, and what fits. Needs no GPU."""
@@ -220,11 +248,11 @@ def prepare(
 def compare(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Output folders.")],
     metric: Annotated[
-        str, typer.Option(help="The number to plot, such as eval_loss or grad_norm.")
+        str, typer.Option(metavar="NAME", help="What to plot, such as `eval_loss` or `grad_norm`.")
     ] = "loss",
     claim: Claims = None,
 ) -> None:
-    """Show how runs differ: their settings, their results and their curves."""
+    """Compare the settings, results and curves of runs, given their output folders."""
     from mptj_cli import jobs
 
     claims = jobs.parse_claims(claim or [])
@@ -237,7 +265,10 @@ def compare(
 
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(help="A run's output folder, on a disk, claim or bucket.")],
+    run: Annotated[
+        str,
+        typer.Argument(metavar="RUN", help="A run's output folder, on a disk, claim or bucket."),
+    ],
     to: Annotated[str, typer.Option(metavar="DIR", help="Where to write the model.")],
     step: Annotated[str, typer.Option(metavar="N|best|last", help="Which checkpoint.")] = "last",
     claim: Claims = None,
@@ -245,13 +276,17 @@ def export(
         bool, typer.Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False,
     model: Annotated[
-        str | None, typer.Option(metavar="URI", help="The run's model.uri, if it has moved.")
+        str | None, typer.Option(metavar="URI", help="Where the run's `model.uri` has moved to.")
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="URI", help="The run's model.tokenizer, if it has moved.")
+        str | None,
+        typer.Option(metavar="URI", help="Where the run's `model.tokenizer` has moved to."),
     ] = None,
 ) -> None:
-    """Make a model from a checkpoint of a live, stopped or failed run. Needs no GPU."""
+    """Export a model from a checkpoint in a run's output folder. Needs no GPU.
+
+    The run may be live, stopped or failed. Exits with 1 if storage fails.
+    """
     from mptj_cli import jobs
     from mptj_cli.export_checks import refuse_gguf
 
@@ -266,7 +301,14 @@ def export(
 
 @app.command()
 def watch(name: NameOnCluster, namespace: Namespace = None, context: Context = None) -> None:
-    """Follow a job on a cluster. Exits 0 when it succeeds, and 1 when it fails."""
+    """Follow a job on a cluster: its phase, why it waits, its progress and its last rounds.
+
+    Into a pipe, it prints a line for each change. It survives API server outages. Plots start when
+    the command does; the output folder's `history.jsonl` has the whole run.
+
+    Needs `list` and `watch` on jobs. Exits with 0 if the job succeeds, 1 if it fails or is deleted,
+    and 2 if it can't be watched.
+    """
     from mptj_cli.watch.command import watch
 
     raise typer.Exit(watch(name, namespace, context))
@@ -274,9 +316,11 @@ def watch(name: NameOnCluster, namespace: Namespace = None, context: Context = N
 
 @app.command()
 def retry(name: NameOnCluster, namespace: Namespace = None, context: Context = None) -> None:
-    """Run a failed job on a cluster again, from its last checkpoint and with its status.
+    """Run a failed job on a cluster again, from its last checkpoint. The job keeps its status.
 
-    Exits 0 once the operator has taken it up, 1 if it does not answer, and 2 on a refusal.
+    Needs `list` and `patch` on jobs. Exits with 1 if the job is deleted, or if the operator does
+    not answer within 45 seconds; the request then stays on the job. Exits with 2 if the job is
+    missing or has not failed, or if the cluster refuses or can't be reached.
     """
     from mptj_cli.retry import retry
 

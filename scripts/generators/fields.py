@@ -1,4 +1,7 @@
-"""docs/fields.md: every field of the manifest, and the public fields of status."""
+"""docs/fields.md: every field of the manifest, and the public fields of status.
+
+A rule across fields is told in a description, where `kubectl explain` shows it too.
+"""
 
 import json
 from collections.abc import Iterator
@@ -8,28 +11,20 @@ from pydantic.alias_generators import to_camel
 from mptj_api import names
 from mptj_api.crd import OpenApiSchema, schema_of
 from mptj_api.spec import AnyJobSpec
+from mptj_api.spec.job import SCRIPT_MAY_SET
 from mptj_api.status import JobStatus
 from mptj_api.status.public import PublicStatus
-from scripts.generators.json_schema import PATH as SCHEMA_PATH
 
 _INTRODUCTION = f"""\
 <!-- Generated from api/ by `make generate`. -->
 # Fields
 
-A job has `apiVersion: {names.API_VERSION}` and `kind: {names.KIND}`.
-`kubectl explain {names.SHORT_NAME}.spec` shows the same text, and `mptj validate JOB.yaml` checks a
-manifest. These parts of `spec` can't change while the job exists:
-{", ".join(f"`{to_camel(name)}`" for name in AnyJobSpec.immutable)},
-but for the checkpoint interval and count.
+A job has `apiVersion: {names.API_VERSION}` and `kind: {names.KIND}`. This page lists
+its fields, as `kubectl explain {names.SHORT_NAME}.spec` does. To check a manifest, use
+[`mptj validate`](commands.md#mptj-validate) or [your editor](commands.md#editors).
 
-For completion and checks as you type, point your editor at [the JSON Schema](../{SCHEMA_PATH})
-in your clone. Editors with yaml-language-server, such as VS Code with the YAML extension, take
-this as a manifest's first line. The path may be relative to the manifest. Rules across fields are
-left to `mptj validate`.
-
-```
-# yaml-language-server: $schema=/path/to/mptj/{SCHEMA_PATH}
-```
+These parts of `spec` can't change while the job exists, except where a field says so:
+{", ".join(f"`{to_camel(name)}`" for name in AnyJobSpec.immutable)}.
 """
 _NODE_LISTS = ("suspect", "badPeerAccess", "brokenLink", "avoided", "faulty", "slow")
 _PUBLIC_MEMORY = {
@@ -39,9 +34,9 @@ _PUBLIC_MEMORY = {
     "givenUp": ("gangScheduler", "name"),
 }
 """The parts of the operator's memory that users read too."""
-_STATUS_NOTE = (
-    "Status has other fields too. They are the operator's memory, and may change in any release."
-)
+_STATUS_NOTE = "Fields that are not listed here are internal, and may change in any release."
+_ONE_ROW = ("env", "eval", "lastCheckpoint", "lastSnapshot", "recovery.bans", "givenUp")
+"""Fields whose descriptions name their own fields, which therefore get no rows."""
 
 
 def _kind(node: OpenApiSchema) -> str:
@@ -53,35 +48,45 @@ def _kind(node: OpenApiSchema) -> str:
         return f"list of {_kind(node['items'])}"
     if "additionalProperties" in node:
         return f"map to {_kind(node['additionalProperties'])}"
-    return "time" if node.get("format") == "date-time" else str(node.get("type", "quantity"))
+    return str(node.get("type", "quantity"))
 
 
-def _rows(node: OpenApiSchema, prefix: str, *, defaults: bool) -> Iterator[str]:
+def _cells(name: str, node: OpenApiSchema, parent: OpenApiSchema) -> list[str]:
+    """Return the type, default and meaning of a field of the spec."""
+    value = node.get("default")
+    shown = "" if value in (None, []) or isinstance(value, dict) else f"`{json.dumps(value)}`"
+    required = name in parent.get("required", ())
+    return [_kind(node), "required" if required else shown, node.get("description", "")]
+
+
+def _meaning(node: OpenApiSchema) -> str:
+    """Return what a field of status means. `kubectl explain` has its type."""
+    return node.get("description", "") + (f" One of {_kind(node)}." if "enum" in node else "")
+
+
+def _rows(node: OpenApiSchema, prefix: str, *, of_spec: bool) -> Iterator[str]:
     for name, child in node.get("properties", {}).items():
-        cells = [f"`{prefix}{name}`", _kind(child), child.get("description", "")]
-        if defaults:
-            value = child.get("default")
-            shown = "" if value in (None, {}, []) else f"`{json.dumps(value)}`"
-            cells.insert(2, "required" if name in node.get("required", ()) else shown)
+        cells = [
+            f"`{prefix}{name}`",
+            *(_cells(name, child, node) if of_spec else [_meaning(child)]),
+        ]
         yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-        path = f"{prefix}{name}{'[]' if 'items' in child else ''}."
-        yield from _rows(child.get("items", child), path, defaults=defaults)
+        if prefix + name not in _ONE_ROW:
+            path = f"{prefix}{name}{'[]' if 'items' in child else ''}."
+            yield from _rows(child.get("items", child), path, of_spec=of_spec)
 
 
-def _rules(node: OpenApiSchema, path: str) -> Iterator[str]:
-    for rule in node.get("x-kubernetes-validations", ()):
-        yield f"- `{path}`: {rule['message']}."
-    for name, child in node.get("properties", {}).items():
-        yield from _rules(child.get("items", child), f"{path}.{name}")
+def _script_note() -> str:
+    parts = ", ".join(f"`{part}`" for part in SCRIPT_MAY_SET)
+    allowed = (f"`{part}.{to_camel(name)}`" for part, own in SCRIPT_MAY_SET.items() for name in own)
+    return f"Of {parts}, a job with a script may set only: {', '.join(allowed)}."
 
 
-def _section(path: str, node: OpenApiSchema, *, defaults: bool = True) -> Iterator[str]:
-    headings = ["Field", "Type", *(["Default"] if defaults else []), "Meaning"]
+def _section(path: str, node: OpenApiSchema, *, of_spec: bool = True) -> Iterator[str]:
+    headings = ["Field", *(["Type", "Default"] if of_spec else []), "Meaning"]
     yield from (f"## {path}", "", node.get("description", ""), "")
     yield from (f"| {' | '.join(headings)} |", "|---" * len(headings) + "|")
-    yield from (*_rows(node, "", defaults=defaults), "")
-    if rules := list(_rules(node, path)):
-        yield from (*rules, "")
+    yield from (*_rows(node, "", of_spec=of_spec), "")
 
 
 def _only(node: OpenApiSchema, fields: tuple[str, ...]) -> OpenApiSchema:
@@ -101,12 +106,10 @@ def _public_status() -> OpenApiSchema:
 def files() -> dict[str, str]:
     spec = schema_of(AnyJobSpec)
     parts = {name: node for name, node in spec["properties"].items() if "properties" in node}
-    summary = spec["properties"] | {
-        name: {"type": "object", "description": f"See [spec.{name}](#spec{name.lower()})."}
-        for name in parts
-    }
-    lines = [_INTRODUCTION, *_section("spec", spec | {"properties": summary})]
+    parts["script"]["description"] += f" {_script_note()}"
+    plain = tuple(name for name in spec["properties"] if name not in parts)
+    lines = [_INTRODUCTION, *_section("spec", _only(spec, plain))]
     for name, node in parts.items():
         lines += _section(f"spec.{name}", node)
-    lines += _section("status", _public_status(), defaults=False)
+    lines += _section("status", _public_status(), of_spec=False)
     return {"docs/fields.md": "\n".join(lines)}

@@ -10,10 +10,10 @@ PAGE = "docs/metrics.md"
 
 
 def _table(metrics: Mapping[str, Definition]) -> str:
-    rows = ["| Metric | Labels | Meaning |", "|---|---|---|"]
+    rows = ["| Metric | Meaning |", "|---|---|"]
     for name, definition in metrics.items():
-        labels = ", ".join(f"`{label}`" for label in definition.labels)
-        rows.append(f"| `{name}` | {labels} | {definition.help} |")
+        labels = f"{{{','.join(definition.labels)}}}" if definition.labels else ""
+        rows.append(f"| `{name}{labels}` | {definition.help} |")
     return "\n".join(rows)
 
 

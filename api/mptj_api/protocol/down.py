@@ -107,7 +107,7 @@ class Optimisation(StrEnum):
 
 
 class Remedies(Record):
-    """Departures from the spec that earlier faults called for. None changes the global batch."""
+    """Settings that the operator changed after faults. The global batch never changes."""
 
     micro_batch_size: int | None = None
     """A cap on the micro-batch, after running out of memory."""
@@ -116,9 +116,9 @@ class Remedies(Record):
     precision: Mode | None = None
     """The fallback mode, after diverging."""
     unstaged_saves: bool = False
-    """Take no snapshots and stage no checkpoints, after running out of host memory."""
+    """Keep no snapshots or checkpoint copies in host memory, after running out of it."""
     without: list[str] = Field(default_factory=list)
-    """Optimisations that failed, and are left out."""
+    """Optimisations that failed, and are turned off."""
 
 
 class Roster(Record):

@@ -25,7 +25,7 @@ class Ban(Record):
 
 
 class Ledger(Record):
-    """What the policy remembers from round to round."""
+    """What the operator remembers about the job's faults."""
 
     failures: int = 0
     """Faults that count toward `maxFailures`, since the last progress."""
@@ -54,15 +54,16 @@ class Ledger(Record):
     broken_link_nodes: list[str] = Field(default_factory=list)
     """Nodes that could not reach a peer."""
     avoided_nodes: list[str] = Field(default_factory=list)
-    """Nodes to stay off if there are others: lost or cut off once, or twice the first to fail."""
+    """Nodes to avoid if possible: they were lost or cut off once, or twice the first to fail."""
     faulty_nodes: list[str] = Field(default_factory=list)
-    """Nodes to stay off: a GPU there is missing, is broken or computes wrongly."""
+    """Nodes that the job will not use, because a GPU is missing, broken or computes wrongly."""
     bans: list[Ban] = Field(default_factory=list)
-    """How long to stay off the faulty nodes, and off nodes that were cut off twice."""
+    """Bans on faulty nodes and on nodes that were cut off twice. Each has `node`, `reason`,
+    `since`, `until` and `hadGpus`. Other jobs heed only bans with `hadGpus`."""
     wrong_results: dict[str, datetime] = Field(default_factory=dict)
-    """When each node computed a step wrongly. The job leaves a node the second time."""
+    """When each node computed a step wrongly. The job leaves a node after the second time."""
     slow_nodes: list[str] = Field(default_factory=list)
-    """The nodes of replaced stragglers. The job stays off them if there are others."""
+    """Nodes of replaced stragglers, to avoid if possible."""
     marked_until: dict[str, datetime] = Field(default_factory=dict)
     """When each node is dropped from the lists of suspect, avoided and slow nodes."""
     stuck_starts: int = 0

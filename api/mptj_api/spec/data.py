@@ -21,10 +21,10 @@ class DataSource(Part):
     )
     """A file, a folder or a glob. `sample://python-docs` is text that ships with Python."""
     name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9][-A-Za-z0-9_.]{0,31}$")
-    """The source's name. Evaluation data of each name gets a loss of its own."""
+    """The source's name. Evaluation reports a separate loss for each name."""
     weight: float | None = Field(default=None, gt=0, le=1e15)
-    """The source's share of the training rows, relative to the sum of all weights. Give a weight to
-    every training source, or to none. Default: none, so every row is as likely as any other."""
+    """The source's relative share of the training rows. Give a weight to every training source or
+    to none. Default: all rows are equally likely."""
 
 
 def _not_ignored(field: str) -> Rule:
@@ -45,41 +45,42 @@ class DataSpec(Part):
     """The data to train and evaluate on."""
 
     train: list[DataSource] = Field(min_length=1, max_length=256)
-    """Training data. The list of files is pinned when the run first starts."""
+    """Training sources. Their list of files is fixed when the run first starts."""
     eval: list[DataSource] = Field(default_factory=list, max_length=256)
-    """Evaluation data."""
+    """Evaluation sources, each with a `uri` and an optional `name`. A `weight` is refused."""
     eval_fraction: float | None = Field(default=None, gt=0, lt=1)
-    """The share of the training data to hold out for evaluation, in whole documents from all over
-    it."""
+    """The share of the training data to hold out for evaluation, in whole documents, in place of
+    `eval`."""
     max_eval_rows: int = Field(default=4096, ge=1, le=2**31 - 1)
-    """The most rows that are evaluated for each name, spread evenly over its data."""
+    """The most rows to evaluate for each name. They are spread evenly over the data."""
     sequence_length: int = Field(default=1024, ge=2, le=2**24)
     """Tokens in a row."""
     format: Literal["auto", "text", "chat", "tokens"] = "auto"
-    """What the records hold. `auto` tells from their fields."""
+    """What the records hold. `auto` detects the format from their fields."""
     text_field: Name | None = None
     """The field or column that holds the text. Default: `text`."""
     prompt_field: Name | None = None
-    """The field or column that holds a chat's question. Set it with `responseField`."""
+    """The field or column that holds the prompt. Set it together with `responseField`."""
     response_field: Name | None = None
-    """The field or column that holds a chat's reply. Set it with `promptField`."""
+    """The field or column that holds the reply."""
     verdict_field: Name | None = None
-    """The field that says whether a record or a reply is good. What it marks as bad (false, 0, a
-    negative number, `no` or `bad`) is not trained. A scale with no negative side is refused."""
+    """The field that rates a record or a reply. Anything rated false, 0, negative, `no` or `bad` is
+    not trained on. A rating scale with no negative side is refused."""
     ignore_fields: list[Name] = Field(default_factory=list, max_length=64)
-    """Fields of records or messages that say nothing about what to train, such as a `label` that
-    is a class. They are read as if they were absent."""
+    """Fields of records or messages to treat as absent, such as a class `label`. The list can't
+    include the `textField`, `promptField`, `responseField` or `verdictField`."""
     max_dropped_ratio: float = Field(default=0.25, ge=0, le=1)
-    """The job is refused if a source loses more than this share of its files, its records or its
-    trained tokens. It changes no rows, so it may be raised during a run."""
+    """Refuse the job if a source loses more than this share of its files, records or trained
+    tokens. A later job of the same run may raise the limit."""
     token_dtype: Literal["uint16", "uint32"] | None = None
-    """The type of the token ids in `.bin` files that have no header or index to state it."""
+    """The type of the token ids in `.bin` files that have no header or index."""
     packing: bool = True
     """Fill each row with several documents or chats, rather than with padding."""
     chat_template: str | None = Field(default=None, min_length=1, max_length=65_536)
-    """A Jinja chat template. Default: the tokenizer's."""
+    """A Jinja chat template. Default: the tokenizer's template."""
     cache_uri: FolderUri | None = None
-    """Where tokenized data is kept; jobs may share it. Default: `cache/` in the output folder."""
+    """The folder for tokenized data, which jobs may share. Default: `cache/` in the output
+    folder."""
 
     rules = (
         Rule(

@@ -16,12 +16,18 @@ DEFAULT_CHECKPOINT_SECONDS = 600
 DEFAULT_KEEP_CHECKPOINTS = 3
 MAX_NAME_LENGTH = 63
 """The job's name is a label value on its pods."""
-_RECOVERY_OF_SCRIPTS = {
-    "max_failures",
-    "grace_period_seconds",
-    "stall_timeout_seconds",
-    "startup_timeout_seconds",
+SCRIPT_MAY_SET = {
+    "precision": ("mode", "fallback"),
+    "sharding": (),
+    "output": ("uri",),
+    "recovery": (
+        "max_failures",
+        "grace_period_seconds",
+        "stall_timeout_seconds",
+        "startup_timeout_seconds",
+    ),
 }
+"""The only fields of these parts that a job with a script may change from their defaults."""
 
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 Quantity = Annotated[int | str, WithJsonSchema({"x-kubernetes-int-or-string": True})]
@@ -31,50 +37,50 @@ class OutputSpec(Part):
     """Where the run keeps its history, checkpoints and model."""
 
     uri: FolderUri
-    """A folder that all workers share. The same run resumes in it; another run is refused."""
+    """The output folder, which all workers must share. The same run resumes there, and a different
+    run is refused."""
     checkpoint_every_steps: Count | None = None
-    """Steps between checkpoints, in place of `checkpointEverySeconds`. A change applies at once."""
+    """Steps between checkpoints. A change applies at once."""
     checkpoint_every_seconds: Count | None = None
-    """Time between checkpoints. A change applies at once. Default: 600."""
+    """Seconds between checkpoints, in place of `checkpointEverySteps`. A change applies at once.
+    Default: 600."""
     keep_checkpoints: Count = DEFAULT_KEEP_CHECKPOINTS
-    """How many checkpoints to keep. The last healthy checkpoint is kept in any case. A change
-    applies at the next save."""
+    """How many checkpoints to keep. The last healthy checkpoint is always kept. A change applies at
+    the next save."""
     keep_best: bool | None = None
-    """Also keep a checkpoint of the step with the lowest evaluation loss. Default: what the
-    run's last job had, or false."""
+    """Also keep a checkpoint of the step with the lowest evaluation loss. Default: the value in the
+    run's previous job, or false."""
     report_to: list[Tracker] | None = Field(default=None, max_length=3)
-    """Trackers to send the history to, each set up by its usual variables in `env`. Default:
-    none."""
+    """Trackers that receive the run's history. Configure each with its usual variables in `env`."""
 
     rules = (at_most_one("checkpoint_every_steps", "checkpoint_every_seconds"),)
 
 
 class RecoverySpec(Part):
-    """How patient to be with faults."""
+    """How the job handles faults. A change applies at once, unless the field says otherwise."""
 
     max_failures: Natural = 3
-    """Crashes and stalls to retry. A checkpoint or snapshot beyond the previous best resets the
-    count."""
+    """How many crashes and stalls are retried. The count resets when a checkpoint or snapshot gets
+    further than any before."""
     stall_timeout_seconds: Count = 300
-    """The longest that a training or evaluation pass may take. Where passes are short, a hang is
-    found sooner. A change applies at once."""
+    """The time limit for one training or evaluation pass. If passes are short, a hang is detected
+    sooner."""
     startup_timeout_seconds: Count = 1800
-    """The longest that a placed pod may take to start, and that downloading, tokenizing,
-    compiling, loading, saving or exporting may go without advancing. A change applies at once."""
+    """The time limit for a scheduled pod to start. Also how long downloading, tokenizing,
+    compiling, loading, saving or exporting may make no progress."""
     grace_period_seconds: Count = 300
-    """Time for the workers to finish their step and save it when they are asked to stop. It is
-    part of each pod, so a change replaces them when the round ends."""
+    """The time that a stopping worker has to finish its step and save. A change replaces the pods
+    when the round ends."""
     storage_timeout_seconds: Count = 3600
-    """The longest to wait for a volume, a bucket or the Hub that fails or does not answer. Then
-    the job fails. A change applies at once."""
+    """How long to wait for a volume, a bucket or the Hub before failing the job."""
     snapshots: bool = True
-    """Keep the latest steps in the workers' memory, so that a fault costs seconds. A change applies
-    from the next round."""
+    """Keep snapshots in the workers' memory, so that a fault loses few steps. A change applies from
+    the next round."""
     preflight: bool = True
     """Check each new worker's arithmetic, speed and links before its first step. A change applies
     from the next round."""
     stragglers: Literal["replace", "report"] = "replace"
-    """What to do about a worker that stays much slower than its peers. A change applies at once."""
+    """What to do about a worker that stays much slower than its peers."""
 
     @property
     def preflight_timeout_seconds(self) -> int:
@@ -86,11 +92,12 @@ class SchedulingSpec(Part):
     """The job's queue and priority."""
 
     queue: str | None = Field(default=None, min_length=1, max_length=63)
-    """A queue of the chart's `gangScheduler`."""
+    """The Kueue or Volcano queue, depending on the chart's `gangScheduler`."""
     priority_class_name: Name | None = None
     """The PriorityClass of the workers."""
     extra_workers_priority_class_name: Name | None = None
-    """A lower PriorityClass for the workers above `minWorkers`, for other jobs to preempt."""
+    """A lower PriorityClass for the workers above `minWorkers`, so that other jobs can preempt
+    them."""
 
 
 class EnvVar(Part):
@@ -99,9 +106,9 @@ class EnvVar(Part):
     name: Name
     """The variable's name."""
     value: str | None = None
-    """Its value."""
+    """The variable's value."""
     value_from: dict[str, Any] | None = None
-    """Where to read its value, such as a `secretKeyRef`."""
+    """Where to read the value, such as a `secretKeyRef`, in place of `value`."""
 
     rules = (at_most_one("value", "value_from"),)
 
@@ -116,17 +123,20 @@ class Resources(Part):
 
 
 class AnyJobSpec(Part):
-    """What to train, and on how many of which GPUs."""
+    """What to train, and on which GPUs.
+
+    Set `output`, and either `script` or all of `model`, `data` and `training`.
+    """
 
     workers: int = Field(default=1, ge=1, le=1024)
-    """Pods to train on. `kubectl scale` changes it without changing the run."""
+    """The number of worker pods. `kubectl scale` changes this number without changing the run."""
     min_workers: int | None = Field(default=None, ge=1, le=1024)
-    """The fewest pods worth training on while there is no room for all. Default, and at most:
+    """The fewest workers to train on when there is no room for all. Default, and upper limit:
     `workers`."""
     gpus_per_worker: int = Field(default=1, ge=1, le=64)
-    """GPUs, and so ranks, in each pod. On a CPU pool: processes."""
+    """GPUs in each worker, with one rank per GPU. On a CPU pool, the number of ranks."""
     pools: list[Name] = Field(default_factory=list, max_length=32)
-    """Node pools by preference, each a name or a family. Default: every GPU pool."""
+    """Names or families of pools, in order of preference. Default: every GPU pool."""
     model: ModelSpec | None = None
     data: DataSpec | None = None
     training: TrainingSpec | None = None
@@ -137,23 +147,24 @@ class AnyJobSpec(Part):
     recovery: RecoverySpec = Field(default_factory=RecoverySpec)
     scheduling: SchedulingSpec = Field(default_factory=SchedulingSpec)
     suspend: bool = False
-    """Checkpoint and give the GPUs back, until this is false again."""
+    """Save a checkpoint and release the GPUs. Set false to resume."""
     active_deadline_seconds: Count | None = None
-    """Fail the job when it has been active this long. Time suspended does not count."""
+    """Fail the job after this long, not counting time suspended."""
     ttl_seconds_after_finished: Natural | None = None
-    """Delete the job, but not its output, this long after it finishes. Default: keep it."""
+    """Delete the job, but not its output, this long after it finishes. Default: never."""
     image: str | None = Field(default=None, min_length=1, max_length=1024)
-    """The trainer image. Default: the pool's, else the chart's."""
+    """The trainer image. Default: the pool's image, or else the chart's."""
     service_account_name: Name | None = None
-    """The workers' ServiceAccount, for cloud workload identity. They get no API token."""
+    """The workers' ServiceAccount, for cloud workload identity. Workers get no API token."""
     env: list[EnvVar] = Field(default_factory=list, max_length=256)
-    """Environment of the trainer container, over the pool's."""
+    """Environment variables, each with a `name` and either `value` or `valueFrom`. They override
+    the pool's variables."""
     env_from: list[dict[str, Any]] = Field(default_factory=list, max_length=64)
-    """Secrets and ConfigMaps to read into the trainer container's environment."""
+    """Secrets and ConfigMaps to read environment variables from."""
     resources: Resources = Field(default_factory=Resources)
     pod_template: dict[str, Any] = Field(default_factory=dict)
-    """`metadata` and `spec` to merge over each generated pod; lists merge by name. The trainer's
-    container is called `trainer`."""
+    """`metadata` and `spec` to merge into each worker pod. Lists merge by name. The main container
+    is called `trainer`."""
 
     immutable = (
         "gpus_per_worker",
@@ -167,10 +178,10 @@ class AnyJobSpec(Part):
     )
     rules = (
         *(exactly_one(part, "script") for part in ("model", "data", "training")),
-        *refused_beside_script("precision", PrecisionSpec, obeyed={"mode", "fallback"}),
-        *refused_beside_script("sharding", ShardingSpec, obeyed=set()),
-        *refused_beside_script("output", OutputSpec, obeyed={"uri"}),
-        *refused_beside_script("recovery", RecoverySpec, obeyed=_RECOVERY_OF_SCRIPTS),
+        *refused_beside_script("precision", PrecisionSpec, obeyed=SCRIPT_MAY_SET["precision"]),
+        *refused_beside_script("sharding", ShardingSpec, obeyed=SCRIPT_MAY_SET["sharding"]),
+        *refused_beside_script("output", OutputSpec, obeyed=SCRIPT_MAY_SET["output"]),
+        *refused_beside_script("recovery", RecoverySpec, obeyed=SCRIPT_MAY_SET["recovery"]),
     )
 
     @property

@@ -29,17 +29,17 @@ CheckpointStep = Annotated[
 
 
 class LoraSpec(Part):
-    """Train small matrices beside some layers, and leave the model's own weights as they are."""
+    """Train LoRA adapters, and freeze the model's own weights."""
 
     rank: int = Field(default=16, ge=1, le=4096)
-    """The inner size of each pair of matrices."""
+    """The rank of each adapter."""
     alpha: float | None = Field(default=None, gt=0)
-    """Each pair's product is scaled by `alpha / rank`. Default: twice the rank."""
+    """An adapter's output is scaled by `alpha / rank`. Default: twice the rank."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The share of each pair's inputs to drop."""
+    """Dropout on an adapter's input."""
     targets: list[Name] | None = Field(default=None, min_length=1, max_length=1024)
-    """Linear layers of the blocks, by the ends of their names, such as `q_proj`. Default: all
-    that PEFT can adapt and that get a gradient, but for routers."""
+    """The linear layers to adapt, by name suffix, such as `q_proj`. Default: every layer in the
+    blocks that PEFT can adapt and that gets a gradient, except routers."""
 
     @property
     def effective_alpha(self) -> float:
@@ -53,36 +53,37 @@ class LoraSpec(Part):
 
 
 class FromCheckpointSpec(Part):
-    """Begin a new run from a checkpoint of another run, which is only read."""
+    """Start a branch from another run's checkpoint. The other run is only read."""
 
     uri: FolderUri
     """The other run's output folder."""
     step: CheckpointStep | None = None
-    """The checkpoint's step, or `best` for the one with the lowest evaluation loss when the branch
-    first starts. Default: the newest."""
+    """The checkpoint's step. `best` means the lowest evaluation loss at the time the branch first
+    starts. Default: the newest checkpoint."""
     optimizer: bool = True
-    """Take AdamW's moments too."""
+    """Also load the optimizer's state."""
 
 
 class ModelSpec(Part):
-    """The model to train."""
+    """The model to train. Set exactly one of `uri`, `preset` and `fromCheckpoint`."""
 
     uri: ModelUri | None = None
-    """A transformers causal language model to start from: `hf://owner/name`, with `@revision` if
-    you like, or a folder."""
+    """A transformers causal language model: `hf://owner/name`, `hf://owner/name@revision` or a
+    folder."""
     preset: Preset | None = None
-    """A Llama shape to train from new weights."""
+    """The size of a Llama to train from random weights. `lora` needs `uri` or `fromCheckpoint`
+    instead."""
     from_checkpoint: FromCheckpointSpec | None = None
     lora: LoraSpec | None = None
     config: dict[str, Any] = Field(default_factory=dict)
-    """Overrides of the transformers config, such as `num_hidden_layers`. One that would have no
+    """Overrides of the transformers config, such as `num_hidden_layers`. An override that has no
     effect is refused."""
     tokenizer: ModelUri | None = None
-    """`bytes`, or the URI of a tokenizer, which also sets a preset's vocabulary. Default: the
-    model's own, and `bytes` for a preset."""
+    """`bytes`, or a tokenizer's URI. A preset takes its vocabulary from the tokenizer. Default: the
+    model's tokenizer, or `bytes` for a preset."""
     add_tokens: list[Name] | None = Field(default=None, min_length=1, max_length=65_536)
-    """Texts to make single tokens of, such as a chat template's markers. The embedding grows to
-    hold them. They must fit in a pod's annotations, which hold 256 KiB. Default: none."""
+    """New tokens, such as a chat template's special tokens. The embedding grows to hold them. The
+    list must fit in a pod's 256 KiB of annotations."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model or tokenizer."""
 

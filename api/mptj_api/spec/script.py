@@ -1,6 +1,6 @@
 """`spec.script`, and the rules against fields that only mptj's own trainer obeys."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import reduce
 from typing import Annotated, Any
 
@@ -14,19 +14,19 @@ _Argument = Annotated[str, Field(max_length=1024, pattern=r"^[^\x00]*$")]
 
 
 class ScriptSpec(Part):
-    """Your own script, to run under torchrun in place of `model`, `data` and `training`."""
+    """Your own script, which runs under torchrun. Set exactly one of `path` and `module`."""
 
     path: str | None = Field(default=None, max_length=MAX_URI_LENGTH, pattern=uris.pattern("pvc"))
     """A Python file on a claim, or in the image."""
     module: str | None = Field(default=None, max_length=253, pattern=r"^\w+(\.\w+)*$")
-    """A module, as for `python -m`, in place of `path`."""
+    """A module to run, as with `python -m`."""
     args: list[_Argument] | None = Field(default=None, max_length=128)
-    """The script's arguments. No shell reads them."""
+    """The script's arguments. No shell expands them."""
 
     rules = (exactly_one("path", "module"),)
 
 
-def refused_beside_script(name: str, part: type[Part], *, obeyed: set[str]) -> Iterator[Rule]:
+def refused_beside_script(name: str, part: type[Part], *, obeyed: Container[str]) -> Iterator[Rule]:
     """Yield rules that keep a part's fields at their defaults in a script's job, but `obeyed`."""
     for path, default in _leaves(part, (name,)):
         if path[1] not in obeyed:

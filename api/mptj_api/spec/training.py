@@ -21,41 +21,43 @@ def compute_dtype(mode: Mode) -> Dtype:
 
 
 class ProfileSpec(Part):
-    """Steps to trace on the lead rank, into `profile/` in the output folder."""
+    """Profile some steps on rank 0, and write the trace to `profile/` in the output folder."""
 
     first_step: Count = 10
-    """The first step to trace. The first few of a round are still warming up."""
+    """The first step to profile. A round's first few steps are not typical."""
     steps: int = Field(default=3, ge=1, le=100)
-    """How many steps to trace."""
+    """How many steps to profile."""
 
 
 class TrainingSpec(Part):
-    """The optimizer (AdamW), its schedule, and the length of the run."""
+    """The run's length, the optimizer (AdamW) and its schedule.
+
+    Set exactly one of `steps` and `epochs`.
+    """
 
     steps: Count | None = None
     """Optimizer steps in the run."""
     epochs: float | None = Field(default=None, gt=0, le=1_000_000)
-    """Passes over the training data, in place of `steps`. With weights, an epoch is as many rows
-    as all sources have together."""
+    """Passes over the training data. With weighted sources, an epoch is as many rows as all sources
+    have together."""
     global_batch_size: int | None = Field(default=None, ge=1, le=2**24)
-    """Rows in a step, over all ranks. It need not divide by the number of ranks. Default: chosen
-    from the data when the run begins: at most 32, and fewer where `epochs` would otherwise come to
-    under 100 steps."""
+    """Rows in a step, over all ranks. Any number works with any number of ranks. Default: chosen
+    from the data, at most 32, and fewer if `epochs` would give under 100 steps."""
     micro_batch_size: Count | None = None
-    """The most rows in one forward pass of one rank. Default: the largest that fits and pads
-    little."""
+    """The most rows in one forward pass on one rank. Default: the largest size that fits and needs
+    little padding."""
     learning_rate: float = Field(gt=0)
-    """The peak learning rate. A new run takes at most 1."""
+    """The peak learning rate. A new run refuses a rate above 1."""
     min_learning_rate_ratio: Ratio = 0.1
     """The final learning rate, as a share of the peak."""
     warmup_steps: Natural | None = None
-    """Steps over which the rate rises to its peak. Default: none."""
+    """Steps over which the learning rate rises to its peak. Default: no warm-up."""
     warmup_ratio: Ratio | None = None
     """The warm-up as a share of the run, in place of `warmupSteps`."""
     schedule: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
-    """How the rate falls after the warm-up. `wsd` holds the peak, then falls in a straight line."""
+    """How the learning rate falls after the warm-up. `wsd` holds the peak, then falls linearly."""
     decay_steps: Count | None = None
-    """The step at which the rate reaches its minimum. Default: the last."""
+    """The step at which the learning rate reaches its minimum. Default: the last step."""
     cooldown_ratio: float = Field(default=0.1, gt=0, le=1)
     """The share of `decaySteps` over which `wsd` falls."""
     betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
@@ -63,24 +65,24 @@ class TrainingSpec(Part):
     )
     """AdamW's two decay rates."""
     weight_decay: float = Field(default=0.1, ge=0)
-    """Applied to matrices, and not to norms or biases."""
+    """Weight decay for matrices. Norms and biases get none."""
     max_grad_norm: float = Field(default=1.0, ge=0)
-    """Gradients are clipped to this norm; 0 turns clipping off."""
+    """Gradients are clipped to this norm. 0 turns clipping off."""
     seed: Natural = 0
-    """Decides the new weights and the order of the data."""
+    """The seed for new weights and for the order of the data."""
     spikes: Literal["report", "skip", "ignore"] = "report"
-    """What to do with a step whose loss or gradient norm is far above the recent ones. `report`
-    and `skip` replay it, and heal a result that does not repeat. A result that repeats is
-    explained, and then applied (`report`) or left out (`skip`). `ignore` replays nothing."""
+    """What to do when the loss or gradient norm spikes. `report` and `skip` replay the step, and
+    discard a result that does not repeat. If the spike repeats, `report` applies the step and
+    `skip` leaves it out. `ignore` replays nothing."""
     log_every_steps: Count = 10
-    """How often history, status and metrics get new values. The last step is always logged."""
+    """Steps between updates of the history, status and metrics. The last step is always logged."""
     eval_every_steps: Count | None = None
-    """How often to evaluate. With evaluation data, the last step is always evaluated. Default:
-    with `output.keepBest` about ten times in the run, and otherwise only that step."""
+    """Steps between evaluations. The last step is always evaluated if there is evaluation data.
+    Default: only the last step, or about ten times with `output.keepBest`."""
     eval_at_start: bool = False
     """Also evaluate before the first step, as step 0."""
     compile: bool | None = None
-    """Run each block through `torch.compile`. Default: on a GPU."""
+    """Compile each block with `torch.compile`. Default: true on a GPU."""
     profile: ProfileSpec | None = None
 
     rules = (exactly_one("steps", "epochs"), at_most_one("warmup_steps", "warmup_ratio"))
@@ -95,15 +97,17 @@ class LossScaleSpec(Part):
     """How the loss is scaled in FP16, to keep small gradients from rounding to zero."""
 
     dynamic: bool = True
-    """Lower the scale on overflow, and raise it when there is none."""
+    """Lower the scale on overflow, and raise it otherwise."""
     initial: float = Field(default=65536, gt=0, le=1e18)
-    """The scale of the first step; of all steps, if it is not dynamic."""
+    """The first step's scale."""
     min: float = Field(default=1, gt=0)
-    """The floor. Overflow that goes on at the floor means that the run has diverged."""
+    """The lowest dynamic scale, at most `initial`. Repeated overflow at this scale counts as
+    divergence."""
     growth_interval: Count = 1000
     """The scale doubles after this many steps in a row without overflow."""
     hysteresis: Count = 2
-    """The scale halves from this many overflows on, counted since it last grew."""
+    """Once there have been this many overflows since the scale last grew, each overflow halves
+    it."""
 
     rules = (
         Rule(
@@ -115,16 +119,16 @@ class LossScaleSpec(Part):
 
 
 class Fp8Spec(Part):
-    """How `mode: fp8` scales values, and which layers it leaves in BF16."""
+    """FP8 settings, allowed only when `mode` is `fp8`."""
 
     recipe: Fp8Recipe = "tensorwise"
-    """One scale for each tensor, or for each of its rows, which is slower and keeps an outlier
-    from spoiling the other rows."""
+    """One scale per tensor, or one per row. `rowwise` is slower, and confines an outlier's damage
+    to its row."""
     exclude: list[Name] | None = Field(default=None, max_length=1024)
-    """Linear layers that stay in BF16, by their names or the ends of them. `*` stands for any
-    text, as in `*.down_proj` or `layers.0.*`. Default: none."""
+    """Linear layers to keep in BF16, by name or name suffix. `*` is a wildcard, as in
+    `layers.0.*`."""
     adaptive: bool = False
-    """Move each layer that FP8 serves badly to BF16, for the rest of the run."""
+    """Move a layer to BF16 for the rest of the run if its FP8 error is too large."""
 
     @property
     def can_gather_in_fp8(self) -> bool:
@@ -141,16 +145,18 @@ class PrecisionSpec(Part):
     mode: Mode = "bf16"
     """The format of the forward and backward passes."""
     reduce_dtype: Dtype = "fp32"
-    """The format in which ranks add up their gradients."""
+    """The format in which ranks sum their gradients. `fp16` is allowed only when `mode` is
+    `fp16`."""
     buffer_dtype: Dtype | None = None
-    """The format of the model's buffers. Default: the compute dtype. Rotary frequencies always
-    stay FP32."""
+    """The format of the model's buffers. Rotary frequencies always stay FP32. Default: the format
+    of the activations."""
     tf32: bool = True
     """Let FP32 matrix products use TF32 on GPUs that have it."""
     loss_scale: LossScaleSpec = Field(default_factory=LossScaleSpec)
-    """Loss scaling, which applies while the mode in force is `fp16`."""
+    """Loss scaling, which applies while the job trains in FP16."""
     fallback: Literal["none", "bf16", "fp16", "fp32"] = "none"
-    """The mode to use where the GPU lacks `mode`, and from the moment that `mode` diverges."""
+    """The mode to switch to if the GPU lacks `mode`, or if training diverges. It must differ from
+    `mode`."""
     fp8: Fp8Spec | None = None
 
     rules = (
@@ -188,10 +194,11 @@ class ShardingSpec(Part):
     """How the model is spread over the ranks."""
 
     strategy: Strategy = "full"
-    """`full` shards everything over all ranks, and `hybrid` within each worker. `gradOp` is `full`
-    but keeps the gathered weights through a step. `none` gives each rank a whole copy."""
+    """`full` shards over all ranks, and `hybrid` shards within each worker. `gradOp` is like
+    `full`, but keeps the gathered weights for the whole step. `none` gives each rank a whole
+    copy."""
     activation_checkpointing: Literal["auto", "none", "selective", "full"] = "auto"
-    """What to recompute in the backward pass: all but matrix products (`selective`), or whole
-    blocks (`full`). `auto` takes the least that fits, in only as many blocks as memory needs."""
+    """What the backward pass recomputes: everything except matrix products (`selective`), or whole
+    blocks (`full`). `auto` recomputes only as much as is needed to fit in memory."""
     cpu_offload: bool = False
     """Keep master weights, gradients and optimizer state in host memory."""

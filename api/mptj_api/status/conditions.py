@@ -98,9 +98,9 @@ class Condition(Record):
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: AnyReason
-    """Why, in a word."""
+    """The cause, in one word."""
     message: str = ""
-    """Why, and what to do."""
+    """The cause in full, and what to do."""
     last_transition_time: datetime
     """When `status` last changed."""
     observed_generation: int | None = None

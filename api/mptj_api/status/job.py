@@ -30,7 +30,8 @@ class JobStatus(PublicStatus):
     current: CurrentRound | None = None
     placement: Placement | None = None
     given_up: list[Group] | None = None
-    """Groups that the job no longer wants, and that the operator is trying to delete."""
+    """Gang scheduler objects that the operator is still trying to delete, each with its
+    `gangScheduler` and `name`."""
     search: Search = Field(default_factory=Search)
     size: Size | None = None
     next_serial: int = 0

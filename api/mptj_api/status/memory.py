@@ -47,7 +47,7 @@ class Straggler(Record):
 
 
 class CurrentRound(Record):
-    """A round that has begun and has not been closed."""
+    """The round in progress."""
 
     members: list[Member]
     """The round's workers, by rank."""

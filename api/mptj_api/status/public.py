@@ -17,7 +17,7 @@ _Counts = TypeVar("_Counts", Skips, Verdicts)
 
 
 class Phase(StrEnum):
-    """Where a job stands."""
+    """The job's overall state."""
 
     PENDING = "Pending"
     RUNNING = "Running"
@@ -40,21 +40,21 @@ class JobProgress(Record):
     """The last logged step."""
 
     step: int = 0
-    """The step's number, from 1. The evaluation of `training.evalAtStart` is step 0."""
+    """The step's number, from 1. `training.evalAtStart` reports step 0."""
     total_steps: int = 0
     """Steps in the whole run."""
     loss: float | None = None
-    """The step's training loss. Absent if not finite."""
+    """The training loss. Absent if not finite."""
     eval_loss: float | None = None
     """The latest evaluation loss. Absent if not finite."""
     eval_step: int | None = None
     """The step at which `evalLoss` was measured."""
     eval_losses: dict[str, float] | None = None
-    """The loss at `evalStep` on the evaluation data of each name, for the first 32 names."""
+    """The evaluation loss by source name, for the first 32 names."""
     best_step: int | None = None
     """With `output.keepBest`: the step with the lowest evaluation loss."""
     learning_rate: float | None = None
-    """The step's learning rate."""
+    """The learning rate."""
     grad_norm: float | None = None
     """The gradient norm before clipping. Absent if not finite."""
     epoch: float | None = None
@@ -62,11 +62,11 @@ class JobProgress(Record):
     tokens_per_second: float | None = None
     """The throughput of all ranks together."""
     loss_scale: float | None = None
-    """The loss scale; 1 where none is needed."""
+    """The loss scale, or 1 if there is no scaling."""
     eta_seconds: int | None = None
     """Time left at the present speed."""
     of_script: bool | None = None
-    """True if a script reported the step. A script may leave out any figure."""
+    """True if a script reported the step. Any figure may then be absent."""
 
     @classmethod
     def of(cls, progress: Progress) -> Self:
@@ -108,9 +108,9 @@ class Totals(Record):
     rounds: dict[str, int] = Field(default_factory=dict)
     """Ended rounds, by reason."""
     steps_redone: int = 0
-    """Steps that a later round had to take again."""
+    """Steps that a later round had to redo."""
     retries: int = 0
-    """Times that the job was run again after it had failed."""
+    """How often the failed job was retried."""
 
     def with_progress(self, progress: Progress) -> Self:
         return self.but(
@@ -124,7 +124,7 @@ class Totals(Record):
 
 
 class LastCheckpoint(Record):
-    """The newest checkpoint in the output folder."""
+    """The `step` and `time` of the newest checkpoint."""
 
     step: int
     """The last step that was saved."""
@@ -141,7 +141,7 @@ class LastCheckpoint(Record):
 
 
 class LastSnapshot(LastCheckpoint):
-    """The newest snapshot in the workers' memory."""
+    """The `step` and `time` of the newest snapshot."""
 
 
 class EndedRound(Record):
@@ -152,39 +152,39 @@ class EndedRound(Record):
     workers: int
     """Workers in the round."""
     pool: str
-    """The pool that the round ran in."""
+    """The round's pool."""
     start_time: datetime
     """When the round began."""
     end_time: datetime
-    """When the operator closed the round."""
+    """When the round ended."""
     reason: str
     """Why the round ended."""
     message: str = ""
-    """The first real error."""
+    """The error that caused the end."""
     worker: str | None = None
     """The pod that was first to fail or leave."""
     node: str | None = None
     """The node of `worker`."""
     last_step: int | None = None
-    """The last step that the round reached, if it was ready to train."""
+    """The last step reached. Absent if the round never became ready to train."""
     steps_lost: int = 0
-    """Steps that are done again. An estimate, until a later round has resumed."""
+    """Steps that must be redone. An estimate until a later round has resumed."""
     response: str = ""
-    """What the operator did about the ending."""
+    """What the operator did next."""
     log: str | None = None
-    """The file in which `worker` writes its traceback and last lines."""
+    """The file with the traceback and last output of `worker`."""
 
 
 class PublicStatus(Record):
     """What the job is doing, and why."""
 
     version: int = STATUS_VERSION
-    """The format of this status."""
+    """The version of the status format."""
     phase: Phase = Phase.PENDING
     conditions: list[Condition] = Field(default_factory=list)
-    """What holds now, and why."""
+    """Standard Kubernetes conditions."""
     observed_generation: int | None = None
-    """The generation of the spec that this status answers."""
+    """The generation of the spec that this status reflects."""
     workers: int = 0
     """Workers in the current round."""
     selector: str | None = None
@@ -192,16 +192,17 @@ class PublicStatus(Record):
     pool: str | None = None
     """The pool in use, or being tried."""
     queue: str | None = None
-    """The queue that Kueue chose for a job that names none."""
+    """The queue that Kueue chose, if the job names none."""
     precision: Mode | None = None
-    """The mode in force."""
+    """The precision mode in use."""
     bf16_layers: list[str] | None = None
-    """With `precision.fp8.adaptive`: the layers that were moved from FP8 to BF16, oldest first. At
-    most the last 128, and of many that moved at once only some."""
+    """Up to 128 layers that `precision.fp8.adaptive` moved to BF16, oldest first. Some may be
+    missing if many moved at once."""
     round: int = 0
     """The number of the latest round, from 1."""
     activity: str | None = None
-    """What the lead is busy with, such as `training`, `saving`, `compiling` or `exporting`."""
+    """What the lead worker is doing, such as `training`, `saving` or `compiling`. Updated as
+    often as `progress`, so it can lag."""
     progress: JobProgress | None = None
     last_checkpoint: LastCheckpoint | None = None
     last_snapshot: LastSnapshot | None = None
@@ -209,7 +210,7 @@ class PublicStatus(Record):
     """The last few rounds that ended, oldest first."""
     totals: Totals = Field(default_factory=Totals)
     last_retry: str | None = None
-    """The last value of the annotation `mptj.dev/retry` that the operator has seen."""
+    """The last value that the operator saw in the annotation `mptj.dev/retry`."""
     start_time: datetime | None = None
     """When the operator first saw the job."""
     completion_time: datetime | None = None

@@ -71,12 +71,13 @@ spec:
                 type: string
                 maxLength: 63
           spec:
-            description: What to train, and on how many of which GPUs.
+            description: What to train, and on which GPUs. Set `output`, and either
+              `script` or all of `model`, `data` and `training`.
             properties:
               workers:
                 default: 1
-                description: Pods to train on. `kubectl scale` changes it without
-                  changing the run.
+                description: The number of worker pods. `kubectl scale` changes this
+                  number without changing the run.
                 maximum: 1024
                 minimum: 1
                 type: integer
@@ -88,11 +89,12 @@ spec:
                 maximum: 1024
                 minimum: 1
                 type: integer
-                description: 'The fewest pods worth training on while there is no
-                  room for all. Default, and at most: `workers`.'
+                description: 'The fewest workers to train on when there is no room
+                  for all. Default, and upper limit: `workers`.'
               gpusPerWorker:
                 default: 1
-                description: 'GPUs, and so ranks, in each pod. On a CPU pool: processes.'
+                description: GPUs in each worker, with one rank per GPU. On a CPU
+                  pool, the number of ranks.
                 maximum: 64
                 minimum: 1
                 type: integer
@@ -103,8 +105,8 @@ spec:
                     folder'
               pools:
                 default: []
-                description: 'Node pools by preference, each a name or a family. Default:
-                  every GPU pool.'
+                description: 'Names or families of pools, in order of preference.
+                  Default: every GPU pool.'
                 items:
                   maxLength: 253
                   minLength: 1
@@ -112,14 +114,15 @@ spec:
                 maxItems: 32
                 type: array
               model:
-                description: The model to train.
+                description: The model to train. Set exactly one of `uri`, `preset`
+                  and `fromCheckpoint`.
                 properties:
                   uri:
                     maxLength: 2048
                     pattern: ^(hf://.+|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|s3://.+|gs://.+|[^:]+|[./][^:]*(:[^/].*)?)$
                     type: string
-                    description: 'A transformers causal language model to start from:
-                      `hf://owner/name`, with `@revision` if you like, or a folder.'
+                    description: 'A transformers causal language model: `hf://owner/name`,
+                      `hf://owner/name@revision` or a folder.'
                   preset:
                     enum:
                     - tiny
@@ -128,10 +131,11 @@ spec:
                     - 8b
                     - 70b
                     type: string
-                    description: A Llama shape to train from new weights.
+                    description: The size of a Llama to train from random weights.
+                      `lora` needs `uri` or `fromCheckpoint` instead.
                   fromCheckpoint:
-                    description: Begin a new run from a checkpoint of another run,
-                      which is only read.
+                    description: Start a branch from another run's checkpoint. The
+                      other run is only read.
                     properties:
                       uri:
                         description: The other run's output folder.
@@ -143,35 +147,34 @@ spec:
                         minimum: 0
                         pattern: ^best$
                         x-kubernetes-int-or-string: true
-                        description: 'The checkpoint''s step, or `best` for the one
-                          with the lowest evaluation loss when the branch first starts.
-                          Default: the newest.'
+                        description: 'The checkpoint''s step. `best` means the lowest
+                          evaluation loss at the time the branch first starts. Default:
+                          the newest checkpoint.'
                       optimizer:
                         default: true
-                        description: Take AdamW's moments too.
+                        description: Also load the optimizer's state.
                         type: boolean
                     required:
                     - uri
                     type: object
                   lora:
-                    description: Train small matrices beside some layers, and leave
-                      the model's own weights as they are.
+                    description: Train LoRA adapters, and freeze the model's own weights.
                     properties:
                       rank:
                         default: 16
-                        description: The inner size of each pair of matrices.
+                        description: The rank of each adapter.
                         maximum: 4096
                         minimum: 1
                         type: integer
                       alpha:
                         exclusiveMinimum: true
                         type: number
-                        description: 'Each pair''s product is scaled by `alpha / rank`.
+                        description: 'An adapter''s output is scaled by `alpha / rank`.
                           Default: twice the rank.'
                         minimum: 0
                       dropout:
                         default: 0.0
-                        description: The share of each pair's inputs to drop.
+                        description: Dropout on an adapter's input.
                         exclusiveMaximum: true
                         minimum: 0
                         type: number
@@ -184,23 +187,23 @@ spec:
                         maxItems: 1024
                         minItems: 1
                         type: array
-                        description: 'Linear layers of the blocks, by the ends of
-                          their names, such as `q_proj`. Default: all that PEFT can
-                          adapt and that get a gradient, but for routers.'
+                        description: 'The linear layers to adapt, by name suffix,
+                          such as `q_proj`. Default: every layer in the blocks that
+                          PEFT can adapt and that gets a gradient, except routers.'
                     type: object
                   config:
                     default: {}
                     description: Overrides of the transformers config, such as `num_hidden_layers`.
-                      One that would have no effect is refused.
+                      An override that has no effect is refused.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   tokenizer:
                     maxLength: 2048
                     pattern: ^(hf://.+|pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|s3://.+|gs://.+|[^:]+|[./][^:]*(:[^/].*)?)$
                     type: string
-                    description: '`bytes`, or the URI of a tokenizer, which also sets
-                      a preset''s vocabulary. Default: the model''s own, and `bytes`
-                      for a preset.'
+                    description: '`bytes`, or a tokenizer''s URI. A preset takes its
+                      vocabulary from the tokenizer. Default: the model''s tokenizer,
+                      or `bytes` for a preset.'
                   addTokens:
                     items:
                       maxLength: 253
@@ -209,9 +212,9 @@ spec:
                     maxItems: 65536
                     minItems: 1
                     type: array
-                    description: 'Texts to make single tokens of, such as a chat template''s
-                      markers. The embedding grows to hold them. They must fit in
-                      a pod''s annotations, which hold 256 KiB. Default: none.'
+                    description: New tokens, such as a chat template's special tokens.
+                      The embedding grows to hold them. The list must fit in a pod's
+                      256 KiB of annotations.
                   trustRemoteCode:
                     default: false
                     description: Run the Python code that comes with the model or
@@ -232,8 +235,8 @@ spec:
                 description: The data to train and evaluate on.
                 properties:
                   train:
-                    description: Training data. The list of files is pinned when the
-                      run first starts.
+                    description: Training sources. Their list of files is fixed when
+                      the run first starts.
                     items:
                       description: Some files of data.
                       properties:
@@ -246,16 +249,15 @@ spec:
                         name:
                           pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{0,31}$
                           type: string
-                          description: The source's name. Evaluation data of each
-                            name gets a loss of its own.
+                          description: The source's name. Evaluation reports a separate
+                            loss for each name.
                         weight:
                           exclusiveMinimum: true
                           maximum: 1000000000000000.0
                           type: number
-                          description: 'The source''s share of the training rows,
-                            relative to the sum of all weights. Give a weight to every
-                            training source, or to none. Default: none, so every row
-                            is as likely as any other.'
+                          description: 'The source''s relative share of the training
+                            rows. Give a weight to every training source or to none.
+                            Default: all rows are equally likely.'
                           minimum: 0
                       required:
                       - uri
@@ -265,7 +267,8 @@ spec:
                     type: array
                   eval:
                     default: []
-                    description: Evaluation data.
+                    description: Evaluation sources, each with a `uri` and an optional
+                      `name`. A `weight` is refused.
                     items:
                       description: Some files of data.
                       properties:
@@ -278,16 +281,15 @@ spec:
                         name:
                           pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]{0,31}$
                           type: string
-                          description: The source's name. Evaluation data of each
-                            name gets a loss of its own.
+                          description: The source's name. Evaluation reports a separate
+                            loss for each name.
                         weight:
                           exclusiveMinimum: true
                           maximum: 1000000000000000.0
                           type: number
-                          description: 'The source''s share of the training rows,
-                            relative to the sum of all weights. Give a weight to every
-                            training source, or to none. Default: none, so every row
-                            is as likely as any other.'
+                          description: 'The source''s relative share of the training
+                            rows. Give a weight to every training source or to none.
+                            Default: all rows are equally likely.'
                           minimum: 0
                       required:
                       - uri
@@ -299,13 +301,13 @@ spec:
                     exclusiveMinimum: true
                     type: number
                     description: The share of the training data to hold out for evaluation,
-                      in whole documents from all over it.
+                      in whole documents, in place of `eval`.
                     minimum: 0
                     maximum: 1
                   maxEvalRows:
                     default: 4096
-                    description: The most rows that are evaluated for each name, spread
-                      evenly over its data.
+                    description: The most rows to evaluate for each name. They are
+                      spread evenly over the data.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -317,7 +319,8 @@ spec:
                     type: integer
                   format:
                     default: auto
-                    description: What the records hold. `auto` tells from their fields.
+                    description: What the records hold. `auto` detects the format
+                      from their fields.
                     enum:
                     - auto
                     - text
@@ -334,26 +337,25 @@ spec:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: The field or column that holds a chat's question.
-                      Set it with `responseField`.
+                    description: The field or column that holds the prompt. Set it
+                      together with `responseField`.
                   responseField:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: The field or column that holds a chat's reply. Set
-                      it with `promptField`.
+                    description: The field or column that holds the reply.
                   verdictField:
                     maxLength: 253
                     minLength: 1
                     type: string
-                    description: The field that says whether a record or a reply is
-                      good. What it marks as bad (false, 0, a negative number, `no`
-                      or `bad`) is not trained. A scale with no negative side is refused.
+                    description: The field that rates a record or a reply. Anything
+                      rated false, 0, negative, `no` or `bad` is not trained on. A
+                      rating scale with no negative side is refused.
                   ignoreFields:
                     default: []
-                    description: Fields of records or messages that say nothing about
-                      what to train, such as a `label` that is a class. They are read
-                      as if they were absent.
+                    description: Fields of records or messages to treat as absent,
+                      such as a class `label`. The list can't include the `textField`,
+                      `promptField`, `responseField` or `verdictField`.
                     items:
                       maxLength: 253
                       minLength: 1
@@ -362,9 +364,9 @@ spec:
                     type: array
                   maxDroppedRatio:
                     default: 0.25
-                    description: The job is refused if a source loses more than this
-                      share of its files, its records or its trained tokens. It changes
-                      no rows, so it may be raised during a run.
+                    description: Refuse the job if a source loses more than this share
+                      of its files, records or trained tokens. A later job of the
+                      same run may raise the limit.
                     maximum: 1
                     minimum: 0
                     type: number
@@ -374,7 +376,7 @@ spec:
                     - uint32
                     type: string
                     description: The type of the token ids in `.bin` files that have
-                      no header or index to state it.
+                      no header or index.
                   packing:
                     default: true
                     description: Fill each row with several documents or chats, rather
@@ -384,12 +386,13 @@ spec:
                     maxLength: 65536
                     minLength: 1
                     type: string
-                    description: 'A Jinja chat template. Default: the tokenizer''s.'
+                    description: 'A Jinja chat template. Default: the tokenizer''s
+                      template.'
                   cacheUri:
                     maxLength: 2048
                     pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|s3://.+|gs://.+|[^:]+|[./][^:]*(:[^/].*)?)$
                     type: string
-                    description: 'Where tokenized data is kept; jobs may share it.
+                    description: 'The folder for tokenized data, which jobs may share.
                       Default: `cache/` in the output folder.'
                 required:
                 - train
@@ -420,8 +423,8 @@ spec:
                   message: 'data can''t change while the job exists. Delete the job
                     and apply it again: the same run resumes from its output folder'
               training:
-                description: The optimizer (AdamW), its schedule, and the length of
-                  the run.
+                description: The run's length, the optimizer (AdamW) and its schedule.
+                  Set exactly one of `steps` and `epochs`.
                 properties:
                   steps:
                     maximum: 2147483647
@@ -432,25 +435,25 @@ spec:
                     exclusiveMinimum: true
                     maximum: 1000000
                     type: number
-                    description: Passes over the training data, in place of `steps`.
-                      With weights, an epoch is as many rows as all sources have together.
+                    description: Passes over the training data. With weighted sources,
+                      an epoch is as many rows as all sources have together.
                     minimum: 0
                   globalBatchSize:
                     maximum: 16777216
                     minimum: 1
                     type: integer
-                    description: 'Rows in a step, over all ranks. It need not divide
-                      by the number of ranks. Default: chosen from the data when the
-                      run begins: at most 32, and fewer where `epochs` would otherwise
-                      come to under 100 steps.'
+                    description: 'Rows in a step, over all ranks. Any number works
+                      with any number of ranks. Default: chosen from the data, at
+                      most 32, and fewer if `epochs` would give under 100 steps.'
                   microBatchSize:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'The most rows in one forward pass of one rank. Default:
-                      the largest that fits and pads little.'
+                    description: 'The most rows in one forward pass on one rank. Default:
+                      the largest size that fits and needs little padding.'
                   learningRate:
-                    description: The peak learning rate. A new run takes at most 1.
+                    description: The peak learning rate. A new run refuses a rate
+                      above 1.
                     exclusiveMinimum: true
                     type: number
                     minimum: 0
@@ -464,8 +467,8 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: 'Steps over which the rate rises to its peak. Default:
-                      none.'
+                    description: 'Steps over which the learning rate rises to its
+                      peak. Default: no warm-up.'
                   warmupRatio:
                     maximum: 1
                     minimum: 0
@@ -473,8 +476,8 @@ spec:
                     description: The warm-up as a share of the run, in place of `warmupSteps`.
                   schedule:
                     default: cosine
-                    description: How the rate falls after the warm-up. `wsd` holds
-                      the peak, then falls in a straight line.
+                    description: How the learning rate falls after the warm-up. `wsd`
+                      holds the peak, then falls linearly.
                     enum:
                     - cosine
                     - linear
@@ -485,8 +488,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'The step at which the rate reaches its minimum.
-                      Default: the last.'
+                    description: 'The step at which the learning rate reaches its
+                      minimum. Default: the last step.'
                   cooldownRatio:
                     default: 0.1
                     description: The share of `decaySteps` over which `wsd` falls.
@@ -509,28 +512,28 @@ spec:
                     type: array
                   weightDecay:
                     default: 0.1
-                    description: Applied to matrices, and not to norms or biases.
+                    description: Weight decay for matrices. Norms and biases get none.
                     minimum: 0
                     type: number
                   maxGradNorm:
                     default: 1.0
-                    description: Gradients are clipped to this norm; 0 turns clipping
+                    description: Gradients are clipped to this norm. 0 turns clipping
                       off.
                     minimum: 0
                     type: number
                   seed:
                     default: 0
-                    description: Decides the new weights and the order of the data.
+                    description: The seed for new weights and for the order of the
+                      data.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
                   spikes:
                     default: report
-                    description: What to do with a step whose loss or gradient norm
-                      is far above the recent ones. `report` and `skip` replay it,
-                      and heal a result that does not repeat. A result that repeats
-                      is explained, and then applied (`report`) or left out (`skip`).
-                      `ignore` replays nothing.
+                    description: What to do when the loss or gradient norm spikes.
+                      `report` and `skip` replay the step, and discard a result that
+                      does not repeat. If the spike repeats, `report` applies the
+                      step and `skip` leaves it out. `ignore` replays nothing.
                     enum:
                     - report
                     - skip
@@ -538,8 +541,8 @@ spec:
                     type: string
                   logEverySteps:
                     default: 10
-                    description: How often history, status and metrics get new values.
-                      The last step is always logged.
+                    description: Steps between updates of the history, status and
+                      metrics. The last step is always logged.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -547,31 +550,31 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'How often to evaluate. With evaluation data, the
-                      last step is always evaluated. Default: with `output.keepBest`
-                      about ten times in the run, and otherwise only that step.'
+                    description: 'Steps between evaluations. The last step is always
+                      evaluated if there is evaluation data. Default: only the last
+                      step, or about ten times with `output.keepBest`.'
                   evalAtStart:
                     default: false
                     description: Also evaluate before the first step, as step 0.
                     type: boolean
                   compile:
                     type: boolean
-                    description: 'Run each block through `torch.compile`. Default:
-                      on a GPU.'
+                    description: 'Compile each block with `torch.compile`. Default:
+                      true on a GPU.'
                   profile:
-                    description: Steps to trace on the lead rank, into `profile/`
-                      in the output folder.
+                    description: Profile some steps on rank 0, and write the trace
+                      to `profile/` in the output folder.
                     properties:
                       firstStep:
                         default: 10
-                        description: The first step to trace. The first few of a round
-                          are still warming up.
+                        description: The first step to profile. A round's first few
+                          steps are not typical.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
                       steps:
                         default: 3
-                        description: How many steps to trace.
+                        description: How many steps to profile.
                         maximum: 100
                         minimum: 1
                         type: integer
@@ -588,8 +591,8 @@ spec:
                   message: 'training can''t change while the job exists. Delete the
                     job and apply it again: the same run resumes from its output folder'
               script:
-                description: Your own script, to run under torchrun in place of `model`,
-                  `data` and `training`.
+                description: Your own script, which runs under torchrun. Set exactly
+                  one of `path` and `module`.
                 properties:
                   path:
                     maxLength: 2048
@@ -600,7 +603,7 @@ spec:
                     maxLength: 253
                     pattern: ^\w+(\.\w+)*$
                     type: string
-                    description: A module, as for `python -m`, in place of `path`.
+                    description: A module to run, as with `python -m`.
                   args:
                     items:
                       maxLength: 1024
@@ -608,7 +611,7 @@ spec:
                       type: string
                     maxItems: 128
                     type: array
-                    description: The script's arguments. No shell reads them.
+                    description: The script's arguments. No shell expands them.
                 type: object
                 x-kubernetes-validations:
                 - message: set exactly one of path and module
@@ -631,7 +634,8 @@ spec:
                     type: string
                   reduceDtype:
                     default: fp32
-                    description: The format in which ranks add up their gradients.
+                    description: The format in which ranks sum their gradients. `fp16`
+                      is allowed only when `mode` is `fp16`.
                     enum:
                     - bf16
                     - fp16
@@ -643,34 +647,32 @@ spec:
                     - fp16
                     - fp32
                     type: string
-                    description: 'The format of the model''s buffers. Default: the
-                      compute dtype. Rotary frequencies always stay FP32.'
+                    description: 'The format of the model''s buffers. Rotary frequencies
+                      always stay FP32. Default: the format of the activations.'
                   tf32:
                     default: true
                     description: Let FP32 matrix products use TF32 on GPUs that have
                       it.
                     type: boolean
                   lossScale:
-                    description: Loss scaling, which applies while the mode in force
-                      is `fp16`.
+                    description: Loss scaling, which applies while the job trains
+                      in FP16.
                     properties:
                       dynamic:
                         default: true
-                        description: Lower the scale on overflow, and raise it when
-                          there is none.
+                        description: Lower the scale on overflow, and raise it otherwise.
                         type: boolean
                       initial:
                         default: 65536
-                        description: The scale of the first step; of all steps, if
-                          it is not dynamic.
+                        description: The first step's scale.
                         exclusiveMinimum: true
                         maximum: 1.0e+18
                         type: number
                         minimum: 0
                       min:
                         default: 1
-                        description: The floor. Overflow that goes on at the floor
-                          means that the run has diverged.
+                        description: The lowest dynamic scale, at most `initial`.
+                          Repeated overflow at this scale counts as divergence.
                         exclusiveMinimum: true
                         type: number
                         minimum: 0
@@ -683,8 +685,8 @@ spec:
                         type: integer
                       hysteresis:
                         default: 2
-                        description: The scale halves from this many overflows on,
-                          counted since it last grew.
+                        description: Once there have been this many overflows since
+                          the scale last grew, each overflow halves it.
                         maximum: 2147483647
                         minimum: 1
                         type: integer
@@ -700,8 +702,8 @@ spec:
                       hysteresis: 2
                   fallback:
                     default: none
-                    description: The mode to use where the GPU lacks `mode`, and from
-                      the moment that `mode` diverges.
+                    description: The mode to switch to if the GPU lacks `mode`, or
+                      if training diverges. It must differ from `mode`.
                     enum:
                     - none
                     - bf16
@@ -709,14 +711,12 @@ spec:
                     - fp32
                     type: string
                   fp8:
-                    description: 'How `mode: fp8` scales values, and which layers
-                      it leaves in BF16.'
+                    description: FP8 settings, allowed only when `mode` is `fp8`.
                     properties:
                       recipe:
                         default: tensorwise
-                        description: One scale for each tensor, or for each of its
-                          rows, which is slower and keeps an outlier from spoiling
-                          the other rows.
+                        description: One scale per tensor, or one per row. `rowwise`
+                          is slower, and confines an outlier's damage to its row.
                         enum:
                         - tensorwise
                         - rowwise
@@ -728,13 +728,12 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
-                        description: 'Linear layers that stay in BF16, by their names
-                          or the ends of them. `*` stands for any text, as in `*.down_proj`
-                          or `layers.0.*`. Default: none.'
+                        description: Linear layers to keep in BF16, by name or name
+                          suffix. `*` is a wildcard, as in `layers.0.*`.
                       adaptive:
                         default: false
-                        description: Move each layer that FP8 serves badly to BF16,
-                          for the rest of the run.
+                        description: Move a layer to BF16 for the rest of the run
+                          if its FP8 error is too large.
                         type: boolean
                     type: object
                 type: object
@@ -765,9 +764,9 @@ spec:
                 properties:
                   strategy:
                     default: full
-                    description: '`full` shards everything over all ranks, and `hybrid`
-                      within each worker. `gradOp` is `full` but keeps the gathered
-                      weights through a step. `none` gives each rank a whole copy.'
+                    description: '`full` shards over all ranks, and `hybrid` shards
+                      within each worker. `gradOp` is like `full`, but keeps the gathered
+                      weights for the whole step. `none` gives each rank a whole copy.'
                     enum:
                     - full
                     - hybrid
@@ -776,10 +775,9 @@ spec:
                     type: string
                   activationCheckpointing:
                     default: auto
-                    description: 'What to recompute in the backward pass: all but
+                    description: 'What the backward pass recomputes: everything except
                       matrix products (`selective`), or whole blocks (`full`). `auto`
-                      takes the least that fits, in only as many blocks as memory
-                      needs.'
+                      recomputes only as much as is needed to fit in memory.'
                     enum:
                     - auto
                     - none
@@ -804,8 +802,8 @@ spec:
                 description: Where the run keeps its history, checkpoints and model.
                 properties:
                   uri:
-                    description: A folder that all workers share. The same run resumes
-                      in it; another run is refused.
+                    description: The output folder, which all workers must share.
+                      The same run resumes there, and a different run is refused.
                     maxLength: 2048
                     pattern: ^(pvc://[a-z0-9]([-a-z0-9.]*[a-z0-9])?(/.*)?|s3://.+|gs://.+|[^:]+|[./][^:]*(:[^/].*)?)$
                     type: string
@@ -813,25 +811,25 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Steps between checkpoints, in place of `checkpointEverySeconds`.
-                      A change applies at once.
+                    description: Steps between checkpoints. A change applies at once.
                   checkpointEverySeconds:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: 'Time between checkpoints. A change applies at once.
-                      Default: 600.'
+                    description: 'Seconds between checkpoints, in place of `checkpointEverySteps`.
+                      A change applies at once. Default: 600.'
                   keepCheckpoints:
                     default: 3
                     description: How many checkpoints to keep. The last healthy checkpoint
-                      is kept in any case. A change applies at the next save.
+                      is always kept. A change applies at the next save.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   keepBest:
                     type: boolean
                     description: 'Also keep a checkpoint of the step with the lowest
-                      evaluation loss. Default: what the run''s last job had, or false.'
+                      evaluation loss. Default: the value in the run''s previous job,
+                      or false.'
                   reportTo:
                     items:
                       enum:
@@ -841,8 +839,8 @@ spec:
                       type: string
                     maxItems: 3
                     type: array
-                    description: 'Trackers to send the history to, each set up by
-                      its usual variables in `env`. Default: none.'
+                    description: Trackers that receive the run's history. Configure
+                      each with its usual variables in `env`.
                 required:
                 - uri
                 type: object
@@ -859,51 +857,49 @@ spec:
                     checkpointEverySeconds, keepCheckpoints. Delete the job and apply
                     it again: the same run resumes from its output folder'
               recovery:
-                description: How patient to be with faults.
+                description: How the job handles faults. A change applies at once,
+                  unless the field says otherwise.
                 properties:
                   maxFailures:
                     default: 3
-                    description: Crashes and stalls to retry. A checkpoint or snapshot
-                      beyond the previous best resets the count.
+                    description: How many crashes and stalls are retried. The count
+                      resets when a checkpoint or snapshot gets further than any before.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
                   stallTimeoutSeconds:
                     default: 300
-                    description: The longest that a training or evaluation pass may
-                      take. Where passes are short, a hang is found sooner. A change
-                      applies at once.
+                    description: The time limit for one training or evaluation pass.
+                      If passes are short, a hang is detected sooner.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   startupTimeoutSeconds:
                     default: 1800
-                    description: The longest that a placed pod may take to start,
-                      and that downloading, tokenizing, compiling, loading, saving
-                      or exporting may go without advancing. A change applies at once.
+                    description: The time limit for a scheduled pod to start. Also
+                      how long downloading, tokenizing, compiling, loading, saving
+                      or exporting may make no progress.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   gracePeriodSeconds:
                     default: 300
-                    description: Time for the workers to finish their step and save
-                      it when they are asked to stop. It is part of each pod, so a
-                      change replaces them when the round ends.
+                    description: The time that a stopping worker has to finish its
+                      step and save. A change replaces the pods when the round ends.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   storageTimeoutSeconds:
                     default: 3600
-                    description: The longest to wait for a volume, a bucket or the
-                      Hub that fails or does not answer. Then the job fails. A change
-                      applies at once.
+                    description: How long to wait for a volume, a bucket or the Hub
+                      before failing the job.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   snapshots:
                     default: true
-                    description: Keep the latest steps in the workers' memory, so
-                      that a fault costs seconds. A change applies from the next round.
+                    description: Keep snapshots in the workers' memory, so that a
+                      fault loses few steps. A change applies from the next round.
                     type: boolean
                   preflight:
                     default: true
@@ -913,7 +909,7 @@ spec:
                   stragglers:
                     default: replace
                     description: What to do about a worker that stays much slower
-                      than its peers. A change applies at once.
+                      than its peers.
                     enum:
                     - replace
                     - report
@@ -935,7 +931,8 @@ spec:
                     maxLength: 63
                     minLength: 1
                     type: string
-                    description: A queue of the chart's `gangScheduler`.
+                    description: The Kueue or Volcano queue, depending on the chart's
+                      `gangScheduler`.
                   priorityClassName:
                     maxLength: 253
                     minLength: 1
@@ -946,40 +943,41 @@ spec:
                     minLength: 1
                     type: string
                     description: A lower PriorityClass for the workers above `minWorkers`,
-                      for other jobs to preempt.
+                      so that other jobs can preempt them.
                 type: object
                 default: {}
               suspend:
                 default: false
-                description: Checkpoint and give the GPUs back, until this is false
-                  again.
+                description: Save a checkpoint and release the GPUs. Set false to
+                  resume.
                 type: boolean
               activeDeadlineSeconds:
                 maximum: 2147483647
                 minimum: 1
                 type: integer
-                description: Fail the job when it has been active this long. Time
-                  suspended does not count.
+                description: Fail the job after this long, not counting time suspended.
               ttlSecondsAfterFinished:
                 maximum: 2147483647
                 minimum: 0
                 type: integer
                 description: 'Delete the job, but not its output, this long after
-                  it finishes. Default: keep it.'
+                  it finishes. Default: never.'
               image:
                 maxLength: 1024
                 minLength: 1
                 type: string
-                description: 'The trainer image. Default: the pool''s, else the chart''s.'
+                description: 'The trainer image. Default: the pool''s image, or else
+                  the chart''s.'
               serviceAccountName:
                 maxLength: 253
                 minLength: 1
                 type: string
                 description: The workers' ServiceAccount, for cloud workload identity.
-                  They get no API token.
+                  Workers get no API token.
               env:
                 default: []
-                description: Environment of the trainer container, over the pool's.
+                description: Environment variables, each with a `name` and either
+                  `value` or `valueFrom`. They override the pool's variables.
                 items:
                   description: An environment variable, as in a container.
                   properties:
@@ -990,10 +988,11 @@ spec:
                       type: string
                     value:
                       type: string
-                      description: Its value.
+                      description: The variable's value.
                     valueFrom:
                       type: object
-                      description: Where to read its value, such as a `secretKeyRef`.
+                      description: Where to read the value, such as a `secretKeyRef`,
+                        in place of `value`.
                       x-kubernetes-preserve-unknown-fields: true
                   required:
                   - name
@@ -1005,8 +1004,8 @@ spec:
                 type: array
               envFrom:
                 default: []
-                description: Secrets and ConfigMaps to read into the trainer container's
-                  environment.
+                description: Secrets and ConfigMaps to read environment variables
+                  from.
                 items:
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
@@ -1033,8 +1032,8 @@ spec:
                   limits: {}
               podTemplate:
                 default: {}
-                description: '`metadata` and `spec` to merge over each generated pod;
-                  lists merge by name. The trainer''s container is called `trainer`.'
+                description: '`metadata` and `spec` to merge into each worker pod.
+                  Lists merge by name. The main container is called `trainer`.'
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
             required:
@@ -1124,10 +1123,10 @@ spec:
               not list are internal.
             properties:
               version:
-                description: The format of this status.
+                description: The version of the status format.
                 type: integer
               phase:
-                description: Where a job stands.
+                description: The job's overall state.
                 enum:
                 - Pending
                 - Running
@@ -1137,7 +1136,7 @@ spec:
                 - Failed
                 type: string
               conditions:
-                description: What holds now, and why.
+                description: Standard Kubernetes conditions.
                 items:
                   description: One aspect of the job's state, in Kubernetes' standard
                     form.
@@ -1155,10 +1154,10 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in a word.
+                      description: The cause, in one word.
                       type: string
                     message:
-                      description: Why, and what to do.
+                      description: The cause in full, and what to do.
                       type: string
                     lastTransitionTime:
                       description: When `status` last changed.
@@ -1180,7 +1179,7 @@ spec:
                 - type
               observedGeneration:
                 type: integer
-                description: The generation of the spec that this status answers.
+                description: The generation of the spec that this status reflects.
               workers:
                 description: Workers in the current round.
                 type: integer
@@ -1192,7 +1191,7 @@ spec:
                 description: The pool in use, or being tried.
               queue:
                 type: string
-                description: The queue that Kueue chose for a job that names none.
+                description: The queue that Kueue chose, if the job names none.
               precision:
                 enum:
                 - bf16
@@ -1200,34 +1199,33 @@ spec:
                 - fp8
                 - fp32
                 type: string
-                description: The mode in force.
+                description: The precision mode in use.
               bf16Layers:
                 items:
                   type: string
                 type: array
-                description: 'With `precision.fp8.adaptive`: the layers that were
-                  moved from FP8 to BF16, oldest first. At most the last 128, and
-                  of many that moved at once only some.'
+                description: Up to 128 layers that `precision.fp8.adaptive` moved
+                  to BF16, oldest first. Some may be missing if many moved at once.
               round:
                 description: The number of the latest round, from 1.
                 type: integer
               activity:
                 type: string
-                description: What the lead is busy with, such as `training`, `saving`,
-                  `compiling` or `exporting`.
+                description: What the lead worker is doing, such as `training`, `saving`
+                  or `compiling`. Updated as often as `progress`, so it can lag.
               progress:
                 description: The last logged step.
                 properties:
                   step:
-                    description: The step's number, from 1. The evaluation of `training.evalAtStart`
-                      is step 0.
+                    description: The step's number, from 1. `training.evalAtStart`
+                      reports step 0.
                     type: integer
                   totalSteps:
                     description: Steps in the whole run.
                     type: integer
                   loss:
                     type: number
-                    description: The step's training loss. Absent if not finite.
+                    description: The training loss. Absent if not finite.
                   evalLoss:
                     type: number
                     description: The latest evaluation loss. Absent if not finite.
@@ -1238,15 +1236,15 @@ spec:
                     additionalProperties:
                       type: number
                     type: object
-                    description: The loss at `evalStep` on the evaluation data of
-                      each name, for the first 32 names.
+                    description: The evaluation loss by source name, for the first
+                      32 names.
                   bestStep:
                     type: integer
                     description: 'With `output.keepBest`: the step with the lowest
                       evaluation loss.'
                   learningRate:
                     type: number
-                    description: The step's learning rate.
+                    description: The learning rate.
                   gradNorm:
                     type: number
                     description: The gradient norm before clipping. Absent if not
@@ -1259,17 +1257,17 @@ spec:
                     description: The throughput of all ranks together.
                   lossScale:
                     type: number
-                    description: The loss scale; 1 where none is needed.
+                    description: The loss scale, or 1 if there is no scaling.
                   etaSeconds:
                     type: integer
                     description: Time left at the present speed.
                   ofScript:
                     type: boolean
-                    description: True if a script reported the step. A script may
-                      leave out any figure.
+                    description: True if a script reported the step. Any figure may
+                      then be absent.
                 type: object
               lastCheckpoint:
-                description: The newest checkpoint in the output folder.
+                description: The `step` and `time` of the newest checkpoint.
                 properties:
                   step:
                     description: The last step that was saved.
@@ -1283,7 +1281,7 @@ spec:
                 - time
                 type: object
               lastSnapshot:
-                description: The newest snapshot in the workers' memory.
+                description: The `step` and `time` of the newest snapshot.
                 properties:
                   step:
                     description: The last step that was saved.
@@ -1308,21 +1306,21 @@ spec:
                       description: Workers in the round.
                       type: integer
                     pool:
-                      description: The pool that the round ran in.
+                      description: The round's pool.
                       type: string
                     startTime:
                       description: When the round began.
                       format: date-time
                       type: string
                     endTime:
-                      description: When the operator closed the round.
+                      description: When the round ended.
                       format: date-time
                       type: string
                     reason:
                       description: Why the round ended.
                       type: string
                     message:
-                      description: The first real error.
+                      description: The error that caused the end.
                       type: string
                     worker:
                       type: string
@@ -1332,19 +1330,19 @@ spec:
                       description: The node of `worker`.
                     lastStep:
                       type: integer
-                      description: The last step that the round reached, if it was
-                        ready to train.
+                      description: The last step reached. Absent if the round never
+                        became ready to train.
                     stepsLost:
-                      description: Steps that are done again. An estimate, until a
+                      description: Steps that must be redone. An estimate until a
                         later round has resumed.
                       type: integer
                     response:
-                      description: What the operator did about the ending.
+                      description: What the operator did next.
                       type: string
                     log:
                       type: string
-                      description: The file in which `worker` writes its traceback
-                        and last lines.
+                      description: The file with the traceback and last output of
+                        `worker`.
                   required:
                   - round
                   - workers
@@ -1375,16 +1373,16 @@ spec:
                     description: Ended rounds, by reason.
                     type: object
                   stepsRedone:
-                    description: Steps that a later round had to take again.
+                    description: Steps that a later round had to redo.
                     type: integer
                   retries:
-                    description: Times that the job was run again after it had failed.
+                    description: How often the failed job was retried.
                     type: integer
                 type: object
               lastRetry:
                 type: string
-                description: The last value of the annotation `mptj.dev/retry` that
-                  the operator has seen.
+                description: The last value that the operator saw in the annotation
+                  `mptj.dev/retry`.
               startTime:
                 format: date-time
                 type: string
@@ -1397,7 +1395,7 @@ spec:
                 type: string
                 description: The trainer image of the latest round.
               recovery:
-                description: What the policy remembers from round to round.
+                description: What the operator remembers about the job's faults.
                 properties:
                   failures:
                     description: Faults that count toward `maxFailures`, since the
@@ -1429,8 +1427,8 @@ spec:
                       timeout, after a round was ended sooner.
                     type: integer
                   remedies:
-                    description: Departures from the spec that earlier faults called
-                      for. None changes the global batch.
+                    description: Settings that the operator changed after faults.
+                      The global batch never changes.
                     properties:
                       microBatchSize:
                         type: integer
@@ -1449,11 +1447,11 @@ spec:
                         type: string
                         description: The fallback mode, after diverging.
                       unstagedSaves:
-                        description: Take no snapshots and stage no checkpoints, after
-                          running out of host memory.
+                        description: Keep no snapshots or checkpoint copies in host
+                          memory, after running out of it.
                         type: boolean
                       without:
-                        description: Optimisations that failed, and are left out.
+                        description: Optimisations that failed, and are turned off.
                         items:
                           type: string
                         type: array
@@ -1523,20 +1521,21 @@ spec:
                       type: string
                     type: array
                   avoidedNodes:
-                    description: 'Nodes to stay off if there are others: lost or cut
+                    description: 'Nodes to avoid if possible: they were lost or cut
                       off once, or twice the first to fail.'
                     items:
                       type: string
                     type: array
                   faultyNodes:
-                    description: 'Nodes to stay off: a GPU there is missing, is broken
-                      or computes wrongly.'
+                    description: Nodes that the job will not use, because a GPU is
+                      missing, broken or computes wrongly.
                     items:
                       type: string
                     type: array
                   bans:
-                    description: How long to stay off the faulty nodes, and off nodes
-                      that were cut off twice.
+                    description: Bans on faulty nodes and on nodes that were cut off
+                      twice. Each has `node`, `reason`, `since`, `until` and `hadGpus`.
+                      Other jobs heed only bans with `hadGpus`.
                     items:
                       description: A node that the job stays off for now.
                       properties:
@@ -1569,11 +1568,10 @@ spec:
                       format: date-time
                       type: string
                     description: When each node computed a step wrongly. The job leaves
-                      a node the second time.
+                      a node after the second time.
                     type: object
                   slowNodes:
-                    description: The nodes of replaced stragglers. The job stays off
-                      them if there are others.
+                    description: Nodes of replaced stragglers, to avoid if possible.
                     items:
                       type: string
                     type: array
@@ -1603,14 +1601,13 @@ spec:
                       after a successor was withdrawn.
                 type: object
               usage:
-                description: The GPU time of the job's pods. Each figure is by pool,
-                  and never goes down.
+                description: The job's GPU time, by pool. The times never go down.
                 properties:
                   gpuSeconds:
                     additionalProperties:
                       type: number
-                    description: GPU time of pods that had a node, whether or not
-                      they trained, up to `since`.
+                    description: GPU time held by scheduled pods, training or not,
+                      up to `since`.
                     type: object
                   keptGpuSeconds:
                     additionalProperties:
@@ -1646,7 +1643,7 @@ spec:
                 description: An image whose agent has a lower protocol number than
                   the operator. No round runs on it.
               current:
-                description: A round that has begun and has not been closed.
+                description: The round in progress.
                 properties:
                   members:
                     description: The round's workers, by rank.
@@ -1934,8 +1931,8 @@ spec:
                   - name
                   type: object
                 type: array
-                description: Groups that the job no longer wants, and that the operator
-                  is trying to delete.
+                description: Gang scheduler objects that the operator is still trying
+                  to delete, each with its `gangScheduler` and `name`.
               search:
                 description: The search for room since the last round began.
                 properties:

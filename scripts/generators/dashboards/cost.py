@@ -2,6 +2,11 @@
 
 `increase` won't do: it extrapolates, loses what grew while the leader changed, and takes a job's
 team to be fixed. So each step's growth is given to the team of that step, and the steps are added.
+
+A step is a minute, or about a thousandth of the range if that is longer. The range's ends and a
+change of team move by up to a step, and a gap in the scrapes counts where it ends. A job that is
+created again within an hour is detected when its counter halves, so the earlier job may lose its
+last step, or be missed if it cost less than two steps of the new job.
 """
 
 from grafana_foundation_sdk.builders import table
