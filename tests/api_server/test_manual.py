@@ -19,7 +19,8 @@ from mptj_operator.config import Config
 from tests.api_server.harness import CHART, IMAGES, ROOT, SYSTEM
 from tests.api_server.jobs import manifest
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PLACES = ("*.md", "docs/*.md", "benchmarks/README.md", "tests/*/README.md")
+PAGES = sorted(page for place in PLACES for page in ROOT.glob(place) if page.stem != "CHANGELOG")
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 SPEC_FIELDS = set(map(to_camel, JobSpec.model_fields))
 ALTERNATIVES = [
@@ -28,6 +29,7 @@ ALTERNATIVES = [
     ("training", "epochs", "steps"),
 ]
 VALUES_MARK = "# values.yaml"
+ARGO_CD_SETTING = "resource.customizations."
 
 
 def blocks(*languages):
@@ -109,6 +111,17 @@ def test_each_kind_of_example_is_found():
     assert {job.id.split("/")[0].split(":")[0] for job in JOBS} >= {"examples", "docs"}
     assert COMMANDS
     assert VALUES
+
+
+def test_no_yaml_block_escapes_by_a_misspelt_field_or_a_missing_mark():
+    checked = {each.id for each in (*JOBS, *VALUES)}
+    assert [
+        where
+        for where, text in blocks("yaml", "yml")
+        if where not in checked
+        and not text.startswith(ARGO_CD_SETTING)
+        and not all("kind" in document for document in yaml.safe_load_all(text))
+    ] == []
 
 
 @pytest.mark.parametrize("job", JOBS)
