@@ -1,4 +1,4 @@
-"""A pretrained Llama of any size that takes no disk and no download, for LoRA to adapt."""
+"""A pretrained model of any size that takes no disk and no download."""
 
 from pathlib import Path
 from typing import Any
@@ -10,12 +10,13 @@ from tests.trainer.plants import around, plant
 def write_hollow(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """Its weights are a hole in a file, which reads as zeros. Returns a job's `model`."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     from mptj_trainer.stores.tensor_files import encode_header
 
     with torch.device("meta"):
-        model = LlamaForCausalLM(LlamaConfig(**config)).bfloat16()
+        made = AutoConfig.for_model(**{"model_type": "llama"} | config)
+        model = AutoModelForCausalLM.from_config(made, dtype=torch.bfloat16)
     model.config.save_pretrained(folder)
     tensors = dict(model.named_parameters())
     with (folder / "model.safetensors").open("wb") as file:

@@ -4,17 +4,23 @@ The agent, the round and the loop are the real ones. The peers are not there: th
 needs none, and what ranks do together on their hosts is answered as if they were all alike.
 """
 
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
+import pytest
 import torch
 
 from mptj_api import names
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.down import Assignment
 from mptj_api.protocol.figures import Setup
+from mptj_api.sizing.hardware import GIB
+from mptj_api.sizing.memory import USABLE_SHARE, Deployment
+from mptj_api.sizing.search import fastest
+from mptj_cli.plan import model_shape
 from tests.null_gpu.device import counters, null_gpu
 from tests.null_gpu.pinning import pinned_at_once, untouched_staging
 from tests.trainer import plants
@@ -25,6 +31,8 @@ PASSES = 2
 """A step is cut to so many: the second already holds the gradients of the first."""
 OVERHEAD_MIB = 3072
 """An allowance for what a real card loses to its context, and to NCCL's and cuDNN's buffers."""
+H100_BYTES = 81_079 * 2**20
+SMALLEST_CARD_BYTES = 40 * GIB
 _ENOUGH = "measured"
 
 
@@ -67,6 +75,13 @@ def rank_zero_of(spec, without, snapshots):
     around("mptj_trainer.parallel.weights:Pretrained.load", lambda *_: None)
     around("mptj_trainer.parallel.weights:Pretrained._hash", lambda *_, **__: 0)
     around("mptj_trainer.step.feed:Share.passes", lambda original, *args: original(*args)[:PASSES])
+    around("mptj_trainer.parallel.experts:_Trip._count", _even_counts)
+
+
+def _even_counts(original, trip, leaving, arriving, width):
+    """The null GPU reads zeros, so experts get the counts that an even routing would give."""
+    original(trip, leaving, arriving, width)
+    return [[len(trip._order) // width] * width] * 2
 
 
 @plant
@@ -118,7 +133,9 @@ class Measured:
 def run_steps(spec, folder: Path, *planted, steps=2, without=(), snapshots=False, **settings):
     """Anything that ends the round early, such as running out of memory, fails the test."""
     run = attempt(
-        spec.but(workers=1),
+        spec.but(
+            workers=1, sharding=spec.sharding.but(context_parallel=None, expert_parallel=None)
+        ),
         null_gpu(**{"overhead_mib": OVERHEAD_MIB} | settings),
         rank_zero_of(spec, without, snapshots),
         measure(folder, steps),
@@ -129,3 +146,27 @@ def run_steps(spec, folder: Path, *planted, steps=2, without=(), snapshots=False
     )
     assert (run.lines, run.ending.message) == ([], _ENOUGH), (run.lines, run.ending)
     return Measured(run.heard("setup")[0], plants.recorded(folder))
+
+
+def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), **settings):
+    """Run on the smallest card that the plan accepts for what it would choose on an H100."""
+    mode, shape = mode or spec.precision.mode, model_shape(spec)
+    shape = replace(shape, has_mlps=shape.experts is None)
+    plan, choice = fastest(
+        Deployment(
+            spec, shape, mode, spec.workers, H100_BYTES, packed=packed, without=frozenset(without)
+        )
+    )
+    assert choice.fits
+    card = max(choice.footprint.reserved / USABLE_SHARE, SMALLEST_CARD_BYTES)
+    measured = run_steps(spec, folder, mib=math.ceil(card / 2**20), without=without, **settings)
+    setup, steady = measured.setup, measured.steady
+    print(
+        setup, f"planned {choice.footprint.total / GIB:.1f} GiB", steady, steady["allocated"] / GIB
+    )
+    assert (setup.precision, setup.micro_batch_size) == (mode, choice.micro_batch_size)
+    assert (setup.layout, setup.recomputed_blocks) == (plan.layout.widths, choice.recomputed_blocks)
+    assert choice.footprint.total == pytest.approx(steady["allocated"], rel=0.1)
+    assert steady["cache_bypasses"] == 0
+    assert [step["flushes"] for step in measured.steps] == [0, 0]
+    return plan, measured

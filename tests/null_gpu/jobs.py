@@ -16,6 +16,24 @@ from mptj_api.spec.presets import preset_config
 from scripts.generate import ROOT
 from tests.trainer.harness import merged
 
+_QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151_936,
+    "head_dim": 128,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+}
+MIXTURES = {
+    "qwen3-30b-a3b": _QWEN3_MOE
+    | {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32}
+    | {"moe_intermediate_size": 768},
+    "qwen3-235b-a22b": _QWEN3_MOE
+    | {"num_hidden_layers": 94, "hidden_size": 4096, "num_attention_heads": 64}
+    | {"moe_intermediate_size": 1536},
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+}
+
 
 def write_chats(path):
     """Short ones, so that many share a row."""
@@ -86,3 +104,18 @@ def example(name, folder, **changes):
     lora = fields["model"].pop("lora", None)
     spec = JobSpec.model_validate(fields)
     return with_lora(spec, folder, **lora) if lora else spec
+
+
+def long_rows(folder, length, rows, preset="8b", ranks=8, **changes):
+    """Rows of any length, from a file of tokens that is one hole."""
+    with (tokens := folder / "tokens.bin").open("wb") as file:
+        file.truncate(2 * 4 * rows * (length + 1))
+    data = {"train": [{"uri": str(tokens)}], "sequenceLength": length, "tokenDtype": "uint16"}
+    fields = {"data": data, "training": {"globalBatchSize": rows}}
+    return llama(folder, preset, ranks, **merged(fields, changes))
+
+
+def mixture(folder, name, ranks, config=(), **changes):
+    """One of `MIXTURES` at its real size, with no weights."""
+    model = write_hollow(folder / "base", MIXTURES[name] | dict(config))
+    return llama(folder, None, ranks, model=model, **changes)

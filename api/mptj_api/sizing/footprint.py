@@ -39,8 +39,8 @@ class Footprint:
     absent: int
     """Gradients that are not yet there at the peak, or activations that are gone by then."""
     headroom: int
-    """Collectives' receive buffers, which other streams can't use even while they are free, and
-    room for experts that get more than their share of the tokens."""
+    """Memory that only the collectives' streams can use, even while it is free, and room for
+    experts that get more than their share of the tokens."""
 
     @property
     def state(self) -> int:
@@ -109,6 +109,8 @@ class Rank:
             key=lambda stage: stage[0] - stage[1],
         )
         received = size * (shape.outside_blocks + self._block) if self.layout.shards > 1 else 0
+        # Gradients are made on another stream, which can't use what activations have freed.
+        apart = gradients_to_come if self.layout.shards > 1 else 0
         return Footprint(
             weights=self.state.masters + self.state.frozen,
             gradients=self.state.gradients,
@@ -116,7 +118,7 @@ class Rank:
             activations=activations,
             working=working + self._gathered() + cast,
             absent=absent,
-            headroom=received + round(_IMBALANCE * tokens * self._visiting_tokens()),
+            headroom=received + apart + round(_IMBALANCE * tokens * self._visiting_tokens()),
         )
 
     @property
@@ -207,6 +209,9 @@ class Rank:
             inside += round(shape.whole_row_share * context * (inside + size * shape.width))
         if level == "selective":
             return outside + inside
+        if shape.norms_heads:
+            per_value = size if self.compiled else FP32 + size
+            inside += per_value * (shape.query_width + shape.key_width)
         if context:  # Attention's output, by heads and again by tokens.
             inside += size * shape.query_width
         if lora := shape.lora:  # A frozen layer keeps no input. Its pair does, and dropout's mask.

@@ -71,6 +71,8 @@ class Shape:
     """How far back some layers attend."""
     norms: int = 2
     """The norms in a block that span its whole width."""
+    norms_heads: bool = False
+    """Whether queries and keys pass through norms too."""
     has_sdpa: bool = True
     """False where torch's fused kernels lack something, such as Gemma 2's cap on scores."""
     has_flex: bool = True

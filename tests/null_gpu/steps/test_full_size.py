@@ -6,32 +6,8 @@ import pytest
 
 from mptj_api.sizing import host
 from mptj_api.sizing.hardware import GIB
-from mptj_api.sizing.memory import USABLE_SHARE, Deployment
-from mptj_cli.plan import model_shape
 from tests.null_gpu import jobs
-from tests.null_gpu.full_size import PASSES, run_steps
-
-H100_BYTES = 81_079 * 2**20
-SMALLEST_CARD_BYTES = 40 * GIB
-
-
-def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), **settings):
-    """Run on the smallest card that the plan accepts for what it would choose on an H100."""
-    mode, shape = mode or spec.precision.mode, model_shape(spec)
-    plan = Deployment(
-        spec, shape, mode, spec.workers, H100_BYTES, packed=packed, without=frozenset(without)
-    )
-    choice = plan.choose()
-    assert choice.fits
-    card = max(choice.footprint.reserved / USABLE_SHARE, SMALLEST_CARD_BYTES)
-    measured = run_steps(spec, folder, mib=math.ceil(card / 2**20), without=without, **settings)
-    setup, steady = measured.setup, measured.steady
-    assert (setup.precision, setup.micro_batch_size) == (mode, choice.micro_batch_size)
-    assert setup.recomputed_blocks == choice.recomputed_blocks
-    assert choice.footprint.total == pytest.approx(steady["allocated"], rel=0.1)
-    assert steady["cache_bypasses"] == 0
-    assert [step["flushes"] for step in measured.steps] == [0, 0]
-    return plan, measured
+from tests.null_gpu.full_size import PASSES, run_as_planned, run_steps
 
 
 def assert_tuned(plan, measured):

@@ -7,8 +7,7 @@ from mptj_cli.plan import model_shape
 from mptj_trainer.numerics.fp8_errors import LayerError
 from tests.null_gpu import jobs
 from tests.null_gpu.device import counters
-from tests.null_gpu.full_size import run_steps
-from tests.null_gpu.steps.test_full_size import H100_BYTES
+from tests.null_gpu.full_size import H100_BYTES, run_steps
 from tests.trainer import plants
 
 LAYER = "model.layers.1.mlp.down_proj"

@@ -5,8 +5,7 @@ import pytest
 from mptj_api.sizing.hardware import GIB
 from mptj_api.sizing.search import fewest_workers
 from tests.null_gpu import jobs
-from tests.null_gpu.full_size import PASSES
-from tests.null_gpu.steps.test_full_size import run_as_planned
+from tests.null_gpu.full_size import PASSES, run_as_planned
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ def shape_of(
     return replace(
         shape,
         norms=max(norms // shape.layers, shape.norms),
+        norms_heads=any(name.endswith("q_norm") for name, _ in model.named_modules()),
         has_sdpa=config._attn_implementation != "eager",
         has_flex=takes_flex(model),
         lora=_lora_shape(model, spec, build, shape) if spec else None,

@@ -20,6 +20,7 @@ from mptj_api.sizing.layout import HeadShare
 from mptj_trainer.model.decoder import Decoder
 from mptj_trainer.model.row_split import RowSplit
 from mptj_trainer.model.source.parts import find_blocks
+from mptj_trainer.parallel.overrides import override_forward
 from mptj_trainer.ranks.exchanges import swap_parts
 
 
@@ -44,7 +45,8 @@ def split_rows(
         block.register_forward_pre_hook(partial(_cut_positions, split), with_kwargs=True)
     for layer in layers:
         if type(layer).__name__ in whole_row_layers:
-            layer.forward = partial(_on_whole_row, split, layer.forward)
+            vars(layer)["row_split"] = split
+            override_forward(layer, _on_whole_row)
 
 
 def _register(inner: str, width: int, layers: Iterable[nn.Module]) -> str:
@@ -130,9 +132,10 @@ def _cut_positions(
     return args, kwargs
 
 
-def _on_whole_row(split: RowSplit, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _on_whole_row(layer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    split: RowSplit = layer.row_split
     if args:
-        output = forward(split.whole(args[0]), *args[1:], **kwargs)
+        output = forward(layer, split.whole(args[0]), *args[1:], **kwargs)
     else:
-        output = forward(**kwargs | {"hidden_states": split.whole(kwargs["hidden_states"])})
+        output = forward(layer, **kwargs | {"hidden_states": split.whole(kwargs["hidden_states"])})
     return (split.own(output[0]), *output[1:]) if isinstance(output, tuple) else split.own(output)

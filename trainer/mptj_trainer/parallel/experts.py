@@ -12,7 +12,6 @@ still has one graph, and what it keeps does not depend on the experts' balance.
 import copy
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from mptj_api.sizing.layout import Layout
+from mptj_trainer.parallel.overrides import override_forward
 from mptj_trainer.ranks.exchanges import EXCHANGES
 
 
@@ -67,18 +67,19 @@ def spread(module: nn.Module, layout: Layout) -> None:
     for key, stack in stacks.items():
         pooled = stack.new_empty(kind.pooled, *stack.shape[1:])
         module.register_parameter(key, nn.Parameter(pooled, stack.requires_grad))
-    module.forward = partial(_forward, module, kind.names, name)
+    vars(module)["spread_kind"] = name
+    override_forward(module, _forward)
 
 
 def _forward(
-    module: nn.Module,
-    names: list[str],
-    kind: str,
+    module: Any,
+    _own_forward: object,
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    stacks = [getattr(module, name) for name in names]
+    kind = module.spread_kind
+    stacks = [getattr(module, name) for name in _KINDS[kind].names]
     output: Tensor = _visit(hidden_states, top_k_index, top_k_weights, stacks, kind)
     return output
 

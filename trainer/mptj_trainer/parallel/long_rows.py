@@ -3,24 +3,28 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from mptj_api.sizing.footprint import MLP_TILES
+from mptj_trainer.parallel.overrides import override_forward
 from mptj_trainer.parallel.tuning import Forward
 
 _PIECE_BYTES = 2**25
 """torch rounds pinned memory up to a power of two, so one large buffer could waste half."""
 
 
-def tiled(forward: Forward) -> Forward:
-    """Return an MLP's `forward`, which now holds the inner values of only some tokens at a time."""
+def tile(mlp: nn.Module) -> None:
+    """Have an MLP hold the inner values of only some of its tokens at a time."""
+    override_forward(mlp, _in_tiles)
 
-    def in_tiles(hidden: Tensor) -> Tensor:
-        tiles = hidden.chunk(MLP_TILES, 1)
-        return torch.cat([checkpoint(forward, tile, use_reentrant=False) for tile in tiles], 1)
 
-    return in_tiles
+def _in_tiles(mlp: nn.Module, forward: Forward, hidden: Tensor) -> Tensor:
+    def of_tile(tokens: Tensor) -> Any:
+        return forward(mlp, tokens)
+
+    tiles = hidden.chunk(MLP_TILES, 1)
+    return torch.cat([checkpoint(of_tile, each, use_reentrant=False) for each in tiles], 1)
 
 
 class InputOnHost:

@@ -176,7 +176,7 @@ class ShardedModel:
         for index, block in enumerate(self.blocks):
             for layer in block.children() if choice.tiled else ():
                 if type(layer).__name__ in mlps:
-                    layer.forward = long_rows.tiled(layer.forward)
+                    long_rows.tile(layer)
             level = choice.checkpointing
             level = level if index < choice.recomputed_blocks else lighter(level)
             forward = tuning.recomputing(block.forward, level, lora_rank, expert_counts)

@@ -1,0 +1,23 @@
+"""Changing what a layer inside a block computes, so that all blocks still share one graph."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+Override = Callable[..., Any]
+"""Takes the layer, its class's own `forward`, and the call's arguments."""
+
+
+def override_forward(layer: nn.Module, override: Override) -> None:
+    """Give a layer a subclass. With a `forward` of its own, its block would be compiled apart."""
+    layer.__class__ = _subclass(type(layer), override)
+
+
+@cache
+def _subclass(base: type[nn.Module], override: Override) -> type[nn.Module]:
+    def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return override(layer, base.forward, *args, **kwargs)
+
+    return type(base.__name__, (base,), {"forward": forward, "__module__": base.__module__})
