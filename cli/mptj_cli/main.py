@@ -200,10 +200,10 @@ def plan(
     ] = False,
     overrides: Overrides = None,
 ) -> None:
-    """Show the GPU memory, host memory and disk that a job needs, and what fits. Needs no GPU."""
+    """Show a job's layout, the memory and disk that it needs, and what fits. Needs no GPU."""
     from mptj_api.spec.surprises import refuse_mistakes
     from mptj_cli import jobs, plan
-    from mptj_cli.plan_checks import parse_bytes
+    from mptj_cli.plan.cases import parse_bytes
 
     disk_bytes = None if disk is None else parse_bytes(disk, "--disk")
     job = jobs.load_job(file, name, overrides or [])
@@ -216,6 +216,7 @@ def plan(
         spec = jobs.with_source_model(spec, claims)
     shape, console = plan.model_shape(spec), Console()
     spec = plan.with_rows_for_model(spec, console)
+    shape = plan.with_row_layers(spec, shape, pools)
     if not plan.show_plan(spec, shape, pools, console, disk_bytes) and check:
         raise typer.Exit(1)
 

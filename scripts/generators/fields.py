@@ -35,7 +35,15 @@ _PUBLIC_MEMORY = {
 }
 """The parts of the operator's memory that users read too."""
 _STATUS_NOTE = "Fields that are not listed here are internal, and may change in any release."
-_ONE_ROW = ("env", "eval", "lastCheckpoint", "lastSnapshot", "recovery.bans", "givenUp")
+_ONE_ROW = (
+    "env",
+    "eval",
+    "lastCheckpoint",
+    "lastSnapshot",
+    "recovery.bans",
+    "givenUp",
+    "rounds[].layout",
+)
 """Fields whose descriptions name their own fields, which therefore get no rows."""
 
 

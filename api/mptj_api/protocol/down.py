@@ -72,12 +72,15 @@ class Assignment(Record):
         device: Literal["cpu", "cuda"],
     ) -> Self:
         """Make the assignment for a job. Defaults are left out: its image may lack a new field."""
+        fields = spec.model_dump(mode="json", include={*spec.immutable}, exclude_defaults=True)
+        if spec.worker_multiple > 1:  # The spec's rules need a size. Rosters have the real one.
+            fields["workers"] = spec.worker_multiple
         return cls(
             name=name,
             namespace=namespace,
             uid=uid,
             device=device,
-            spec=spec.model_dump(mode="json", include={*spec.immutable}, exclude_defaults=True),
+            spec=fields,
             settings=Settings.of(spec),
         )
 

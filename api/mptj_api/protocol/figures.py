@@ -50,6 +50,16 @@ class Widths(Record):
     expert: _Width
     """The number of ranks that split each block's experts."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the layout is data parallelism alone."""
+        return self.context == self.expert == 1
+
+    def describe(self) -> str:
+        """Name the widths in use, as in `data 2, context 8`."""
+        used = (f"{name} {width}" for name, width in self if name == "data" or width > 1)
+        return ", ".join(used)
+
 
 class Setup(Record):
     """How the trainer chose to run a round. It is reported just before the round's first step."""

@@ -10,7 +10,7 @@ from mptj_api.protocol.down import Remedies
 from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Ending
 from mptj_api.reasons import Reason
-from mptj_api.recovery import causes
+from mptj_api.recovery import causes, memory
 from mptj_api.recovery.causes import Outcome
 from mptj_api.recovery.ledger import Ledger
 from mptj_api.recovery.omissions import Omissions
@@ -28,8 +28,6 @@ IF_ALL_COMPUTE_WRONGLY = (
     "recovery.preflight: false and training.spikes: ignore turn the checks off."
 )
 _FREE_RETRIES = 2
-_CLEARLY_LESS = 0.95
-_SHRINK_PLAN = 0.8
 _NODES_REMEMBERED = 32
 _STEPS_APART = 2
 """How far apart the workers of a round that has stalled may be."""
@@ -279,9 +277,7 @@ def _find_memory(
         return _try_next_guess(spec, ledger, cause)
     if decision.verdict == "fail" and ledger.omissions.divergence_guesses:
         # Only the trial needed these remedies, and it ends here.
-        remedies = ledger.remedies.but(
-            micro_batch_size=None, full_checkpointing=False, planned_bytes=None
-        )
+        remedies = memory.without_device_remedies(ledger.remedies)
         return _fall_back(spec, ledger.but(remedies=remedies), cause, setup)
     return decision
 
@@ -289,57 +285,20 @@ def _find_memory(
 def _use_less_memory(
     spec: JobSpec, ledger: Ledger, cause: Outcome, setup: Setup | None, *, on_gpus: bool
 ) -> Decision:
-    remedies = ledger.remedies
-    caps = (
-        setup and setup.micro_batch_size,
-        remedies.micro_batch_size,
-        spec.training.micro_batch_size,
-        spec.training.batch_size,
-    )
-    rows = min(cap for cap in caps if cap)
-    # Where `auto` chose `full`, that may be for some of the blocks only.
-    chosen = setup if setup and setup.recomputed_blocks is None else spec.sharding
-    if rows > 1:
-        remedies = remedies.but(micro_batch_size=rows // 2)
-        response = f"Halving the micro-batch to {rows // 2}; the global batch stays the same."
-    elif chosen.activation_checkpointing != "full" and not remedies.full_checkpointing:
-        remedies = remedies.but(micro_batch_size=1, full_checkpointing=True)
-        response = "Turning on full activation checkpointing."
-    elif leaner := _leaner_plan(setup):
-        remedies = remedies.but(planned_bytes=leaner)
-        response = "Planning for less memory, with a wider layout or what very long rows use."
-    elif not on_gpus and not remedies.unstaged_saves:
-        return _use_less_host_memory(spec, ledger, cause)
-    else:
-        offload = ", or set sharding.cpuOffload" * (on_gpus and not spec.sharding.cpu_offload)
-        advice = (
-            "One row does not fit, even with full activation checkpointing. Add workers or memory, "
-            f"or shorten data.sequenceLength{offload}; `mptj plan` shows what fits."
-        )
-        return Decision("fail", cause, advice, ledger)
-    return _retry(ledger.but(remedies=remedies), cause, response)
-
-
-def _leaner_plan(setup: Setup | None) -> int | None:
-    """Return the bytes to plan the next round for, if some plan needs clearly less."""
-    planned, least = (setup.planned_bytes, setup.least_bytes) if setup else (None, None)
-    if planned and least and least < _CLEARLY_LESS * planned:
-        return max(least, round(_SHRINK_PLAN * planned))
-    return None
+    measure = memory.next_for_device(spec, ledger.remedies, setup)
+    if not (measure or on_gpus):
+        measure = memory.next_for_host(ledger.remedies)
+    if measure:
+        return _retry(ledger.but(remedies=measure.remedies), cause, measure.response)
+    return Decision("fail", cause, memory.advice_for_device(spec, on_gpus=on_gpus), ledger)
 
 
 def _use_less_host_memory(spec: AnyJobSpec, ledger: Ledger, cause: Outcome) -> Decision:
-    if not ledger.remedies.unstaged_saves:
-        ledger = ledger.but(remedies=ledger.remedies.but(unstaged_saves=True))
-        response = "Taking no snapshots, and saving checkpoints with no copy in host memory."
-        return _retry(ledger, cause, response)
+    if measure := memory.next_for_host(ledger.remedies):
+        return _retry(ledger.but(remedies=measure.remedies), cause, measure.response)
     # A leak or a rare spike may let the job go on for long, so this is counted like a crash.
     counted = _count_failure(spec, ledger, cause)
-    offload = ", or turn off sharding.cpuOffload" * spec.sharding.cpu_offload
-    advice = (
-        "The host's memory is too small. Raise the pod's memory limit, or add "
-        f"workers{offload}; `mptj plan` shows what is needed."
-    )
+    advice = memory.advice_for_host(spec)
     return replace(counted, response=advice) if counted.verdict == "fail" else counted
 
 

@@ -125,6 +125,16 @@ class Deployment:
         most = 0 if self.device == "cpu" else layers
         return squeezed(bisect_left(range(most), True, key=lambda blocks: squeezed(blocks).fits))
 
+    def least_bytes(self, remedies: Remedies) -> int:
+        """Return what `choose` and then `squeeze` reserve where nothing fits, at far less cost."""
+        rows, layers = self._micro_batches(remedies.micro_batch_size)[0], self.shape.layers
+        asked = self.spec.sharding.activation_checkpointing
+        if not remedies.full_checkpointing and asked != "full" and (asked != "auto" or layers == 1):
+            return self.footprint(rows, *self._recomputation([rows], remedies)).reserved
+        rank = replace(self.rank, tiled=self.shape.has_mlps)
+        passes, offloaded = self._passes(rows), 0 if self.device == "cpu" else layers
+        return rank.footprint(rows, "full", layers, passes=passes, offloaded=offloaded).reserved
+
     @cached_property
     def rank(self) -> Rank:
         shape, sharding, fp8 = self.shape, self.spec.sharding, self.mode == "fp8"

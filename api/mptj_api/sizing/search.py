@@ -1,7 +1,9 @@
 """The choice of a round's layout: the fastest that fits, and what to tell a job that can't fit."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from mptj_api.protocol.down import Optimisation, Remedies
@@ -16,12 +18,19 @@ MAX_WORKERS = 1024
 _DOUBT = 1.15
 """Each further axis must gain so much by the estimate, which is rough, to be taken for speed."""
 _AS_LEAN = 1.02
+_NEAR_SIZES = 64
+_FAR_STRIDE = 16
 _LEANEST = Remedies(micro_batch_size=1, full_checkpointing=True)
 
 
 class Plan(NamedTuple):
     deployment: Deployment
     choice: Choice
+
+    @property
+    def rests_on_layers(self) -> bool:
+        """Whether the plan holds only if the model's layers can take a part of a row."""
+        return self.deployment.context > 1 or self.choice.tiled
 
 
 def fastest(job: Deployment, remedies: Remedies | None = None) -> Plan:
@@ -42,14 +51,37 @@ def fastest(job: Deployment, remedies: Remedies | None = None) -> Plan:
 
 def least_bytes(job: Deployment) -> int:
     """Return the memory of the leanest plan that remedies could lead to."""
-    return min(_least_in(each, _LEANEST) for each in _layouts(job))
+    return min(each.least_bytes(_LEANEST) for each in _layouts(job))
+
+
+def can_fit(job: Deployment) -> bool:
+    """Return whether `fastest` would find a plan that fits, at far less cost."""
+    if job.state.total > job.memory or _misfit(job):
+        return False
+    room, remedies = USABLE_SHARE * job.memory, Remedies()
+    return any(each.least_bytes(remedies) <= room for each in _layouts(job))
 
 
 def fewest_workers(job: Deployment) -> int | None:
-    """Return the fewest workers on which the whole job fits, if any number does."""
-    sizes = (replace(job, workers=n) for n in range(1, MAX_WORKERS + 1))
-    hopeful = (size for size in sizes if size.state.total <= job.memory and not _misfit(size))
-    return next((size.workers for size in hopeful if _can_fit(size)), None)
+    """Return the fewest workers on which the whole job fits, if any number does.
+
+    Trying every layout of every size would take many seconds. A few round sizes therefore decide
+    whether any fits, and far above the least that holds the state only some sizes are tried.
+    """
+    multiple, gpus = job.spec.worker_multiple, job.spec.gpus_per_worker
+    sizes = (replace(job, workers=n) for n in range(multiple, MAX_WORKERS + 1, multiple))
+    hopeful = (size for size in sizes if size.state.total <= job.memory)
+    near = list(islice(hopeful, _NEAR_SIZES))
+    if near and can_fit(near[0]):
+        return near[0].workers
+    far = list(hopeful)
+    a_head_each = math.lcm(multiple, job.shape.heads // math.gcd(job.shape.heads, gpus))
+    probes = [size for unit in {multiple, a_head_each} for size in _sparse(near + far, unit)]
+    enough = next(filter(can_fit, sorted(probes + far[-1:], key=lambda size: size.workers)), None)
+    if enough is None:
+        return None
+    fewer = [*near, *(size for size in far if size.workers % _FAR_STRIDE == 0)]
+    return next(filter(can_fit, (s for s in fewer if s.workers < enough.workers)), enough).workers
 
 
 def refusal(job: Deployment) -> str | None:
@@ -91,14 +123,9 @@ def _doubted_seconds(plan: Plan) -> float:
     return step_seconds(*plan) * _DOUBT ** ((layout.context > 1) + (layout.expert > 1))
 
 
-def _least_in(deployment: Deployment, remedies: Remedies) -> int:
-    cramped = replace(deployment, memory=0)
-    return cramped.squeeze(cramped.choose(remedies)).footprint.reserved
-
-
-def _can_fit(job: Deployment) -> bool:
-    widest_first = reversed(list(_layouts(job)))
-    return any(_least_in(each, Remedies()) <= USABLE_SHARE * job.memory for each in widest_first)
+def _sparse(sizes: list[Deployment], unit: int) -> list[Deployment]:
+    """Return the sizes whose workers are `unit` times a power of two."""
+    return [s for s in sizes if s.workers % unit == 0 and (s.workers // unit).bit_count() == 1]
 
 
 def _misfit(job: Deployment) -> str | None:
@@ -132,14 +159,23 @@ def _shortfall(job: Deployment) -> str | None:
     state = job.state.total
     if state <= job.memory:
         return None
-    if fewest := fewest_workers(job):
-        cure = f"It needs at least {fewest} workers"
-    elif job.spec.sharding.strategy != "full":
-        cure = "No number of workers helps with this sharding.strategy: set it to full"
-    else:
-        cure = "No number of workers is enough: use larger GPUs"
     return (
         f"Weights, gradients and optimizer state take {state / GIB:.1f} GiB a rank on "
         f"{job.workers} x {job.spec.gpus_per_worker} ranks, and each has "
-        f"{job.memory / GIB:.1f} GiB. {cure}, or set sharding.cpuOffload."
+        f"{job.memory / GIB:.1f} GiB. {_cure_for_state(job)}."
     )
+
+
+def _cure_for_state(job: Deployment) -> str:
+    """Name the workers or the sharding with which the whole job would fit."""
+    sharding = job.spec.sharding
+    offloaded = replace(job, spec=job.spec.but(sharding=sharding.but(cpu_offload=True)))
+    offload = ", or set sharding.cpuOffload" * can_fit(offloaded)
+    if fewest := fewest_workers(job):
+        return f"It needs at least {fewest} workers{offload}"
+    in_full = replace(job, spec=job.spec.but(sharding=sharding.but(strategy="full")))
+    if sharding.strategy != "full" and (fewest := fewest_workers(in_full)):
+        workers = "" if can_fit(in_full) else f" and use {fewest} workers"
+        cure = f"set it to full{workers}{offload}"
+        return f"No number of workers helps with this sharding.strategy: {cure}"
+    return f"No number of workers is enough: use larger GPUs{offload}"

@@ -1,5 +1,6 @@
 """The whole manifest, and the parts of the spec that are about running it on a cluster."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema
@@ -220,6 +221,12 @@ class AnyJobSpec(Part):
     @property
     def least_workers(self) -> int:
         return min(self.min_workers or self.workers, self.workers)
+
+    @property
+    def worker_multiple(self) -> int:
+        """The number that must divide a round's workers, for the widths that `sharding` sets."""
+        ranks = self.sharding.rank_multiple
+        return ranks // math.gcd(ranks, self.gpus_per_worker)
 
     def claims(self) -> list[str]:
         """The PersistentVolumeClaims that the spec's URIs name."""

@@ -1,5 +1,6 @@
 """`spec.training`, `spec.precision` and `spec.sharding`."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -211,3 +212,8 @@ class ShardingSpec(Part):
     """The number of ranks that split each block's experts. Default: chosen in each round."""
     cpu_offload: bool = False
     """Keep master weights, gradients and optimizer state in host memory."""
+
+    @property
+    def rank_multiple(self) -> int:
+        """The number that must divide a round's ranks, for the widths that are set."""
+        return math.lcm(self.context_parallel or 1, self.expert_parallel or 1)

@@ -71,7 +71,8 @@ class CurrentRound(Record):
     """The addresses of earlier workers that may still hold parts of that snapshot."""
     setup: Annotated[Setup, OPAQUE] | None = None
     """How the trainer runs the round: `precision`, `microBatchSize`, `activationCheckpointing`,
-    `recomputedBlocks`, `optimisations`, and the measured `allReduceBytesPerSecond`."""
+    `recomputedBlocks`, `tiledMlps`, `offloadedBlocks`, `optimisations`, and the measured
+    `allReduceBytesPerSecond`."""
     startup_seconds: float | None = None
     """The time from the roster to the end of the first step."""
     step: int | None = None

@@ -6,7 +6,7 @@ from typing import Annotated, Self, TypeVar
 
 from pydantic import Field
 
-from mptj_api.protocol.figures import Progress, Saved, Skips, Verdicts
+from mptj_api.protocol.figures import Progress, Saved, Skips, Verdicts, Widths
 from mptj_api.spec import Mode
 from mptj_api.status.conditions import Condition
 from mptj_api.wire import OPAQUE, Record
@@ -153,6 +153,9 @@ class EndedRound(Record):
     """Workers in the round."""
     pool: str
     """The round's pool."""
+    layout: Widths | None = None
+    """The round's layout, with the fields of `status.layout`. Absent if the round never became
+    ready to train."""
     start_time: datetime
     """When the round began."""
     end_time: datetime
@@ -195,6 +198,9 @@ class PublicStatus(Record):
     """The queue that Kueue chose, if the job names none."""
     precision: Mode | None = None
     """The precision mode in use."""
+    layout: Widths | None = None
+    """How the ranks of the latest round divide the work. `data` times `context` is the number of
+    ranks. Absent until that round is ready to train, and for a script."""
     bf16_layers: list[str] | None = None
     """Up to 128 layers that `precision.fp8.adaptive` moved to BF16, oldest first. Some may be
     missing if many moved at once."""

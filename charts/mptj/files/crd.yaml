@@ -1240,6 +1240,35 @@ spec:
                 - fp32
                 type: string
                 description: The precision mode in use.
+              layout:
+                description: How the ranks of the latest round divide the work. `data`
+                  times `context` is the number of ranks. Absent until that round
+                  is ready to train, and for a script.
+                properties:
+                  data:
+                    description: The number of shares that each batch's rows are dealt
+                      into.
+                    exclusiveMaximum: true
+                    minimum: 1
+                    type: integer
+                    maximum: 1000000
+                  context:
+                    description: The number of ranks that split each row's tokens.
+                    exclusiveMaximum: true
+                    minimum: 1
+                    type: integer
+                    maximum: 1000000
+                  expert:
+                    description: The number of ranks that split each block's experts.
+                    exclusiveMaximum: true
+                    minimum: 1
+                    type: integer
+                    maximum: 1000000
+                required:
+                - data
+                - context
+                - expert
+                type: object
               bf16Layers:
                 items:
                   type: string
@@ -1348,6 +1377,35 @@ spec:
                     pool:
                       description: The round's pool.
                       type: string
+                    layout:
+                      description: The round's layout, with the fields of `status.layout`.
+                        Absent if the round never became ready to train.
+                      properties:
+                        data:
+                          description: The number of shares that each batch's rows
+                            are dealt into.
+                          exclusiveMaximum: true
+                          minimum: 1
+                          type: integer
+                          maximum: 1000000
+                        context:
+                          description: The number of ranks that split each row's tokens.
+                          exclusiveMaximum: true
+                          minimum: 1
+                          type: integer
+                          maximum: 1000000
+                        expert:
+                          description: The number of ranks that split each block's
+                            experts.
+                          exclusiveMaximum: true
+                          minimum: 1
+                          type: integer
+                          maximum: 1000000
+                      required:
+                      - data
+                      - context
+                      - expert
+                      type: object
                     startTime:
                       description: When the round began.
                       format: date-time
@@ -1755,8 +1813,8 @@ spec:
                   setup:
                     type: object
                     description: 'How the trainer runs the round: `precision`, `microBatchSize`,
-                      `activationCheckpointing`, `recomputedBlocks`, `optimisations`,
-                      and the measured `allReduceBytesPerSecond`.'
+                      `activationCheckpointing`, `recomputedBlocks`, `tiledMlps`,
+                      `offloadedBlocks`, `optimisations`, and the measured `allReduceBytesPerSecond`.'
                     x-kubernetes-preserve-unknown-fields: true
                   startupSeconds:
                     type: number

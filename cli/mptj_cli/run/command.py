@@ -47,13 +47,28 @@ def choose_devices(
     if gpus:
         if ranks and ranks > gpus:
             raise BadInputError(f"--ranks {ranks} needs {ranks} GPUs, and torch finds {gpus}.")
-        return "cuda", ranks or min(wanted, gpus)
+        return "cuda", _suiting_widths(spec, ranks, most=min(wanted, gpus))
     if device == "cuda" or (not device and spec.pools and names.CPU_POOL not in spec.pools):
         raise BadInputError(
             "The job asks for GPUs, and torch finds none here. To train on the CPU all the same, "
             "pass --device cpu."
         )
-    return "cpu", ranks or min(wanted, max(os.cpu_count() or 1, 2))
+    return "cpu", _suiting_widths(spec, ranks, most=min(wanted, max(os.cpu_count() or 1, 2)))
+
+
+def _suiting_widths(spec: AnyJobSpec, asked: int | None, *, most: int) -> int:
+    """Return the ranks that were asked for, or else the most that the spec's widths divide."""
+    sharding = spec.sharding
+    ranks = asked or most - most % sharding.rank_multiple or most
+    widths = {"context": sharding.context_parallel, "expert": sharding.expert_parallel}
+    for name, width in widths.items():
+        if width and ranks % width:
+            raise BadInputError(
+                f"sharding.{name}Parallel is {width}, which does not divide the {ranks} "
+                f"rank{'s' * (ranks > 1)} here. Pass --set sharding.{name}Parallel=null to have a "
+                f"width chosen, or --ranks with a multiple of {sharding.rank_multiple}."
+            )
+    return ranks
 
 
 def _set_environment(spec: AnyJobSpec) -> None:

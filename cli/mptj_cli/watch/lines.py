@@ -68,7 +68,8 @@ def _step(progress: JobProgress) -> str:
 
 def _round(ended: EndedRound) -> Iterator[str]:
     lost = f", {words.counted(ended.steps_lost, 'step')} lost" if ended.steps_lost else ""
-    line = f"round {ended.round} ended: {tidy_message(ended.reason)}{lost}."
+    layout = f" ({split})" if (split := words.split_layout(ended)) else ""
+    line = f"round {ended.round}{layout} ended: {tidy_message(ended.reason)}{lost}."
     yield f"{line} {words.aftermath(ended)}".rstrip()
     if ended.log:
         yield f"  {words.log(ended)}"

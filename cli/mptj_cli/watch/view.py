@@ -154,8 +154,11 @@ class JobView:
         return grid
 
     def _rounds(self, most: int) -> RenderableType:
+        rounds = self.job.status.rounds[-most:]
+        has_layouts = any(map(words.split_layout, rounds))
         table = Table(
             *(Column(name, justify="right", no_wrap=True) for name in ("round", "workers", "ran")),
+            *([Column("layout", no_wrap=True)] if has_layouts else []),
             Column("ended by", no_wrap=True, max_width=16),
             Column("steps lost", justify="right", no_wrap=True),
             Column(ratio=1, no_wrap=True),
@@ -164,11 +167,13 @@ class JobView:
             header_style="dim",
             pad_edge=False,
         )
-        for ended in self.job.status.rounds[-most:]:
+        for ended in rounds:
+            layout = ended.layout.describe() if ended.layout else "-"
             table.add_row(
                 str(ended.round),
                 str(ended.workers),
                 words.duration(ended.end_time.timestamp() - ended.start_time.timestamp()),
+                *([layout] if has_layouts else []),
                 Text(tidy_message(ended.reason), _REASON_COLORS.get(ended.reason, "red")),
                 f"{ended.steps_lost:,}",
                 Text(words.aftermath(ended)),

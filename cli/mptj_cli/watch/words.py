@@ -83,7 +83,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def placement(job: Watched) -> list[str]:
-    """Return the round, workers, pool and precision, as far as they are known."""
+    """Return the round, workers, pool, precision and layout, as far as they are known."""
     status = job.status
     workers = counted(job.desired_workers, "worker")
     if status.workers != job.desired_workers:
@@ -93,6 +93,7 @@ def placement(job: Watched) -> list[str]:
         not status.phase.finished and workers,
         status.pool and f"pool {tidy_message(status.pool)}",
         status.precision,
+        status.layout and status.layout.describe(),
     )
     return [fact for fact in facts if fact]
 
@@ -119,6 +120,11 @@ def retry_hint(job: Watched) -> list[str]:
         return []
     command = command_line("retry", job.name, job.namespace, job.context)
     return [tidy_message(f"Once the cause is mended: {command}")]
+
+
+def split_layout(ended: EndedRound) -> str:
+    """Name a round's layout, or return "" if the round had data parallelism alone."""
+    return ended.layout.describe() if ended.layout and not ended.layout.is_plain else ""
 
 
 def log(ended: EndedRound) -> str:

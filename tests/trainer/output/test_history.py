@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from mptj_api.protocol.figures import Progress
+from mptj_api.protocol.figures import Progress, Widths
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.sinks.history import History
 from mptj_trainer.output.sinks.history_files import FILE
 from mptj_trainer.stores.folders import Folder
 
 PART_BYTES = 4096
+ONE_RANK = Widths(data=1, context=1, expert=1)
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def output(proxy, monkeypatch, tmp_path):
 def log(history, steps, loss=1):
     for step in steps:
         progress = Progress(step=step, total_steps=1000, loss=loss)
-        history.add(progress, evaluated=False, world_size=1, precision="bf16")
+        history.add(progress, evaluated=False, layout=ONE_RANK, precision="bf16")
         if step % 10 == 0:
             history.flush()
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from mptj_api.protocol.figures import Widths
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.output.checkpoints.checkpointer import Candidate
 from mptj_trainer.output.fence import Fence
@@ -45,7 +46,7 @@ class Journal:
                 self._history.add(
                     progress,
                     evaluated=evaluated,
-                    world_size=state.world_size,
+                    layout=state.layout or Widths(data=state.world_size, context=1, expert=1),
                     precision=state.numerics.mode,
                     named_losses=named_losses,
                 )

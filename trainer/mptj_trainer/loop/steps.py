@@ -44,10 +44,11 @@ class Steps:
         return self._step_seconds > _LONG_STEP_SHARE_OF_GRACE * grace
 
     def adopt_state(self) -> None:
-        """Give the state this round's precision, loss scale and world size."""
+        """Give the state this round's precision, loss scale, world size and layout."""
         earlier = self.state.numerics if self.state.step else None  # Step 0 has tried no scale.
         numerics = Numerics.start(self.queue.sharded.mode, self.spec.precision.loss_scale, earlier)
-        self.state = self.state.but(numerics=numerics, world_size=self.world.size)
+        layout = self.queue.sharded.mesh.layout.widths
+        self.state = self.state.but(numerics=numerics, world_size=self.world.size, layout=layout)
 
     def begin(self) -> None:
         self.world.channel.begin(self.first_passes.activity or Activity.TRAINING)

@@ -174,7 +174,7 @@ class Assembly:
     ) -> tuple[search.Plan, RowLayers]:
         """Choose the layout. The model's layers are examined only if the choice rests on them."""
         plan, layers = search.fastest(job, self.roster.remedies), RowLayers(splits=False)
-        if plan.deployment.context > 1 or plan.choice.tiled:
+        if plan.rests_on_layers:
             examine = partial(find_row_layers, self.origin, self.tokenizer)
             layers = self.world.from_lead(RowLayers, examine)
             job = replace(job, shape=layers.applied_to(job.shape, model))

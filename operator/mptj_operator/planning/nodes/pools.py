@@ -42,7 +42,8 @@ def assess(spec: AnyJobSpec, config: Config, pool: Pool) -> Option | Why:
             "spec.pools, or create the job with precision.fallback: bf16.",
         )
     is_gang = schedulers.for_job(spec, config).admits
-    sizes = range(spec.workers if is_gang else spec.least_workers, spec.workers + 1)
+    least = spec.workers if is_gang else spec.least_workers
+    sizes = range(least, spec.workers + 1, spec.worker_multiple)
     if gpu is None or not isinstance(spec, JobSpec):
         return Option(pool, mode, sizes[0])
     if shortfall := state_shortfall(spec, gpu, spec.workers):

@@ -108,6 +108,7 @@ def close_round(draft: Draft, outcomes: list[Outcome]) -> None:
         round=status.round,
         workers=len(current.members),
         pool=status.pool or "",
+        layout=status.layout,
         start_time=current.start_time,
         end_time=draft.now,
         reason=reason.value,

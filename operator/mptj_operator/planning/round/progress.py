@@ -59,6 +59,7 @@ def _record_start(draft: Draft, reports: list[Report]) -> None:
     current = draft.round
     if not current.setup and (setup := next((r.setup for r in reports if r.setup), None)):
         draft.update_round(setup=setup)
+        draft.update(layout=setup.layout)
         set_precision(draft, setup.precision)
         snapshots.record_resumption(draft, setup)
     costs = [report.startup_seconds for report in reports if report.startup_seconds is not None]

@@ -36,6 +36,8 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
     status, pool = draft.status, option.pool
     # Newcomers go last in their rack, so the others keep their order and the lead is a warm worker.
     workers = sorted(workers, key=lambda pod: pod.roster.rank if pod.roster else math.inf)
+    # A scale-up may have found room for a size that a width in the spec does not divide.
+    workers = workers[: len(workers) - len(workers) % draft.spec.worker_multiple]
     racks = topology.by_rack(draft, workers)
     chosen = [_member(draft, pod, number) for number, rack in enumerate(racks) for pod in rack]
     current = CurrentRound(
@@ -56,6 +58,7 @@ def begin(draft: Draft, option: Option, workers: list[Pod]) -> None:
         round=status.round + 1,
         current=current,
         workers=len(workers),
+        layout=None,
         image=pods.image_for(draft.spec, status, draft.config, pool),
         pinned_images=pods.pin(status, draft.config, pool),
         search=Search(),

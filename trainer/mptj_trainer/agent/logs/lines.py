@@ -30,6 +30,24 @@ def describe_setup(setup: Setup) -> str:
     return f"{text}; with {', '.join(setup.optimisations)}" if setup.optimisations else text
 
 
+def describe_layout(setup: Setup) -> str:
+    """Describe what a round does beyond plain data parallelism, or return an empty string."""
+    layout, blocks = setup.layout, setup.offloaded_blocks
+    if layout is None or (layout.is_plain and not (setup.tiled_mlps or blocks)):
+        return ""
+    parts = []
+    if layout.context > 1:
+        parts.append(f"{layout.context} ranks split each row")
+    if layout.expert > 1:
+        parts.append(f"{layout.expert} ranks split each block's experts")
+    if setup.tiled_mlps:
+        parts.append("MLPs are tiled")
+    if blocks:
+        keep = "1 block keeps its input" if blocks == 1 else f"{blocks} blocks keep their inputs"
+        parts.append(f"{keep} in host memory")
+    return f"Layout: {layout.describe()} ({'; '.join(parts)})"
+
+
 def describe_evaluation(progress: Progress) -> str:
     """Describe the evaluation of this very step, or return an empty string."""
     # The first release's done.json has no `evalStep`. It always evaluated the last step.
@@ -83,7 +101,7 @@ class Narrator:
 
     def milestones(self, event: RankEvent) -> Iterator[str]:
         if event.setup:
-            yield describe_setup(event.setup)
+            yield from filter(None, (describe_setup(event.setup), describe_layout(event.setup)))
         if event.note:
             yield event.note
         warnings = event.warning, event.suspect and event.suspect.message, event.snapshot_trouble

@@ -18,7 +18,7 @@ import torch
 from pydantic import Field
 from zlib_ng.zlib_ng import crc32
 
-from mptj_api.protocol.figures import Progress, Saved, Verdicts
+from mptj_api.protocol.figures import Progress, Saved, Verdicts, Widths
 from mptj_api.spec import Mode
 from mptj_api.wire import Record
 from mptj_trainer.model.source.build import FIRST_RELEASE_BUILD, ModelBuild
@@ -61,6 +61,8 @@ class RunState(Record):
     """The spec's mode, once the run has had to leave it."""
     job: str
     world_size: int
+    layout: Widths | None = None
+    """The layout that took `step`. Earlier releases record none, and had data parallelism alone."""
     tokens: int = 0
     kept_seconds: float = 0
     progress: Progress | None = None

@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from mptj_api.protocol.figures import Progress
+from mptj_api.protocol.figures import Progress, Widths
 from mptj_trainer.output.sinks import history_files
 from mptj_trainer.output.sinks.history_files import FILE, BucketTail, CutLines, DiskTail
 from mptj_trainer.stores.folders import Folder
@@ -47,7 +47,7 @@ class History:
         progress: Progress,
         *,
         evaluated: bool,
-        world_size: int,
+        layout: Widths,
         precision: str,
         named_losses: Mapping[str, float | None] | None = None,
     ) -> None:
@@ -67,7 +67,8 @@ class History:
             "tokens": progress.tokens,
             "tokens_per_second": progress.tokens_per_second,
             "mfu": progress.mfu,
-            "world_size": world_size,
+            "world_size": layout.data * layout.context,
+            "layout": layout.to_dict(),
             "precision": precision,
             "version": VERSION,
         }
