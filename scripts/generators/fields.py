@@ -35,15 +35,7 @@ _PUBLIC_MEMORY = {
 }
 """The parts of the operator's memory that users read too."""
 _STATUS_NOTE = "Fields that are not listed here are internal, and may change in any release."
-_ONE_ROW = (
-    "env",
-    "eval",
-    "lastCheckpoint",
-    "lastSnapshot",
-    "recovery.bans",
-    "givenUp",
-    "rounds[].layout",
-)
+_ONE_ROW = ("env", "eval", "lastCheckpoint", "lastSnapshot", "recovery.bans", "givenUp")
 """Fields whose descriptions name their own fields, which therefore get no rows."""
 
 

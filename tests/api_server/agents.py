@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from mptj_api.protocol.down import Roster, Settings
-from mptj_api.protocol.figures import Progress, Saved, Setup
+from mptj_api.protocol.figures import Progress, Saved, Setup, Widths
 from mptj_api.protocol.up import (
     MAX_SUSPECT_STEPS,
     Activity,
@@ -186,6 +186,15 @@ class Agent:
         elif not self.training:
             self.end(Reason.STOPPED, now)
 
+    def _layout(self) -> Widths:
+        spec = self.run.spec
+        context, ranks = (
+            spec.sharding.context_parallel or 1,
+            self.roster.size * spec.gpus_per_worker,
+        )
+        assert ranks % context == 0, "The trainer would refuse this round."
+        return Widths(data=ranks // context, context=context, expert=1)
+
     def advance(self, step: int) -> None:
         remedies, training = self.roster.remedies, self.run.spec.training
         setup = self.report.setup or Setup(
@@ -194,6 +203,7 @@ class Agent:
             activation_checkpointing="full" if remedies.full_checkpointing else "none",
             resumed_from_step=step - 1,
             total_steps=self.run.last_step,
+            layout=self._layout(),
         )
         tokens = self.run.tokens.get(self.roster.rank, 100)
         progress = Progress(

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from mptj_api import names
 from mptj_api.crd import custom_resource_definition
+from mptj_api.protocol.figures import Widths
 from mptj_api.spec import AnyJobSpec, Manifest
 from mptj_operator.config import describe
 from mptj_operator.resources.merge import merge
@@ -19,6 +20,7 @@ from tests.cluster.machine.waiting import wait_for
 from tests.compatibility import release
 
 SCRIPT = {"model": None, "data": None, "training": None, "script": {"module": "a.b"}}
+EIGHT_RANKS = {"workers": 2, "gpusPerWorker": 4}
 ACCEPTED = {
     "a script": SCRIPT | {"precision": {"mode": "fp16"}, "recovery": {"maxFailures": 9}},
     "the longest arguments": SCRIPT | {"script": {"path": "pvc://a/b", "args": ["x" * 1024] * 128}},
@@ -29,6 +31,16 @@ ACCEPTED = {
     "epochs": {"training": {"steps": None, "epochs": 0.5, "warmupRatio": 0.1}},
     "a plain path": {"output": {"uri": "/scratch/run:1"}},
     "minWorkers above workers": {"workers": 2, "minWorkers": 3},
+    "widths that span workers": EIGHT_RANKS
+    | {"sharding": {"contextParallel": 8, "expertParallel": 8}},
+    "a width with minWorkers at workers": EIGHT_RANKS
+    | {"minWorkers": 2, "sharding": {"contextParallel": 8}},
+    "an elastic job's widths": EIGHT_RANKS
+    | {"minWorkers": 1, "sharding": {"contextParallel": 4, "expertParallel": 2}},
+    "experts under hybrid": EIGHT_RANKS | {"sharding": {"strategy": "hybrid", "expertParallel": 4}},
+    "experts under gradOp": EIGHT_RANKS | {"sharding": {"strategy": "gradOp", "expertParallel": 8}},
+    "split rows of whole copies": EIGHT_RANKS
+    | {"sharding": {"strategy": "none", "contextParallel": 8, "expertParallel": 1}},
     "fp16": {"precision": {"mode": "fp16", "reduceDtype": "fp16", "lossScale": {"min": 0.5}}},
     "a fixed scale": {"precision": {"lossScale": {"dynamic": False, "initial": 0.5}}},
     "held-out data": {"data": {"eval": [], "evalFraction": 0.1}},
@@ -60,6 +72,12 @@ BAD_FIELDS = [
     (SCRIPT | {"script": {"module": "a; b"}}, "script.module"),
     (SCRIPT | {"script": {"module": "a", "args": ["a\0"]}}, "script.args"),
     ({"output": None}, "spec.output"),
+    ({"sharding": {"contextParallel": 0}}, "contextParallel"),
+    *(
+        (EIGHT_RANKS | {"minWorkers": 1, "sharding": {name: 8}}, f"{name} must divide workers")
+        for name in ("contextParallel", "expertParallel")
+    ),
+    (EIGHT_RANKS | {"sharding": {"strategy": "none", "expertParallel": 2}}, "one copy"),
     ({"training": {"learningRate": 0}}, "learningRate"),
     ({"training": {"betas": [0.9]}}, "betas"),
     ({"precision": {"mode": "int8"}}, "precision.mode"),
@@ -107,6 +125,16 @@ BROKEN_RULES |= {
     f"set exactly one of {part} and script": SCRIPT | {part: manifest()["spec"][part]}
     for part in ("model", "data", "training")
 }
+BROKEN_RULES |= {
+    f"sharding.{name} must divide workers times gpusPerWorker or, with a lower minWorkers, "
+    "gpusPerWorker. Leave it out, and each round chooses a width": EIGHT_RANKS
+    | {"sharding": {name: 3}}
+    for name in ("contextParallel", "expertParallel")
+}
+BROKEN_RULES[
+    "sharding.expertParallel must divide the ranks that hold one copy of the weights: "
+    "gpusPerWorker if sharding.strategy is hybrid, and 1 if it is none"
+] = EIGHT_RANKS | {"sharding": {"strategy": "hybrid", "expertParallel": 8}}
 ONLY_FOR_OUR_TRAINER = {
     "precision.reduceDtype": "bf16",
     "precision.bufferDtype": "fp32",
@@ -120,6 +148,8 @@ ONLY_FOR_OUR_TRAINER = {
     "sharding.strategy": "none",
     "sharding.activationCheckpointing": "full",
     "sharding.cpuOffload": True,
+    "sharding.contextParallel": 1,
+    "sharding.expertParallel": 1,
     "output.checkpointEverySteps": 1,
     "output.checkpointEverySeconds": 1,
     "output.keepCheckpoints": 1,
@@ -204,6 +234,25 @@ def test_what_defines_the_run_is_frozen_and_the_rest_is_not(tenant):
     job.edit(workers=2, pools=["cpu"], recovery={"maxFailures": 9}, image="example.test/other")
     job.until("the edit to be seen", lambda status: status.observed_generation == 2)
     assert NO_WORKERS in tenant.kubectl("scale", "mptj/job", "--replicas=0", check=False).stderr
+
+
+def test_a_job_is_scaled_only_to_sizes_that_a_set_width_divides(tenant):
+    job = tenant.submit(suspend=True, **EIGHT_RANKS, sharding={"contextParallel": 8})
+    refused = tenant.kubectl("scale", "mptj/job", "--replicas=3", check=False)
+    assert "sharding.contextParallel must divide" in refused.stderr
+    with pytest.raises(ApiError, match="with a lower minWorkers"):
+        job.edit(minWorkers=1)
+    tenant.kubectl("scale", "mptj/job", "--replicas=4")
+    job.until("the one edit to be seen", lambda status: status.observed_generation == 2)
+
+
+def test_status_keeps_each_rounds_layout_after_the_job_ends(tenant):
+    tenant.nodes(2)
+    job = tenant.submit(workers=2, sharding={"contextParallel": 2})
+    layout = Widths(data=1, context=2, expert=1)
+    assert job.trains(2).layout == layout
+    status = job.complete()
+    assert (status.layout, [ended.layout for ended in status.rounds]) == (layout, [layout])
 
 
 def test_a_script_is_frozen_and_cannot_give_way_to_the_trainer(tenant):

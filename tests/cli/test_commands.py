@@ -206,6 +206,7 @@ def planned(mptj_here, tmp_path, changes, *options):
     return result.returncode, " ".join((result.stdout + result.stderr).split())
 
 
+WHOLE_ROWS = {"sharding": {"contextParallel": 1}}
 OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffload": True}}
 
 
@@ -218,11 +219,27 @@ OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffl
             [],
             1,
             "1,873.8 GiB, and resources.requests.memory is 256.0 GiB. Raise that to 1874Gi, "
-            "or use at least 9 workers, or turn off sharding.cpuOffload.",
+            "or use at least 9 workers. Snapshots",
+        ),
+        (
+            {"sharding": {"cpuOffload": True}, "resources": {"requests": {"memory": "100Gi"}}},
+            [],
+            1,
+            "or use at least 4 workers, or turn off sharding.cpuOffload.",
         ),
         ({}, ["--disk", "300Gi"], 1, "373.9 GiB for 4 checkpoints"),
-        ({"training": {"globalBatchSize": 10}}, ["--disk", "1Ti"], 0, "6 of 16 GPUs get no row"),
-        ({"training": {"microBatchSize": 16}}, ["--pool", "a100-40gb"], 1, "lower training.micro"),
+        (
+            WHOLE_ROWS | {"training": {"globalBatchSize": 10}},
+            ["--disk", "1Ti"],
+            0,
+            "6 of 16 GPUs get no row",
+        ),
+        (
+            WHOLE_ROWS | {"training": {"microBatchSize": 16}, "data": {"sequenceLength": 16384}},
+            ["--pool", "a100-40gb"],
+            1,
+            "lower training.micro",
+        ),
         (
             {"model": {"preset": "70b"}, "workers": 4, "minWorkers": 1},
             ["--pool", "h100"],
@@ -242,6 +259,7 @@ OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffl
     ids=[
         "fits",
         "host",
+        "host-with-offload",
         "disk",
         "idle",
         "device",
@@ -329,6 +347,17 @@ def test_a_job_that_asks_for_gpus_never_gets_the_cpu_unasked(
         assert run_command.choose_devices(spec, device, 3) == ("cpu", 3)
     else:
         assert run_command.choose_devices(spec, device, None) == chosen
+
+
+def test_a_local_run_takes_only_as_many_ranks_as_a_set_width_divides(monkeypatch):
+    spec = JobSpec.model_validate(LLAMA_8B | {"sharding": {"contextParallel": 4}})
+    monkeypatch.setattr(run_command, "_count_gpus", lambda: 7)
+    assert run_command.choose_devices(spec, None, None) == ("cuda", 4)
+    with pytest.raises(BadInputError, match=r"4, which does not divide the 6 ranks.*multiple of 4"):
+        run_command.choose_devices(spec, None, 6)
+    monkeypatch.setattr(run_command, "_count_gpus", lambda: 3)
+    with pytest.raises(BadInputError, match=r"3 ranks here.*--set sharding.contextParallel=null"):
+        run_command.choose_devices(spec, None, None)
 
 
 def test_plan_knows_the_charts_default_pools():

@@ -178,21 +178,29 @@ class Report(Record):
         count those. So the fields that recovery needs come first, and the ending's text after them.
         """
 
-        def without(*figures: str) -> str:
+        def without(*figures: str, warning: bool = False) -> str:
             long = dict.fromkeys(("earlier_warnings", "suspect_steps", "snapshot_trouble"), True)
             exclude: dict[str, Any] = {**long, "progress": {"layers", "compute_tokens", *figures}}
             exclude["ending"] = {"signal"}  # Only the agent reads it.
+            exclude |= {"warning": True} if warning else {}
             fields = self.model_dump(mode="json", exclude_none=True, exclude=exclude)
             if ending := fields.get("ending"):
                 ending["message"] = ending.pop("message")
             first = {name: fields[name] for name in _FIRST_FIELDS if name in fields}
             return to_json(first | fields).decode()
 
-        if len((text := without()).encode()) <= MAX_REPORT_BYTES:
-            return text
-        return without(
-            "eval_step", "eval_losses", "best_step", "epoch", "verdicts", "grad_underflow_ratio"
+        extras = (
+            "eval_step",
+            "eval_losses",
+            "best_step",
+            "epoch",
+            "verdicts",
+            "grad_underflow_ratio",
         )
+        for text in (without(), without(*extras)):
+            if len(text.encode()) <= MAX_REPORT_BYTES:
+                return text
+        return without(*extras, warning=True)
 
     @classmethod
     def from_termination_message(cls, text: str) -> Self | None:

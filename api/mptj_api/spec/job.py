@@ -142,8 +142,8 @@ def _divides_the_ranks(field: str) -> Rule:
 
 
 _EXPERTS_ARE_SHARDED = Rule(
-    "sharding.expertParallel must divide the ranks that hold one copy of the model: gpusPerWorker "
-    "if sharding.strategy is hybrid, and 1 if it is none",
+    "sharding.expertParallel must divide the ranks that hold one copy of the weights: "
+    "gpusPerWorker if sharding.strategy is hybrid, and 1 if it is none",
     "!has(self.sharding.expertParallel) || self.sharding.strategy in ['full', 'gradOp'] || "
     "(self.sharding.strategy == 'hybrid' ? self.gpusPerWorker : 1) % self.sharding.expertParallel "
     "== 0",

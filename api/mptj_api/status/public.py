@@ -154,8 +154,7 @@ class EndedRound(Record):
     pool: str
     """The round's pool."""
     layout: Widths | None = None
-    """The round's layout, with the fields of `status.layout`. Absent if the round never became
-    ready to train."""
+    """The round's layout. Absent if the round never became ready to train."""
     start_time: datetime
     """When the round began."""
     end_time: datetime

@@ -1075,8 +1075,8 @@ spec:
                 self.minWorkers < self.workers ? 1 : self.workers) * self.gpusPerWorker
                 % self.sharding.expertParallel == 0'
             - message: 'sharding.expertParallel must divide the ranks that hold one
-                copy of the model: gpusPerWorker if sharding.strategy is hybrid, and
-                1 if it is none'
+                copy of the weights: gpusPerWorker if sharding.strategy is hybrid,
+                and 1 if it is none'
               rule: '!has(self.sharding.expertParallel) || self.sharding.strategy
                 in [''full'', ''gradOp''] || (self.sharding.strategy == ''hybrid''
                 ? self.gpusPerWorker : 1) % self.sharding.expertParallel == 0'
@@ -1378,8 +1378,8 @@ spec:
                       description: The round's pool.
                       type: string
                     layout:
-                      description: The round's layout, with the fields of `status.layout`.
-                        Absent if the round never became ready to train.
+                      description: The round's layout. Absent if the round never became
+                        ready to train.
                       properties:
                         data:
                           description: The number of shares that each batch's rows

@@ -1,4 +1,5 @@
 import io
+import re
 import time
 from dataclasses import replace
 from itertools import pairwise
@@ -7,7 +8,7 @@ import pytest
 from rich.cells import cell_len
 from rich.console import Console
 
-from mptj_api.protocol.figures import Progress, Saved
+from mptj_api.protocol.figures import Progress, Saved, Widths
 from mptj_api.status import JobStatus, Phase
 from mptj_api.status.memory import CurrentRound
 from mptj_api.status.public import Totals
@@ -59,6 +60,25 @@ def test_a_running_job_shows_every_figure():
     ):
         assert fact in text
     assert text.splitlines()[-1].split() == ["1", "4", "1h", "05m", "Evicted", "7"]
+
+
+def test_both_forms_show_the_layout_and_those_of_earlier_rounds():
+    rounds = [
+        ended(1, "NodeLost", layout=Widths(data=16, context=1, expert=1)),
+        ended(2, "Scaled", layout=Widths(data=2, context=4, expert=8)),
+    ]
+    job = watched(
+        running(10).but(round=3, layout=Widths(data=2, context=8, expert=1), rounds=rounds)
+    )
+    lines = screen(job).splitlines()
+    assert "fp16 · data 2, context 8" in " ".join(" ".join(lines).split())
+    assert re.search(r"data 16 +NodeLost", lines[-2])
+    assert re.search(r"data 2, context 4, expert 8 +Scaled", lines[-1])
+    assert max(map(cell_len, lines)) == 80
+    first, second, heading, *_ = news(None, job)
+    assert first.startswith("round 1 ended")
+    assert second.startswith("round 2 (data 2, context 4, expert 8) ended")
+    assert heading.endswith("fp16, data 2, context 8")
 
 
 def test_a_waiting_job_says_why_and_has_no_eta():

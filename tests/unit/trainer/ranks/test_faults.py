@@ -98,6 +98,12 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
             recomputed_blocks=big,
             optimisations=list(Optimisation),
             all_reduce_bytes_per_second=real,
+            layout=figures.Widths(data=999_999, context=999_999, expert=999_999),
+            tiled_mlps=True,
+            offloaded_blocks=big,
+            planned_bytes=big,
+            least_bytes=big,
+            sent_bytes=big,
         ),
         progress=Progress(**numbers, skips=Skips(**dict.fromkeys(Skips.model_fields, big))),
         checkpoint=Saved(step=big, time=real),
@@ -114,7 +120,9 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
             bad_peer_access=True,  # The longest of the flags that exclude each other.
         ),
     )
+    assert None not in dict(report.setup).values()
     assert len(report.as_termination_message().encode()) <= MAX_REPORT_BYTES
+    assert Report.from_termination_message(report.as_termination_message()).setup == report.setup
     told = {"earlier_warnings": [report.warning] * MAX_EARLIER_WARNINGS}
     suspect = SuspectStep(step=big, verdict="v" * 32, message=text, worker=9999)
     told["suspect_steps"] = [suspect] * MAX_SUSPECT_STEPS
