@@ -1,5 +1,6 @@
 """The whole manifest, and the parts of the spec that are about running it on a cluster."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema
@@ -141,8 +142,8 @@ def _divides_the_ranks(field: str) -> Rule:
 
 
 _EXPERTS_ARE_SHARDED = Rule(
-    "sharding.expertParallel must divide the ranks that hold one copy of the model: gpusPerWorker "
-    "if sharding.strategy is hybrid, and 1 if it is none",
+    "sharding.expertParallel must divide the ranks that hold one copy of the weights: "
+    "gpusPerWorker if sharding.strategy is hybrid, and 1 if it is none",
     "!has(self.sharding.expertParallel) || self.sharding.strategy in ['full', 'gradOp'] || "
     "(self.sharding.strategy == 'hybrid' ? self.gpusPerWorker : 1) % self.sharding.expertParallel "
     "== 0",
@@ -220,6 +221,12 @@ class AnyJobSpec(Part):
     @property
     def least_workers(self) -> int:
         return min(self.min_workers or self.workers, self.workers)
+
+    @property
+    def worker_multiple(self) -> int:
+        """The number that must divide a round's workers, for the widths that `sharding` sets."""
+        ranks = self.sharding.rank_multiple
+        return ranks // math.gcd(ranks, self.gpus_per_worker)
 
     def claims(self) -> list[str]:
         """The PersistentVolumeClaims that the spec's URIs name."""
