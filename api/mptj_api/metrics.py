@@ -82,6 +82,11 @@ METRICS: dict[str, Definition] = {
         "A linear layer's error in FP8, relative to BF16, for the 3 worst layers.",
         ("layer",),
     ),
+    "mptj_layer_expert_load_ratio": Definition(
+        "Tokens of a router's busiest expert, as a multiple of an even share, for the 3 worst "
+        "routers. Absent for dense models.",
+        ("layer",),
+    ),
     "mptj_bf16_layers": Definition(
         "Layers that `precision.fp8.adaptive` has moved to BF16. Absent in other modes."
     ),
@@ -218,6 +223,8 @@ def _from_layers(layers: LayerFigures) -> Iterator[_Point]:
         yield "mptj_layer_underflow_ratio", share, (layer,)
     for layer, error in layers.fp8_errors.items():
         yield "mptj_layer_fp8_error_ratio", error, (layer,)
+    for layer, load in layers.expert_loads.items():
+        yield "mptj_layer_expert_load_ratio", load, (layer,)
     if layers.fp8_errors or layers.bf16_layer_count:
         yield "mptj_bf16_layers", layers.bf16_layer_count, ()
 

@@ -11,6 +11,7 @@ from tests.cluster.machine import loopback
 
 GPU_ONLY_PANELS = frozenset({"MFU", "MFU by job", "GPU memory"})
 FP8_ONLY_PANELS = frozenset({"FP8 error", "Layers moved to BF16"})
+EXPERTS_ONLY_PANELS = frozenset({"Busiest expert"})
 EMPTY_WHEN_HEALTHY = frozenset({"Bad nodes"})
 STEP_SECONDS = 1
 
@@ -52,9 +53,9 @@ def panels_without_data(
 ) -> set[str]:
     """Panels with a query that returns nothing. Only `GPU_ONLY_PANELS` for an FP16 job on CPUs that
     has evaluated, checkpointed and ended a round between `start` and `end`. Those that are
-    `EMPTY_WHEN_HEALTHY` are left out, and so are the `FP8_ONLY_PANELS`."""
+    `EMPTY_WHEN_HEALTHY` are left out, and so are the panels of FP8 and of experts."""
     return {
         title
         for title, queries in dashboard_queries(namespace, job).items()
         if not all(values(prometheus_url, query, start, end) for query in queries)
-    } - (EMPTY_WHEN_HEALTHY | FP8_ONLY_PANELS)
+    } - (EMPTY_WHEN_HEALTHY | FP8_ONLY_PANELS | EXPERTS_ONLY_PANELS)

@@ -77,6 +77,7 @@ def planted_job(name, scrape, *, gpu):
         gradients={"layers.0": 0.01},
         underflow={"layers.1": 0.1},
         fp8_errors={"layers.1.mlp.up_proj": 0.03} if gpu else {},
+        expert_loads={"layers.1.mlp.gate": 1.5} if gpu else {},
         bf16_layer_count=2 * gpu,
     )
     progress = Progress(
@@ -181,7 +182,7 @@ def test_only_the_gpu_panels_are_empty_for_a_cpu_job(prometheus):
     assert empty == queries.GPU_ONLY_PANELS
 
 
-@pytest.mark.parametrize("panel", sorted(queries.FP8_ONLY_PANELS))
+@pytest.mark.parametrize("panel", sorted(queries.FP8_ONLY_PANELS | queries.EXPERTS_ONLY_PANELS))
 def test_the_fp8_panels_have_data_only_for_a_job_in_fp8(prometheus, panel):
     for job, in_fp8 in (("gpu", True), ("cpu", False)):
         (query,) = queries.dashboard_queries(job, "job")[panel]

@@ -102,6 +102,7 @@ class Optimisation(StrEnum):
     CUDNN_ATTENTION = "cudnnAttention"
     FLEX_ATTENTION = "flexAttention"
     FP8_ALL_GATHER = "fp8AllGather"
+    FP8_EXPERTS = "fp8Experts"
     CONTEXT_PARALLEL = "contextParallel"
     EXPERT_PARALLEL = "expertParallel"
     EXPANDABLE_SEGMENTS = "expandableSegments"

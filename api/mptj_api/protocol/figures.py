@@ -119,6 +119,8 @@ class LayerFigures(Record):
     """The share of the non-zero values in a block's gradient that are below the normal range."""
     fp8_errors: WorstLayers = Field(default_factory=dict)
     """How far a linear layer's results are from BF16's, as a share of their size."""
+    expert_loads: WorstLayers = Field(default_factory=dict)
+    """The tokens of a router's busiest expert in the whole step, as a multiple of an even share."""
     bf16_layers: list[LayerName] = Field(default_factory=list, max_length=MAX_NAMED_LAYERS)
     """The latest layers that `precision.fp8.adaptive` has moved to BF16, oldest first."""
     bf16_layer_count: Annotated[int, Field(ge=0, lt=10**6)] = 0

@@ -11,9 +11,12 @@ from mptj_api.wire import Record
 
 _WHY_CHARACTERS = 160
 _KNOWN = frozenset(Optimisation)
-GRADIENT_CULPRITS = (Optimisation.CUDNN_ATTENTION.value, Optimisation.COMPILE.value)
+GRADIENT_CULPRITS = (
+    Optimisation.FP8_EXPERTS.value,
+    Optimisation.CUDNN_ATTENTION.value,
+    Optimisation.COMPILE.value,
+)
 """The optimisations whose kernels may silently give gradients that are not finite."""
-_GRADIENT_TRIALS = [*([name] for name in GRADIENT_CULPRITS), [*GRADIENT_CULPRITS]]
 
 
 class Omission(Record):
@@ -69,7 +72,7 @@ class Omissions(Record):
         """Leave out the next possible culprit, and at last all. None after the last trial."""
         kept = self.without_guesses()
         culprits = [name for name in self.possible_culprits if name not in kept.names]
-        trials = [[name] for name in culprits] + [culprits] * (len(culprits) > 1)
+        trials = _trials(culprits)
         if self.trials >= len(trials):
             return None
         guesses = [_omission(name, ending, node).but(on_trial=True) for name in trials[self.trials]]
@@ -84,13 +87,13 @@ class Omissions(Record):
         Progress confirms no such guess: a run that goes back makes progress until it diverges.
         """
         last, kept = self.divergence_guesses, self.without_divergence_guesses()
-        tried = _GRADIENT_TRIALS.index(last) + 1 if last in _GRADIENT_TRIALS else 0
         culprits = {*last, *ending.possible_culprits} - {*kept.names}
-        for names in _GRADIENT_TRIALS[tried:]:
-            if culprits.issuperset(names):
-                guesses = [_omission(name, ending, "").but(for_divergence=True) for name in names]
-                return self.but(left_out=[*kept.left_out, *guesses])
-        return None
+        trials = _trials([name for name in GRADIENT_CULPRITS if name in culprits])
+        tried = trials.index(last) + 1 if last in trials else 0
+        if tried >= len(trials):
+            return None
+        guesses = [_omission(name, ending, "").but(for_divergence=True) for name in trials[tried]]
+        return self.but(left_out=[*kept.left_out, *guesses])
 
     def without_divergence_guesses(self) -> Self:
         return self.but(left_out=[each for each in self.left_out if not each.for_divergence])
@@ -105,6 +108,11 @@ class Omissions(Record):
 
     def describe(self) -> str:
         return " ".join(f"Without {each.name}, after: {each.why}." for each in self.left_out)
+
+
+def _trials(culprits: list[str]) -> list[list[str]]:
+    """Return what to leave out in turn: each culprit alone, and then all."""
+    return [[name] for name in culprits] + [culprits] * (len(culprits) > 1)
 
 
 def _omission(name: str, ending: Ending, node: str) -> Omission:

@@ -123,12 +123,12 @@ class Fp8Spec(Part):
 
     recipe: Fp8Recipe = "tensorwise"
     """One scale per tensor, or one per row. `rowwise` is slower, and confines an outlier's damage
-    to its row."""
+    to its row. Stacked experts always have one per row."""
     exclude: list[Name] | None = Field(default=None, max_length=1024)
-    """Linear layers to keep in BF16, by name or name suffix. `*` is a wildcard, as in
+    """Linear layers and experts to keep in BF16, by name or name suffix. `*` is a wildcard, as in
     `layers.0.*`."""
     adaptive: bool = False
-    """Move a layer to BF16 for the rest of the run if its FP8 error is too large."""
+    """Move a linear layer to BF16 for the rest of the run if its FP8 error is too large."""
 
     @property
     def can_gather_in_fp8(self) -> bool:

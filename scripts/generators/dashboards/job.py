@@ -74,6 +74,13 @@ def _layer_panels() -> list[timeseries.Panel]:
                 {"layers": _job("mptj_bf16_layers")},
             )
         ),
+        graph(
+            "Busiest expert",
+            "Its tokens in a step, as a multiple of an even share. Only for mixtures of experts.",
+            by_layer("mptj_layer_expert_load_ratio"),
+            "none",
+            width=24,
+        ).min(1),
     ]
 
 

@@ -29,6 +29,7 @@ PROGRESS = Progress(
         gradient_limit=16,
         underflow={"layers.1": 0.25},
         fp8_errors={"layers.1.mlp.up_proj": 0.03},
+        expert_loads={"layers.1.mlp.gate": 1.5},
         bf16_layer_count=2,
     ),
     tokens=9000,
@@ -85,12 +86,20 @@ def test_a_training_job_has_every_metric_with_the_reports_values():
         "mptj_layer_range_ratio layers.0 gradient": 1 / 32,
         "mptj_layer_underflow_ratio layers.1": 0.25,
         "mptj_layer_fp8_error_ratio layers.1.mlp.up_proj": 0.03,
+        "mptj_layer_expert_load_ratio layers.1.mlp.gate": 1.5,
         "mptj_bf16_layers": 2,
         "mptj_compute_duration_seconds w1": 0.3,
         "mptj_job_phase Running": 1,
         "mptj_job_phase Pending": 0,
     }
     assert {key: found[key] for key in expected} == expected
+
+
+def test_a_dense_model_has_no_series_of_experts():
+    dense = REPORT.progress.but(layers=REPORT.progress.layers.but(expert_loads={}))
+    found = scrape(running(200), {"w0": REPORT.but(progress=dense)})
+    assert "mptj_layer_activation_peak layers.1" in found
+    assert not [name for name in found if "expert" in name]
 
 
 def test_the_jobs_speed_is_never_another_workers_than_the_leads():

@@ -51,6 +51,17 @@ class Router:
     """Otherwise its scores are probabilities already."""
     choices_at: int | None
 
+    def choices(self, output: Any, top_k: int) -> Tensor:
+        """Return each token's experts from the router's output, as tokens by choices."""
+        parts = _parts(output)
+        scores = parts[self.scores_at].detach().reshape(-1, self.experts)
+        if self.choices_at is None:
+            best: Tensor = scores.topk(top_k).indices
+            return best
+        # The router may add a bias, or choose within groups.
+        chosen: Tensor = parts[self.choices_at].reshape(len(scores), -1)
+        return chosen.long()
+
 
 def is_of_experts(name: str, module: nn.Module) -> bool:
     return "expert" in f"{name} {type(module).__name__}".lower()
@@ -120,6 +131,15 @@ def _parts(output: Any) -> list[Any]:
     return list(output) if isinstance(output, tuple) else [output]
 
 
+def experts_per_token(config: PretrainedConfig) -> int:
+    return getattr(config, "num_experts_per_tok", None) or 1
+
+
+def counted_positions(targets: Tensor) -> Tensor:
+    """Return which positions lie up to their row's last target. The rest are as good as padding."""
+    return (targets != IGNORED).flip(1).cumsum(1).flip(1) > 0
+
+
 def coefficient(config: PretrainedConfig) -> float:
     given = (getattr(config, name, None) for name in _COEFFICIENT_FIELDS)
     found = next((value for value in given if value is not None), DEFAULT_COEFFICIENT)
@@ -134,15 +154,14 @@ class Balancer:
     def __init__(self, config: PretrainedConfig, routers: list[Router], split: RowSplit) -> None:
         self._split = split
         self._per_router = coefficient(config) / len(routers)
-        self._top_k = getattr(config, "num_experts_per_tok", None) or 1
+        self._top_k = experts_per_token(config)
         self._shares = self._weights = torch.empty(0)
         for router in routers:
             router.module.register_forward_hook(partial(self._after_routing, router))
 
     def begin_pass(self, targets: Tensor, factor: float) -> None:
         """A row weighs as much as in the cross-entropy, whose sum is multiplied by `factor`."""
-        trained = targets != IGNORED
-        counted = trained.flip(1).cumsum(1).flip(1) > 0  # The rest is padding, or as good as.
+        trained, counted = targets != IGNORED, counted_positions(targets)
         shares = counted / counted.sum(1, keepdim=True).clamp(min=1)
         self._shares = self._split.own(shares).unsqueeze(-1)
         self._weights = trained.sum(1) * (factor * self._per_router)
@@ -153,10 +172,7 @@ class Balancer:
         parts, rows = _parts(output), self._shares.shape[:2]
         scores = parts[router.scores_at].float().reshape(*rows, router.experts)
         scores = scores.softmax(-1) if router.has_logits else scores
-        if router.choices_at is None:
-            chosen = scores.topk(self._top_k).indices
-        else:  # It may add a bias, or choose within groups.
-            chosen = parts[router.choices_at].reshape(*rows, -1).long()
+        chosen = router.choices(output, self._top_k).reshape(*rows, -1)
         loads = (torch.zeros_like(scores).scatter(-1, chosen, 1.0) * self._shares).sum(1)
         loads = self._split.add_up(loads)  # Scores need no sum: the ranks' losses add up.
         losses = router.experts * (loads * (scores * self._shares).sum(1)).sum(-1)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.data import IGNORED
-from mptj_trainer.model.balance import Balancer
+from mptj_trainer.model.balance import Balancer, Router
 from mptj_trainer.model.rotary import RotaryBySample
 from mptj_trainer.model.row_split import RowSplit
 
@@ -59,6 +59,7 @@ class Decoder(nn.Module):
         """None for a model whose logits only its own forward pass can give."""
         self.split = RowSplit()
         """A pass has whole rows. Hidden states and logits are of this rank's stretch of them."""
+        self.routers: list[Router] = []
         self.balancer: Balancer | None = None
         self.rotary: RotaryBySample | None = None
         self.fp32_group: nn.Module | None = None

@@ -61,6 +61,7 @@ def convert_to_fp8(
     emulate: bool,
     spared: Collection[nn.Module] = (),
     recipe: Fp8Recipe = "tensorwise",
+    has_fp8_stacks: bool = False,
 ) -> bool:
     """Run the blocks' linear layers in FP8, and say if so many shards will gather them in FP8.
 
@@ -76,13 +77,13 @@ def convert_to_fp8(
         return suits_fp8(layer) and layer not in spared
 
     rows = [m.get_parameter("weight").size(0) for b in blocks for m in b.modules() if suits(m)]
-    if not rows:
+    if not (rows or has_fp8_stacks):
         raise BadInputError(
             f"FP8 needs linear layers whose sizes divide by {FP8_MULTIPLE}, and this model has "
             "none. Set precision.mode to bf16."
         )
     # torchao can't gather shards of unequal size, which some numbers of workers give.
-    even = gather_over is not None and not any(count % gather_over for count in rows)
+    even = gather_over is not None and {count % gather_over for count in rows} == {0}
     config = replace(
         Float8LinearConfig.from_recipe_name(recipe),
         enable_fsdp_float8_all_gather=even,

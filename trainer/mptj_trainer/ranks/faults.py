@@ -51,6 +51,7 @@ _SIGNS = {
     Optimisation.CUDNN_ATTENTION: r"cuDNN|CUDNN_|cudnn_attention",
     Optimisation.FLEX_ATTENTION: r"flex_attention|FlexAttention|_inductor/kernel/flex",
     Optimisation.FP8_ALL_GATHER: r"float8/fsdp_utils|fsdp_(pre|post)_all_gather|WeightWithDynamic",
+    Optimisation.FP8_EXPERTS: r"scaled_grouped_mm|model/fp8/(experts|grouped)\.py",
     # Besides the allocator, only Inductor's launcher calls the driver and not the runtime.
     Optimisation.EXPANDABLE_SEGMENTS: (
         r"expandable_segments|(?s:\A(?!.*_inductor/runtime).*CUDA driver error)"

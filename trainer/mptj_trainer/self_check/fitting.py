@@ -31,6 +31,7 @@ def fit_head_and_routers(sharded: ShardedModel, build: ModelBuild) -> None:
     prefer_cudnn(world.device, allowed=False)  # cuDNN would plan for this one tiny shape.
     with sharded.evaluating(), balance.finding_routers(sharded.blocks) as routers:
         decoder.find_head(world.device)
+    decoder.routers = routers
     if decoder.head is None:
         world.note("This model makes its logits its own way, so all are held at once.")
     config = sharded.model.config.get_text_config()

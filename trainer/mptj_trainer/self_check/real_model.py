@@ -15,6 +15,7 @@ from mptj_api.protocol.figures import Setup
 from mptj_api.sizing.memory import LOGITS_PER_CHUNK, rows_per_chunk
 from mptj_trainer.model.attention import fastest_kernels, own_attention
 from mptj_trainer.model.decoder import Pass
+from mptj_trainer.model.fp8.experts import own_experts
 from mptj_trainer.objectives.base import Objective
 from mptj_trainer.parallel.sharding import ShardedModel
 from mptj_trainer.self_check.architecture import check_loaded
@@ -28,6 +29,7 @@ KERNELS = {
     Optimisation.CUDNN_ATTENTION,
     Optimisation.FLEX_ATTENTION,
     Optimisation.FP8_ALL_GATHER,
+    Optimisation.FP8_EXPERTS,
     Optimisation.CONTEXT_PARALLEL,
 }
 
@@ -96,7 +98,7 @@ class SelfCheck:
 
     @contextmanager
     def _plain(self) -> Iterator[None]:
-        """Undo what makes the model fast: compiling, recomputing, splitting, and its attention."""
+        """Undo what makes the model fast: compiling, recomputing, splitting, and its kernels."""
         sharded, rotary = self.sharded, self.sharded.decoder.rotary
         modules = (*sharded.blocks, *(rotary.modules if rotary else ()))
         tuned = {module: vars(module).pop("forward", None) for module in modules}
@@ -105,6 +107,7 @@ class SelfCheck:
                 sharded.evaluating(),
                 sharded.decoder.split.undone(),
                 own_attention(sharded.model, self.attention),
+                own_experts(sharded.blocks),
             ):
                 yield
         finally:

@@ -15,6 +15,7 @@ from mptj_api.protocol.figures import (
 from mptj_api.spec import compute_dtype
 from mptj_trainer.model.precision import DTYPES
 from mptj_trainer.numerics.block_ranges import BlockRanges, Ranges
+from mptj_trainer.numerics.expert_loads import ExpertLoads
 from mptj_trainer.numerics.fp8_errors import Fp8Errors, LayerError, Move, next_move
 from mptj_trainer.output.checkpoints.checkpoint import RunState
 from mptj_trainer.parallel.sharding import ShardedModel
@@ -40,6 +41,9 @@ class LayerWatch:
         self._fp8 = Fp8Errors(sharded, world.device) if sharded.mode == "fp8" else None
         self._adaptive = adaptive and self._fp8 is not None
         self._ranges = BlockRanges(sharded.blocks, dtype, world.device, with_input=self._adaptive)
+        self._loads = (
+            ExpertLoads(sharded.decoder, world.device) if sharded.decoder.routers else None
+        )
         self._compiled = compiled
         if self._fp8 and adaptive:
             self._fp8.move_to_bf16(state.bf16_layers)
@@ -47,7 +51,11 @@ class LayerWatch:
     @contextmanager
     def measuring(self) -> Iterator[None]:
         """Measure all passes of one step, in place of what was measured before."""
-        with self._ranges.measuring(), self._fp8.measuring() if self._fp8 else nullcontext():
+        with (
+            self._ranges.measuring(),
+            self._fp8.measuring() if self._fp8 else nullcontext(),
+            self._loads.measuring() if self._loads else nullcontext(),
+        ):
             yield
 
     def after_step(self, state: RunState, scale: float) -> RunState:
@@ -85,6 +93,7 @@ class LayerWatch:
             gradient_limit=self._limit / scale,
             underflow=_worst(by_block(ranges.underflow)),
             fp8_errors=_worst((name, error.mean) for name, error in errors.items()),
+            expert_loads=_worst(self._loads.read().items() if self._loads else ()),
             bf16_layers=[as_layer_name(name) for name in moved[-MAX_NAMED_LAYERS:]],
             bf16_layer_count=len(moved),
         )

@@ -34,6 +34,7 @@ from mptj_trainer.model import allocator, precision
 from mptj_trainer.model.attention import choose_attention, prefer_cudnn, suits_cudnn
 from mptj_trainer.model.conversion import convert
 from mptj_trainer.model.definition import Origin
+from mptj_trainer.model.fp8.experts import has_fp8_experts
 from mptj_trainer.model.lora import with_frozen_layers
 from mptj_trainer.model.rotary import RotaryBySample
 from mptj_trainer.model.shape import job_shape
@@ -194,6 +195,8 @@ class Assembly:
             build=plan.build,
             device=self.world.device,
             gather_fp8_over=layout.shards if in_fp8 else None,
+            fp8_experts=self._may_use(Optimisation.FP8_EXPERTS),
+            note=self.world.note,
         )
         return shard(converted, spec, Mesh(self.world, layout))
 
@@ -246,6 +249,7 @@ class Assembly:
             Optimisation.CUDNN_ATTENTION: prefer_cudnn(self.world.device, allowed=cudnn),
             Optimisation.FLEX_ATTENTION: deployment.attention == "flex",
             Optimisation.FP8_ALL_GATHER: sharded.gathers_fp8,
+            Optimisation.FP8_EXPERTS: has_fp8_experts(sharded.blocks),
             # A width that the spec sets is never left out.
             Optimisation.CONTEXT_PARALLEL: layout.context > 1 and not asked.context_parallel,
             Optimisation.EXPERT_PARALLEL: layout.expert > 1 and not asked.expert_parallel,

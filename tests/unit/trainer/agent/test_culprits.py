@@ -20,7 +20,14 @@ from mptj_trainer.ranks.faults import (
 )
 from tests.unit.operator.world import make_job
 
-ALL = ["cudnnAttention", "flexAttention", "fp8AllGather", "compile", "expandableSegments"]
+ALL = [
+    "cudnnAttention",
+    "flexAttention",
+    "fp8Experts",
+    "fp8AllGather",
+    "compile",
+    "expandableSegments",
+]
 GENERATED = "/lib/torch/_inductor/output_code.py"
 SEGFAULT = ending_for(RankDiedError.with_exit_code(1, -signal.SIGSEGV), 1)
 BAD_GRADIENTS = ending_for(GradientsDivergedError("The gradients were not finite."), 1)
@@ -59,6 +66,8 @@ def named(ending, in_use=ALL, warming_up=True, without=(), doing="training"):
         ("cuDNN Frontend error: No valid execution plans built.", GENERATED, "cudnnAttention"),
         ("No valid triton configs", "/lib/torch/_inductor/kernel/flex/common.py", "flexAttention"),
         ("size mismatch", "/lib/torchao/float8/fsdp_utils.py", "fp8AllGather"),
+        ("cutlass cannot run", "/lib/mptj_trainer/model/fp8/grouped.py", "fp8Experts"),
+        ("LoweringException: target: aten._scaled_grouped_mm.default", GENERATED, "fp8Experts"),
         ("CUDA driver error: operation not supported", GENERATED, "expandableSegments"),
         ("CUDA driver error: invalid argument", "/lib/torch/_inductor/runtime/x.py", "compile"),
         ("Failed to find C compiler.", "/lib/triton/runtime/build.py", "compile"),
@@ -87,7 +96,7 @@ def test_an_error_names_its_optimisation_at_any_step(text, in_file, name):
         (SEGFAULT, {"in_use": None, "without": ["cudnnAttention"]}, [ALL[-1], "warmFork"]),
         (ending_for(RankDiedError.with_exit_code(1, -signal.SIGKILL), 1), {}, []),
         (STALL, {"in_use": []}, ["warmFork"]),
-        (BAD_GRADIENTS, {}, ["cudnnAttention", "compile"]),
+        (BAD_GRADIENTS, {}, ["fp8Experts", "cudnnAttention", "compile"]),
         (BAD_GRADIENTS, {"in_use": ["compile", "flexAttention"]}, ["compile"]),
         (ending_for(DivergedError("The loss was not finite."), 1), {}, []),
     ],

@@ -83,7 +83,7 @@ def test_the_largest_report_fits_a_termination_message_and_a_poll(character):
     worst = dict.fromkeys(names[: figures.MAX_WORST_LAYERS], real)
     numbers["layers"] = figures.LayerFigures(
         activations=worst, gradients=worst, underflow=worst, fp8_errors=worst, bf16_layers=names
-    )
+    ).but(expert_loads=worst)
     numbers["eval_losses"] = {f"{index:032}": real for index in range(MAX_NAMED_LOSSES)}
     report = Report(
         round=big,

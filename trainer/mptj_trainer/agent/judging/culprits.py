@@ -10,6 +10,7 @@ from mptj_trainer.ranks.cuda_errors import kind_of
 _ORDER_OF_TRIAL = (
     Optimisation.CUDNN_ATTENTION,
     Optimisation.FLEX_ATTENTION,
+    Optimisation.FP8_EXPERTS,
     Optimisation.FP8_ALL_GATHER,
     Optimisation.COMPILE,
     Optimisation.EXPERT_PARALLEL,

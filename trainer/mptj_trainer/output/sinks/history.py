@@ -52,6 +52,8 @@ class History:
         named_losses: Mapping[str, float | None] | None = None,
     ) -> None:
         """Numbers that are not finite are null."""
+        loads = progress.layers.expert_loads if progress.layers else {}
+        worst = [{"expert_load": load, "expert_load_layer": name} for name, load in loads.items()]
         fields = {
             "step": progress.step,
             "epoch": progress.epoch,
@@ -64,6 +66,7 @@ class History:
             "loss_scale": progress.loss_scale,
             "skipped_steps": progress.skips.model_dump(by_alias=False),
             "grad_underflow_ratio": progress.grad_underflow_ratio,
+            **(worst[0] if worst else {}),
             "tokens": progress.tokens,
             "tokens_per_second": progress.tokens_per_second,
             "mfu": progress.mfu,
