@@ -183,10 +183,10 @@ def test_only_the_gpu_panels_are_empty_for_a_cpu_job(prometheus):
 
 
 @pytest.mark.parametrize("panel", sorted(queries.FP8_ONLY_PANELS | queries.EXPERTS_ONLY_PANELS))
-def test_the_fp8_panels_have_data_only_for_a_job_in_fp8(prometheus, panel):
-    for job, in_fp8 in (("gpu", True), ("cpu", False)):
+def test_the_panels_of_fp8_and_of_experts_have_data_only_for_such_a_job(prometheus, panel):
+    for job, has_data in (("gpu", True), ("cpu", False)):
         (query,) = queries.dashboard_queries(job, "job")[panel]
-        assert bool(queries.values(prometheus, query, *last_minute())) == in_fp8
+        assert bool(queries.values(prometheus, query, *last_minute())) == has_data
 
 
 @pytest.mark.parametrize(("job", "expected"), [("gpu", {2.0, 2.5, 3.0}), ("cpu", {2.5})])

@@ -178,10 +178,11 @@ class Report(Record):
         count those. So the fields that recovery needs come first, and the ending's text after them.
         """
 
-        def without(*figures: str) -> str:
+        def without(*figures: str, of_setup: tuple[str, ...] = ()) -> str:
             long = dict.fromkeys(("earlier_warnings", "suspect_steps", "snapshot_trouble"), True)
             exclude: dict[str, Any] = {**long, "progress": {"layers", "compute_tokens", *figures}}
             exclude["ending"] = {"signal"}  # Only the agent reads it.
+            exclude["setup"] = {*of_setup}
             fields = self.model_dump(mode="json", exclude_none=True, exclude=exclude)
             if ending := fields.get("ending"):
                 ending["message"] = ending.pop("message")
@@ -190,8 +191,9 @@ class Report(Record):
 
         if len((text := without()).encode()) <= MAX_REPORT_BYTES:
             return text
+        of_evaluation = ("eval_step", "eval_losses", "best_step")
         return without(
-            "eval_step", "eval_losses", "best_step", "epoch", "verdicts", "grad_underflow_ratio"
+            *of_evaluation, "epoch", "verdicts", "grad_underflow_ratio", of_setup=("optimisations",)
         )
 
     @classmethod

@@ -40,8 +40,8 @@ def measure(folder, ranks=2, *, sharding, compiled=True, model=None, **options):
         data={"sequenceLength": 128},
         training={"compile": compiled, "microBatchSize": 4},
         precision={"fp8": {"exclude": ["self_attn.*"]}},
-        sharding=sharding,
     )
+    spec = spec.but(sharding=spec.sharding.model_validate(sharding))
     (calls := folder / "calls").mkdir()
     return run_steps(spec, folder, record_kernels(calls), **options), plants.recorded(calls)[-1]
 
@@ -58,7 +58,7 @@ def test_compiled_steps_call_the_kernel_with_no_break_bypass_or_wait(tmp_path, r
 
 
 def test_frozen_experts_take_no_product_in_bf16(tmp_path):
-    sharding = {"activationCheckpointing": "selective", "expertParallel": 1}
+    sharding = {"activationCheckpointing": "none", "expertParallel": 1}
     _, calls = measure(tmp_path, 3, sharding=sharding, compiled=False, model={"lora": {}})
     assert calls == [PASSES * BLOCKS * 4, 0]
 
@@ -70,6 +70,6 @@ def test_spread_experts_call_the_kernel(tmp_path):
 
 
 def test_a_card_without_the_kernel_keeps_its_experts_in_bf16(tmp_path):
-    measured, calls = measure(tmp_path, sharding={"expertParallel": 1}, compiled=False, sm=89)
+    measured, calls = measure(tmp_path, sharding={"expertParallel": 1}, compiled=False, sm=100)
     assert (measured.setup.precision, calls[0]) == ("fp8", 0)
     assert "fp8Experts" not in measured.setup.optimisations

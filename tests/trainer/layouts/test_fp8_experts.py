@@ -98,14 +98,15 @@ def test_stacks_that_are_excluded_or_of_odd_sizes_stay_in_bf16(
     assert [note.split(":")[0] for note in run.heard("note") if "The experts" in note] == told
 
 
-@pytest.mark.parametrize("fault", ["raises", "wrong", "gradients"])
-def test_a_job_goes_on_in_fp8_without_a_kernel_that_fails(new_spec, tmp_path, fault):
+@pytest.mark.parametrize(("fault", "retries"), [("raises", 1), ("wrong", 2), ("gradients", 1)])
+def test_a_job_goes_on_in_fp8_without_a_kernel_that_fails(new_spec, tmp_path, fault, retries):
+    """The self-check names no kernel, so its round is first tried again as it was."""
     steps = 2 if fault == "gradients" else 1
     spec = job(new_spec, tmp_path, "experts", steps, precision=ONLY_EXPERTS)
     save(tmp_path, "experts", initializer_range=0.4)
     run = attempt(spec, broken_kernel(fault))
-    assert (run.decision.verdict, len(run.lines)) == ("succeed", 1), (run.lines, run.ending)
-    assert "fp8Experts" in run.lines[0]
+    assert (run.decision.verdict, len(run.lines)) == ("succeed", retries), (run.lines, run.ending)
+    assert "fp8Experts" in run.lines[-1]
     assert "fp8Experts" not in run.heard("setup")[-1].optimisations
     assert column(spec, "precision") == ["fp8"] * steps
     assert None not in column(spec, "grad_norm")

@@ -235,6 +235,7 @@ def test_gradients_that_diverge_cost_only_the_kernel_behind_them(culprits):
     [
         (IN_USE, [["cudnnAttention"], ["compile"], IN_USE[:2]]),
         (["compile"], [["compile"]]),
+        (["compile", "fp8Experts"], [["fp8Experts"], ["compile"], ["fp8Experts", "compile"]]),
         (["warmFork"], []),
     ],
 )

@@ -55,6 +55,8 @@ def _in_use(evidence: Evidence) -> list[str]:
     else:  # These are at work while the model is put together, before a rank says what it uses.
         if evidence.device == "cuda":
             used.update((Optimisation.EXPANDABLE_SEGMENTS, Optimisation.CUDNN_ATTENTION))
+        if precision.mode == "fp8":
+            used.add(Optimisation.FP8_EXPERTS)
         if precision.mode == "fp8" and precision.fp8_settings.can_gather_in_fp8:
             used.add(Optimisation.FP8_ALL_GATHER)
     used.difference_update(evidence.roster.remedies.without)
