@@ -717,6 +717,7 @@ spec:
                         default: tensorwise
                         description: One scale per tensor, or one per row. `rowwise`
                           is slower, and confines an outlier's damage to its row.
+                          Stacked experts always have one per row.
                         enum:
                         - tensorwise
                         - rowwise
@@ -728,12 +729,12 @@ spec:
                           type: string
                         maxItems: 1024
                         type: array
-                        description: Linear layers to keep in BF16, by name or name
-                          suffix. `*` is a wildcard, as in `layers.0.*`.
+                        description: Linear layers and experts to keep in BF16, by
+                          name or name suffix. `*` is a wildcard, as in `layers.0.*`.
                       adaptive:
                         default: false
-                        description: Move a layer to BF16 for the rest of the run
-                          if its FP8 error is too large.
+                        description: Move a linear layer to BF16 for the rest of the
+                          run if its FP8 error is too large.
                         type: boolean
                     type: object
                 type: object

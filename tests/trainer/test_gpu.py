@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.product import require_tuned
 from mptj_api.protocol.down import Optimisation
+from mptj_trainer.model.fp8 import grouped
 from tests.trainer import plants, probes, reference
 from tests.trainer.harness import attempt, column, from_folder, history, merged, train
 from tests.trainer.snapshots.crew import at_every_step
@@ -105,6 +106,46 @@ def test_the_rounding_of_real_kernels_is_within_a_replays_tolerance(
     assert 0 < worst <= 1
     assert [each.verdict == "hardware" for each in run.heard("suspect")] == [False] * 59
     assert set(history(spec)[-1]["skipped_steps"].values()) == {0}
+
+
+def skip_without_fp8_experts():
+    if not grouped.can_multiply_on(torch.device("cuda")):
+        pytest.skip("torch has no grouped FP8 product for this card")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("counts", [[0, 7, 0, 1, 37, 0], [301, 0, 1, 1027]], ids=["few", "many"])
+def test_the_experts_fp8_kernel_gives_what_a_cpu_emulates(counts, transposed):
+    """Experts have any number of tokens, or none. FP8's own rounding would show as 0.04."""
+    skip_without_fp8_experts()
+    torch.manual_seed(0)
+    ends, rows = torch.tensor(counts).cumsum(0).int(), sum(counts)
+    # Rows of unlike sizes, so that a scale in the wrong place shows.
+    tokens, gradient = (torch.randn(rows, n) * torch.randn(rows, 1).exp() for n in (528, 272))
+    stack = torch.randn(len(counts), 272, 528) * torch.randn(len(counts), 272, 1).exp()
+    stack = stack.mT.contiguous().mT if transposed else stack
+
+    def results(product, device):
+        leaves = [each.to(device, torch.bfloat16).requires_grad_() for each in (tokens, stack)]
+        output = product(*leaves, ends.to(device))
+        found = output, *torch.autograd.grad(output, leaves, gradient.to(output))
+        return [each.detach().float().cpu() for each in found]
+
+    emulated = results(grouped.grouped_product, "cpu")
+    for product in (grouped.grouped_product, torch.compile(grouped.grouped_product)):
+        for got, wanted in zip(results(product, "cuda"), emulated, strict=True):
+            assert ((got - wanted).norm(dim=-1) <= 0.01 * wanted.norm(dim=-1)).all()
+
+
+def test_experts_in_fp8_follow_the_cpu_in_fp32(new_spec, tmp_path):
+    skip_without_fp8_experts()
+    settings = reference.EXPERTS["qwen3_moe"] | {"head_dim": 64}
+    model = from_folder(reference.save_model(tmp_path / "model", "qwen3_moe", **settings))
+    spec = packed_chats(new_spec, tmp_path, model, mode="fp8")
+    on_gpus(spec, needing=[Optimisation.FP8_EXPERTS])
+    train(in_fp32 := packed_chats(new_spec, tmp_path, model))
+    assert column(spec, "loss") == pytest.approx(column(in_fp32, "loss"), rel=0.02)
+    assert column(spec, "expert_load") == pytest.approx(column(in_fp32, "expert_load"), rel=0.1)
 
 
 def test_ranks_are_forked_warm(new_spec, tmp_path):

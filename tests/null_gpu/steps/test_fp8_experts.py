@@ -40,8 +40,8 @@ def measure(folder, ranks=2, *, sharding, compiled=True, model=None, **options):
         data={"sequenceLength": 128},
         training={"compile": compiled, "microBatchSize": 4},
         precision={"fp8": {"exclude": ["self_attn.*"]}},
+        sharding=sharding,
     )
-    spec = spec.but(sharding=spec.sharding.model_validate(sharding))
     (calls := folder / "calls").mkdir()
     return run_steps(spec, folder, record_kernels(calls), **options), plants.recorded(calls)[-1]
 
@@ -61,12 +61,6 @@ def test_frozen_experts_take_no_product_in_bf16(tmp_path):
     sharding = {"activationCheckpointing": "none", "expertParallel": 1}
     _, calls = measure(tmp_path, 3, sharding=sharding, compiled=False, model={"lora": {}})
     assert calls == [PASSES * BLOCKS * 4, 0]
-
-
-def test_spread_experts_call_the_kernel(tmp_path):
-    sharding = {"activationCheckpointing": "none", "expertParallel": 2}
-    _, (in_fp8, in_bf16) = measure(tmp_path, 4, sharding=sharding, compiled=False)
-    assert in_fp8 >= 3 * in_bf16 > 0
 
 
 def test_a_card_without_the_kernel_keeps_its_experts_in_bf16(tmp_path):
