@@ -35,7 +35,7 @@ trainer:
   image:
     # -- Where you pushed the Dockerfile's `trainer` target. Required.
     repository: ""
-    # -- Empty means the chart's `appVersion`. A run keeps the image of its first round.
+    # -- Empty means the chart's `appVersion`. A job keeps the image of its first round.
     tag: ""
     # -- The workers' pull policy.
     pullPolicy: IfNotPresent

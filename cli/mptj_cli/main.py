@@ -78,7 +78,8 @@ def _mptj(
 ) -> None:
     """Train language models in mixed precision, on Kubernetes or on this machine.
 
-    Every command exits with 0 on success, and with 2 on bad input.
+    Every command exits with 0 on success, and with 2 on bad input. `validate`, `watch` and `retry`
+    work without the `trainer` extra.
     """
 
 

@@ -99,7 +99,7 @@ class LossScaleSpec(Part):
     dynamic: bool = True
     """Lower the scale on overflow, and raise it otherwise."""
     initial: float = Field(default=65536, gt=0, le=1e18)
-    """The first step's scale."""
+    """The first step's scale, or every step's if `dynamic` is false."""
     min: float = Field(default=1, gt=0)
     """The lowest dynamic scale, at most `initial`. Repeated overflow at this scale counts as
     divergence."""

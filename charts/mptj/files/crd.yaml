@@ -664,7 +664,8 @@ spec:
                         type: boolean
                       initial:
                         default: 65536
-                        description: The first step's scale.
+                        description: The first step's scale, or every step's if `dynamic`
+                          is false.
                         exclusiveMinimum: true
                         maximum: 1.0e+18
                         type: number
