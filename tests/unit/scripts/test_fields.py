@@ -32,8 +32,7 @@ def named_by_the_manual():
 
 def test_every_status_field_that_the_manual_names_is_documented():
     rows, named = documented(), named_by_the_manual()
-    assert "rounds" in named
-    assert any("." in path for path in named)
+    assert {"recovery.slowNodes", "rounds.log", "current.setup.recomputedBlocks"} <= named
 
     def is_documented(path):
         parent, _, name = path.rpartition(".")
