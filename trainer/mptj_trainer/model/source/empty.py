@@ -24,7 +24,8 @@ def build_empty(make: Callable[[], PreTrainedModel]) -> PreTrainedModel:
     """Return the model that `make` builds, with parameters on the meta device and real buffers.
 
     A large tensor is taken for a parameter, and gets no memory even for a moment. If the model
-    needs the values of such a tensor, `make` is called again, and all tensors get memory.
+    needs the values of such a tensor, `make` is called again, and all tensors get memory. A weight
+    made with `torch.Tensor(rows, columns)` also gets memory for a moment, so it must fit the host.
     """
     mode = _LargeTensorsOnMeta()
     try:
