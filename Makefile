@@ -14,7 +14,7 @@ GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
 .PHONY: install demo check test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
 .PHONY: test-unit test-clusters test-e2e test-api-server test-machine test-ranks
-.PHONY: architectures gpu gpu-tests gpu-table gpu-wheels
+.PHONY: release architectures gpu gpu-tests gpu-table gpu-wheels
 
 # The tests start hundreds of interpreters, and each would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -37,6 +37,10 @@ cluster-down: install
 
 generate: install
 	$(BIN)/python -m scripts.generate
+
+# This installs nothing. The script reads REGISTRY and the other variables from its environment.
+release:
+	@$(PYTHON) scripts/release.py
 
 lint: install
 	$(BIN)/ruff check .

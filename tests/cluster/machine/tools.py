@@ -30,6 +30,7 @@ _CONDA_FORGE = {
     "minio-server==2025.01.20.14.49.07": ("minio",),
     "buildah==1.43.0": ("buildah",),
     "nodejs==22.22.3": ("node", "npm"),
+    "actionlint==1.7.12": ("actionlint",),
 }
 
 # The host's release pins these: Debian withdraws a version when it publishes a fix to it.
@@ -41,6 +42,7 @@ _DEBIAN = {
     "nftables": ("nft",),
     "iproute2": ("ip",),
     "prometheus": ("promtool",),
+    "docker-registry": ("docker-registry",),
 }
 _DEBIAN_FOLDERS = ("usr/bin", "usr/sbin", "bin", "sbin", "usr/lib/cni", "usr/lib/podman")
 
