@@ -2,11 +2,15 @@
 
 import json
 import os
+import platform
 import re
+import shlex
 import shutil
 import sys
 import tomllib
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,6 +82,27 @@ class Images:
 
 def build_images(source: Path = REPOSITORY) -> Images:
     """Build a checkout with today's Dockerfile, unless the same files have been built before."""
+    with _workshop() as workshop:
+        return workshop.images_of(source)
+
+
+@contextmanager
+def offline_buildah(program: Path, registry: str) -> Iterator[list[str]]:
+    """Write a `buildah` that has the layers of `build_images`, and yield the flags of its builds.
+
+    The names that it gives to images of `registry` are removed afterwards.
+    """
+    with _workshop() as workshop:
+        workshop.write_program(program)
+        machine = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+        try:
+            yield [*workshop.offline_flags, f"--platform=linux/{machine}"]
+        finally:
+            workshop.forget(registry)
+
+
+@contextmanager
+def _workshop() -> Iterator["_Workshop"]:
     with ThreadPoolExecutor() as pool:
         builder = pool.submit(fetch, "buildah", "netavark")
         added = _packages_of_dockerfile()
@@ -90,7 +115,7 @@ def build_images(source: Path = REPOSITORY) -> Images:
     with locked(CACHE / "images"):
         os.utime(folder)
         _prune_workshops()
-        return _Workshop(folder, base).images_of(source)
+        yield _Workshop(folder, base)
 
 
 class _Workshop:
@@ -123,6 +148,32 @@ class _Workshop:
         )
         return Images(operator, trainer, sandbox)
 
+    @property
+    def offline_flags(self) -> list[str]:
+        """With these, the Dockerfile builds from what has been downloaded."""
+        return [
+            *self._build_flags,
+            f"--build-arg=BASE_IMAGE={_BASE_IMAGE}",
+            f"--volume={self._base}/offered:/run/debs:ro",
+            f"--volume={self._folder}/wheels:/run/wheels:ro",
+            f"--volume={self._folder}/pip.conf:/etc/pip.conf:ro",
+        ]
+
+    def write_program(self, path: Path) -> None:
+        """Write a script that runs this buildah. Only its `push` has the host's network."""
+        push = [*self._command(), "push", f"--signature-policy={self._policy}"]
+        path.write_text(
+            f"#!/bin/sh\nexport PATH={shlex.quote(os.environ['PATH'])}\n"
+            f'if [ "$1" = push ]; then shift; exec {shlex.join(push)} "$@"; fi\n'
+            f'exec {shlex.join(self._command("--net"))} "$@"\n'
+        )
+        path.chmod(0o755)
+
+    def forget(self, registry: str) -> None:
+        listed = self._buildah("images", "--format={{.Name}}:{{.Tag}}").split()
+        if names := [name for name in listed if name.startswith(f"{registry}/")]:
+            self._buildah("rmi", *names)
+
     def _build_base(self) -> Image:
         """Make the Dockerfile's BASE_IMAGE. Asleep, it also serves as the pod sandbox."""
         if sandbox := self._exported("sandbox"):
@@ -139,11 +190,7 @@ class _Workshop:
     def _build(self, target: str, source: Path) -> Image:
         name = f"localhost/mptj-{target}"
         self._buildah(
-            *("build", *self._build_flags, "--layers", "--target", target, "-t", name),
-            f"--build-arg=BASE_IMAGE={_BASE_IMAGE}",
-            f"--volume={self._base}/offered:/run/debs:ro",
-            f"--volume={self._folder}/wheels:/run/wheels:ro",
-            f"--volume={self._folder}/pip.conf:/etc/pip.conf:ro",
+            *("build", *self.offline_flags, "--layers", "--target", target, "-t", name),
             f"--file={REPOSITORY}/Dockerfile",
             source,
         )
@@ -186,19 +233,21 @@ class _Workshop:
                 return Image(f"localhost/mptj-{target}", self._layout, entry["digest"])
         return None
 
-    def _buildah(self, *args: object) -> None:
+    def _buildah(self, *args: object) -> str:
+        return run(*self._command("--net"), *args).stdout
+
+    def _command(self, *namespaces: str) -> list[str]:
         # Its mounts, and what it keeps outside its storage, go with this mount namespace.
         private = 'mount -t tmpfs tmpfs /run && mount -t tmpfs tmpfs /var/lib && exec "$@"'
-        run(
-            *("unshare", "--mount", "--net", "--propagation=private", "sh", "-c", private, "sh"),
-            tool("buildah"),
+        return [
+            *("unshare", "--mount", *namespaces, "--propagation=private"),
+            *("sh", "-c", private, "sh"),
+            *("env", f"CONTAINERS_CONF={self._folder}/containers.conf", str(tool("buildah"))),
             f"--root={self._folder}/storage",
             f"--runroot={self._folder}/run",
             "--storage-driver=overlay",
             f"--registries-conf={self._folder}/registries.conf",
-            *args,
-            env={"CONTAINERS_CONF": f"{self._folder}/containers.conf"},
-        )
+        ]
 
 
 def _fingerprint_of_build(source: Path) -> str:

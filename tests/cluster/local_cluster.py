@@ -153,6 +153,10 @@ class LocalCluster:
         """The host's id of a node's containerd."""
         return self._nodes[node].runtime_pid()
 
+    def enter(self, node: str) -> list[str]:
+        """The prefix that runs a command in a node's network."""
+        return self._network.enter(node)
+
     def kill_node(self, name: str) -> None:
         """Lose a node as to a power cut: its peers hear nothing, not even a closed connection."""
         self._network.set_cable(name, plugged=False)
