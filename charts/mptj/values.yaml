@@ -2,7 +2,7 @@
 
 operator:
   image:
-    # -- Where you pushed the Dockerfile's `operator` target. Required.
+    # -- The operator's image. A released chart sets this; a checkout's chart requires it.
     repository: ""
     # -- Empty means the chart's `appVersion`.
     tag: ""
@@ -33,7 +33,7 @@ operator:
 
 trainer:
   image:
-    # -- Where you pushed the Dockerfile's `trainer` target. Required.
+    # -- The trainer's image. A released chart sets this; a checkout's chart requires it.
     repository: ""
     # -- Empty means the chart's `appVersion`. A run keeps the image of its first round.
     tag: ""

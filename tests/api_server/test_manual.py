@@ -29,6 +29,7 @@ ALTERNATIVES = [
     ("training", "epochs", "steps"),
 ]
 VALUES_MARK = "# values.yaml"
+RELEASED_CHART = "oci://example.test/mptj"
 ARGO_CD_SETTING = "resource.customizations."
 
 
@@ -140,7 +141,15 @@ def test_values_are_accepted(harness, images, tmp_path, text):
 
 @pytest.mark.parametrize("words", COMMANDS)
 def test_a_helm_command_is_accepted(harness, images, words):
-    """The reader's own values file is played by one that names the images."""
+    """The reader's own values file is played by one that names the images.
+
+    A released chart is played by the checkout's, with that file.
+    """
+    if RELEASED_CHART in words:
+        version = yaml.safe_load((CHART / "Chart.yaml").read_text())["version"]
+        assert words[words.index("--version") + 1] == version
+        words = [str(CHART) if word == RELEASED_CHART else word for word in words]
+        words += ["--values", "images.yaml"]
     verb, *rest = (
         images if word.endswith(".yaml") else CHART if ROOT / word == CHART else word
         for word in words

@@ -26,7 +26,7 @@ labels:
 {{- $root := first . -}}
 {{- $part := last . -}}
 {{- $image := (get $root.Values $part).image -}}
-{{- $help := printf "Set %s.image.repository. mptj publishes no images: build the Dockerfile's `%s` target and push it to your registry, as docs/install.md shows." $part $part -}}
+{{- $help := printf "Set %s.image.repository. Or run `make release REGISTRY=...` and install the chart that it pushes, which names its images, as docs/install.md shows." $part -}}
 {{- required $help $image.repository }}:{{ $image.tag | default $root.Chart.AppVersion -}}
 {{- end -}}
 
