@@ -5,6 +5,7 @@ import logging
 import signal
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from mptj_api.reasons import Reason
 from mptj_trainer.agent.logs.lines import Narrator
 from mptj_trainer.agent.processes import fork_server
 from mptj_trainer.agent.rosters import Rosters
+from mptj_trainer.agent.round.bell import Bell
 from mptj_trainer.agent.worker import Worker
 from mptj_trainer.ranks.channel import LEAVE, RankEvent
 
@@ -52,6 +54,7 @@ class PodAgent:
         self._doorkeeper = proofs.Doorkeeper(self._token)
         self._worker = Worker(self._assignment, self._tell)
         self._rosters = Rosters(surroundings.info_dir / names.ROSTER_FILE)
+        self._roster_came = Bell()
         self._terminating = self._dismissed = False
         self._served: Report | None = None
         self._warming = threading.Thread(target=fork_server.wait_until_warm, daemon=True)
@@ -135,7 +138,7 @@ class PodAgent:
             if ending and time.monotonic() - idle_since > IDLE_SECONDS:
                 log.info("No new round for %d s: giving the GPUs back", IDLE_SECONDS)
                 return
-            await asyncio.sleep(_POLL_SECONDS)
+            await self._roster_came.wait(_POLL_SECONDS)
 
     def _write_last_report(self) -> None:
         last = self._worker.report.but(stored_snapshot=self._worker.holder.stored)
@@ -173,7 +176,9 @@ class PodAgent:
         return answer
 
     async def _report(self, request: web.Request) -> web.Response:
-        self._rosters.take_sent(await request.read())
+        if sent := await request.read():
+            self._rosters.take_sent(sent)
+            self._roster_came.ring()
         self._served = self._worker.report
         report = self._served.but(silent=self._worker.silent_peers or None)
         return web.json_response(text=report.to_json())
@@ -182,7 +187,9 @@ class PodAgent:
         """Answer only when there is a reason to ask for the report at once, or after a while."""
         worker, deadline = self._worker, time.monotonic() + _HOLD_SECONDS
         while worker.busy and not worker.silent_peers and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await worker.wait()
         return web.Response()
 
     async def _warm(self, _request: web.Request) -> web.Response:

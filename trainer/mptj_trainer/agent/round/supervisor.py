@@ -14,6 +14,7 @@ from mptj_trainer.agent.judging.verdict import after_reaping, verdict
 from mptj_trainer.agent.processes.streams import STDERR, STDOUT, StreamTail
 from mptj_trainer.agent.program import Program
 from mptj_trainer.agent.round import positions
+from mptj_trainer.agent.round.bell import Bell
 from mptj_trainer.agent.round.launcher import Launcher
 from mptj_trainer.agent.round.peers import Peers
 from mptj_trainer.agent.round.rank_socket import RankSocket
@@ -46,6 +47,7 @@ class Supervisor:
             on_hang_up=lambda rank: self.evidence.note_hang_up(rank, time.time()),
         )
         self._worked_at = time.monotonic()
+        self._may_be_over = Bell()
 
     def stop(self, request: bytes) -> None:
         """Ask the ranks to save and end. A signal would give them 30 s, and no agreement."""
@@ -55,6 +57,7 @@ class Supervisor:
 
     def abort(self) -> None:
         self.evidence.abort_asked = True
+        self._may_be_over.ring()
 
     def take_settings(self, settings: Settings) -> None:
         self.evidence.spec = settings.applied_to(self.evidence.spec)
@@ -104,6 +107,8 @@ class Supervisor:
         if event.worked:
             self._worked_at = time.monotonic()
             self.peers.forget()
+        if event.ending:
+            self._may_be_over.ring()
         self._on_event(event)
 
     async def _await_verdict(
@@ -120,7 +125,7 @@ class Supervisor:
             if ending := verdict(evidence, time.time(), self._program.explain):
                 return ending
             before = time.monotonic()
-            await asyncio.sleep(_POLL_SECONDS)
+            await self._may_be_over.wait(_POLL_SECONDS)
             # Time for which this process was itself held up says nothing about the ranks.
             evidence.watchdog.pass_time(min(time.monotonic() - before, _MAX_PAUSE_SECONDS))
 
