@@ -33,6 +33,7 @@ from mptj_trainer.model import allocator, precision
 from mptj_trainer.model.attention import choose_attention, prefer_cudnn, suits_cudnn
 from mptj_trainer.model.conversion import convert
 from mptj_trainer.model.definition import Origin
+from mptj_trainer.model.flex import takes_flex
 from mptj_trainer.model.lora import with_frozen_layers
 from mptj_trainer.model.rotary import RotaryBySample
 from mptj_trainer.model.shape import job_shape
@@ -140,7 +141,7 @@ class Assembly:
             check_rotary(model, spec.data, packs_chats=self.corpus.isolated)
         if spec.model.lora:
             build = with_frozen_layers(build, model, spec.model.lora)
-        deployment = self._deployment(job_shape(model, spec, moved, build), mode)
+        deployment = self._deployment(model, moved, build, mode)
         pretrained = None if earlier or self.candidates else start.open_pretrained()
         markers = Markers(spec.model, self.world, tokenizer, self.corpus)
         if pretrained:
@@ -149,7 +150,7 @@ class Assembly:
                 model = self.origin.empty_model(tokenizer, build, begun=True)  # Checked above.
             build = markers.for_new_run(build, model, pretrained)
             if build.own_head or build.markers:
-                deployment = self._deployment(job_shape(model, spec, moved, build), mode)
+                deployment = self._deployment(model, moved, build, mode)
         elif not self._newest and start.branch_point:
             markers.check_branch(build, model, start.open_pretrained)
         return _Plan(
@@ -363,7 +364,10 @@ class Assembly:
             return mode, spec.mode
         return precision.mode_for(spec, self.world.device), None
 
-    def _deployment(self, shape: Shape, mode: Mode) -> Deployment:
+    def _deployment(
+        self, model: PreTrainedModel, moved: list[str], build: ModelBuild, mode: Mode
+    ) -> Deployment:
+        shape = job_shape(model, self._spec, moved, build, assumes_flex=True)
         if self.corpus.max_token_id >= shape.vocabulary:
             raise BadInputError(
                 f"The data has token {self.corpus.max_token_id}, and the model's vocabulary is "
@@ -380,6 +384,8 @@ class Assembly:
             packed=self.corpus.isolated,
             without=frozenset(self.roster.remedies.without),
         )
+        if deployment.attention == "flex" and not takes_flex(model):
+            deployment = replace(deployment, shape=replace(shape, has_flex=False))
         if shortfall := deployment.shortfall():
             raise BadInputError(shortfall)
         return deployment
