@@ -6,17 +6,16 @@ from functools import cached_property, partial
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from mptj_api.errors import BadInputError
 from mptj_api.protocol.down import Assignment, Optimisation, Roster
 from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Activity
 from mptj_api.sizing import hardware, search
 from mptj_api.sizing.cost import step_traffic
-from mptj_api.sizing.memory import LOGITS_PER_CHUNK, Choice, Deployment
+from mptj_api.sizing.memory import LOGITS_PER_CHUNK
 from mptj_api.sizing.shape import Shape
-from mptj_api.spec import JobSpec, Mode
+from mptj_api.spec import JobSpec
 from mptj_trainer.data import Corpus
 from mptj_trainer.loop.best import Best
 from mptj_trainer.loop.cadence import Cadence
@@ -30,15 +29,11 @@ from mptj_trainer.loop.saving import Saving
 from mptj_trainer.loop.snapshots import Snapshots
 from mptj_trainer.loop.steps import Steps
 from mptj_trainer.loop.vote import Votes
-from mptj_trainer.model import allocator, precision
 from mptj_trainer.model.attention import choose_attention, prefer_cudnn, suits_cudnn
 from mptj_trainer.model.conversion import convert
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.fp8.experts import has_fp8_experts
-from mptj_trainer.model.lora import with_frozen_layers
 from mptj_trainer.model.rotary import RotaryBySample
-from mptj_trainer.model.shape import job_shape
-from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
 from mptj_trainer.model.source.rope import rescales_with_length
 from mptj_trainer.objectives.next_token import NextToken
 from mptj_trainer.optimizers.adamw import AdamW
@@ -50,13 +45,11 @@ from mptj_trainer.output.snapshots.recall import Recalled
 from mptj_trainer.parallel.context import split_rows
 from mptj_trainer.parallel.mesh import Mesh
 from mptj_trainer.parallel.sharding import ShardedModel, shard
-from mptj_trainer.parallel.weights import Pretrained
 from mptj_trainer.ranks.world import World
 from mptj_trainer.self_check.architecture import MixedChatsError
-from mptj_trainer.self_check.fitting import check_rotary, fit_head_and_routers
+from mptj_trainer.self_check.fitting import fit_head_and_routers
 from mptj_trainer.self_check.layouts import LayoutCheck
 from mptj_trainer.self_check.real_model import SelfCheck
-from mptj_trainer.self_check.splitting import RowLayers, find_row_layers
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
 from mptj_trainer.step.buckets import Buckets, buckets_for
 from mptj_trainer.step.feed import Feed
@@ -66,24 +59,8 @@ from mptj_trainer.step.queue import StepQueue
 from mptj_trainer.step.stepper import Stepper
 from mptj_trainer.step.suspects.replay import Replayer
 from mptj_trainer.step.suspects.step_reports import StepReports
-from mptj_trainer.training.markers import Markers
+from mptj_trainer.training.planning.plan import Planner, RoundPlan
 from mptj_trainer.training.start import Start
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """A model with no weights yet, and how the round will hold it."""
-
-    model: PreTrainedModel
-    build: ModelBuild
-    deployment: Deployment
-    choice: Choice
-    row_layers: RowLayers
-    expandable_segments: bool
-    diverged_in: Mode | None
-    earlier: RunState | None
-    """The newest saved state of this run, or of the run that it branches from."""
-    pretrained: Pretrained | None
 
 
 @dataclass(frozen=True)
@@ -116,7 +93,17 @@ class Assembly:
     def build(self) -> tuple[ShardedModel, Setup, Loop]:
         """Return the model at the step that the round goes on from, its setup, and its loop."""
         self.world.channel.begin(Activity.LOADING)
-        plan = self._plan()
+        plan = Planner(
+            roster=self.roster,
+            world=self.world,
+            origin=self.origin,
+            tokenizer=self.tokenizer,
+            corpus=self.corpus,
+            start=self._start,
+            newest=self._newest,
+            has_checkpoints=bool(self.candidates),
+            is_of_earlier_release=self.is_of_earlier_release,
+        ).plan()
         sharded = self._shard(plan)
         restored = self._restore(plan, sharded)
         if not self.is_of_earlier_release:
@@ -130,61 +117,7 @@ class Assembly:
         setup = self._tune(plan, sharded, restored)
         return sharded, setup, self._loop(plan, sharded, restored, setup, check)
 
-    def _plan(self) -> _Plan:
-        """Define the model and choose what fits. A model that can't fit is never downloaded."""
-        spec, start, tokenizer = self._spec, self._start, self.tokenizer
-        expandable = allocator.configure(
-            self.world.device, expandable=self._may_use(Optimisation.EXPANDABLE_SEGMENTS)
-        )
-        mode, diverged_in = self._mode()
-        precision.allow_tf32(spec.precision.tf32)
-        earlier = self._newest or (start.branch_point.newest if start.branch_point else None)
-        build, moved = (earlier.build, earlier.bf16_layers) if earlier else (PLAIN_BUILD, [])
-        model = self.origin.empty_model(tokenizer, build, begun=bool(self._newest))
-        if not self.is_of_earlier_release:
-            check_rotary(model, spec.data, packs_chats=self.corpus.isolated)
-        if spec.model.lora:
-            build = with_frozen_layers(build, model, spec.model.lora)
-        deployment = self._deployment(job_shape(model, spec, moved, build), mode)
-        pretrained = None if earlier or self.candidates else start.open_pretrained()
-        markers = Markers(spec.model, self.world, tokenizer, self.corpus)
-        if pretrained:
-            build = start.build_for(pretrained, model).but(frozen_layers=build.frozen_layers)
-            if build.own_head:
-                model = self.origin.empty_model(tokenizer, build, begun=True)  # Checked above.
-            build = markers.for_new_run(build, model, pretrained)
-            if build.own_head or build.markers:
-                deployment = self._deployment(job_shape(model, spec, moved, build), mode)
-        elif not self._newest and start.branch_point:
-            markers.check_branch(build, model, start.open_pretrained)
-        (deployment, choice), row_layers = self._choose_layout(deployment, model)
-        return _Plan(
-            model=model,
-            build=build,
-            deployment=deployment,
-            choice=choice,
-            row_layers=row_layers,
-            expandable_segments=expandable,
-            diverged_in=diverged_in,
-            earlier=earlier,
-            pretrained=pretrained,
-        )
-
-    def _choose_layout(
-        self, job: Deployment, model: PreTrainedModel
-    ) -> tuple[search.Plan, RowLayers]:
-        """Choose the layout. The model's layers are examined only if the choice rests on them."""
-        plan, layers = search.fastest(job, self.roster.remedies), RowLayers(splits=False)
-        if plan.rests_on_layers:
-            examine = partial(find_row_layers, self.origin, self.tokenizer)
-            layers = self.world.from_lead(RowLayers, examine)
-            job = replace(job, shape=layers.applied_to(job.shape, model))
-            if refusal := search.refusal(job):
-                raise BadInputError(refusal)
-            plan = search.fastest(job, self.roster.remedies)
-        return plan, layers
-
-    def _shard(self, plan: _Plan) -> ShardedModel:
+    def _shard(self, plan: RoundPlan) -> ShardedModel:
         spec, layout = self._spec, plan.deployment.layout
         gathers = layout.shards > 1 and not spec.sharding.cpu_offload
         in_fp8 = gathers and self._may_use(Optimisation.FP8_ALL_GATHER)
@@ -200,7 +133,7 @@ class Assembly:
         )
         return shard(converted, spec, Mesh(self.world, layout))
 
-    def _restore(self, plan: _Plan, sharded: ShardedModel) -> _Restored:
+    def _restore(self, plan: RoundPlan, sharded: ShardedModel) -> _Restored:
         """Fill the weights and the optimizer from a snapshot, a checkpoint, or the run's source."""
         start, keep = self._start, self._spec.output.keep_checkpoints
         if plan.earlier:
@@ -230,7 +163,7 @@ class Assembly:
         state = state.but(diverged_in=plan.diverged_in)
         return _Restored(state, optimizer, checkpointer, in_memory, last_logged)
 
-    def _tune(self, plan: _Plan, sharded: ShardedModel, restored: _Restored) -> Setup:
+    def _tune(self, plan: RoundPlan, sharded: ShardedModel, restored: _Restored) -> Setup:
         """Make the model's blocks fast, and return what the round will run with."""
         model, deployment, choice = sharded.model, plan.deployment, plan.choice
         choose_attention(model, deployment.attention, packed=deployment.packed)
@@ -274,7 +207,7 @@ class Assembly:
 
     def _loop(
         self,
-        plan: _Plan,
+        plan: RoundPlan,
         sharded: ShardedModel,
         restored: _Restored,
         setup: Setup,
@@ -359,7 +292,7 @@ class Assembly:
         return next((each.manifest.state for each in candidates if each.manifest), None)
 
     def _start_snapshots(
-        self, plan: _Plan, restored: _Restored, state: RunState, journal: Journal
+        self, plan: RoundPlan, restored: _Restored, state: RunState, journal: Journal
     ) -> Snapshots:
         """Start the snapshots or, where they are off, give their memory to the staging."""
         world, checkpointer = self.world, restored.checkpointer
@@ -391,36 +324,6 @@ class Assembly:
 
     def _may_use(self, optimisation: Optimisation) -> bool:
         return optimisation not in self.roster.remedies.without
-
-    def _mode(self) -> tuple[Mode, Mode | None]:
-        """Return the mode in force, and the mode that the run left because it diverged, if any."""
-        spec, newest = self._spec.precision, self._newest
-        # A job that was created anew has no remedies, so the checkpoint remembers too.
-        remembered = newest is not None and newest.diverged_in == spec.mode
-        if mode := self.roster.remedies.precision or (remembered and spec.fallback_mode):
-            return mode, spec.mode
-        return precision.mode_for(spec, self.world.device), None
-
-    def _deployment(self, shape: Shape, mode: Mode) -> Deployment:
-        if self.corpus.max_token_id >= shape.vocabulary:
-            raise BadInputError(
-                f"The data has token {self.corpus.max_token_id}, and the model's vocabulary is "
-                f"{shape.vocabulary}. Use the model's own tokenizer or, for a preset, raise "
-                "model.config.vocab_size."
-            )
-        deployment = Deployment(
-            spec=self._spec,
-            shape=shape,
-            mode=mode,
-            workers=self.roster.size,
-            memory=self.world.device_memory_bytes(),
-            device=self.world.device.type,
-            packed=self.corpus.isolated,
-            without=frozenset(self.roster.remedies.without),
-        )
-        if refusal := search.refusal(deployment):
-            raise BadInputError(refusal)
-        return deployment
 
     def _peak(self, shape: Shape) -> float | None:
         """Return the tokens a second at an MFU of 1, if the device is known."""

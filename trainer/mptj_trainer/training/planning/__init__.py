@@ -1,0 +1,1 @@
+"""What a round decides before its model has weights."""
