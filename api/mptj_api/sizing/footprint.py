@@ -86,7 +86,8 @@ class Rank:
         shape, size, tokens = self.shape, self.value_bytes, rows * self.stretch
         rest = shape.layers - blocks
         kept = blocks * self._kept(level) + rest * self._kept(lighter(level))
-        activations = tokens * (kept + (FP32 + 2 * size) * shape.width)  # And the final norm.
+        final_norm = tokens * (FP32 + 2 * size) * shape.width
+        activations = tokens * kept + final_norm
         activations -= max(offloaded - 1, 0) * self.block_input_bytes(rows)
         first, last = level, lighter(level) if rest else level
         is_first_sum = passes == 1 and not self._adds_in_place
@@ -103,7 +104,7 @@ class Rank:
         working, absent = max(
             (self._loss(tokens), gradients_to_come),
             (self._reducing(0 if shape.tied else head), gradients_to_come),
-            (waiting + sending + self._backward(tokens, last), gradients_to_come),
+            (waiting + sending + self._backward(tokens, last), gradients_to_come + final_norm),
             (waiting + self._backward(tokens, first), activations - tokens * self._kept(first)),
             (self._reducing(head), activations),
             key=lambda stage: stage[0] - stage[1],
@@ -282,6 +283,8 @@ class Rank:
         recomputed = self._kept("none") - self._kept(level)
         scratch = size * (shape.width + self._routed_width + 2 * self._inner)
         scratch += self._visiting_tokens()
+        if self.layout.context > 1:  # Heads are held twice while they travel.
+            scratch += size * (self.query_width + 2 * self.key_width)
         if self.attention == "eager":
             scratch += (size if self.compiled else 2 * FP32) * self._scores
         return tokens * (recomputed + scratch) + self._reducing(self._trained_in_block)

@@ -13,7 +13,7 @@ def assert_steady(measured, host_waits=0):
     assert (steady["graphs"], steady["graph_breaks"], steady["host_waits"]) == (0, 0, host_waits)
 
 
-@pytest.mark.parametrize("length", [131072, 32768, 2**20, 3_000_000])
+@pytest.mark.parametrize("length", [131072, 32768, 2**20, 4_000_000])
 def test_long(tmp_path, length):
     _, measured = run_as_planned(jobs.long_rows(tmp_path, length, 2), tmp_path)
     assert_steady(measured)

@@ -53,9 +53,10 @@ def _register(inner: str, width: int, layers: Iterable[nn.Module]) -> str:
     """Give transformers the split form of an attention, and return its name."""
     files = (vars(sys.modules[type(layer).__module__]) for layer in layers)
     eager = next(filter(None, (file.get("eager_attention_forward") for file in files)), None)
-    name, function = f"{inner}_split_{width}", AttentionInterface._global_mapping.get(inner, eager)
-    AttentionInterface.register(name, partial(_attend, function, width))
-    if make_mask := AttentionMaskInterface._global_mapping.get(inner):
+    attend: Any = AttentionInterface._global_mapping.get(inner, eager)
+    make_mask: Any = AttentionMaskInterface._global_mapping.get(inner)
+    AttentionInterface.register(name := f"{inner}_split_{width}", partial(_attend, attend, width))
+    if make_mask:
         AttentionMaskInterface.register(name, partial(_whole_mask, make_mask, width))
     return name
 

@@ -12,7 +12,8 @@ Override = Callable[..., Any]
 
 def override_forward(layer: nn.Module, override: Override) -> None:
     """Give a layer a subclass. With a `forward` of its own, its block would be compiled apart."""
-    layer.__class__ = _subclass(type(layer), override)
+    base: type = type(layer)
+    layer.__class__ = _subclass(base, override)
 
 
 @cache
