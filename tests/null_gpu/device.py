@@ -44,3 +44,14 @@ def null_gpu(*, preflight=False, **settings):
     with warnings.catch_warnings(action="ignore"):
         for name in _CUDNN_OPS:
             library.impl(name, meta_table[getattr(torch.ops.aten, name).default], "CUDA")
+
+
+@plant
+def even_routing():
+    """The null GPU reads zeros, so spread experts get the counts of an even routing."""
+
+    def count(original, trip, leaving, arriving, width):
+        original(trip, leaving, arriving, width)
+        return [[len(range(rank, len(trip._order), width)) for rank in range(width)]] * 2
+
+    around("mptj_trainer.parallel.experts:_Trip._count", count)

@@ -21,7 +21,7 @@ from mptj_api.sizing.hardware import GIB
 from mptj_api.sizing.memory import USABLE_SHARE, Deployment
 from mptj_api.sizing.search import fastest
 from mptj_cli.plan import model_shape
-from tests.null_gpu.device import counters, null_gpu
+from tests.null_gpu.device import counters, even_routing, null_gpu
 from tests.null_gpu.pinning import pinned_at_once, untouched_staging
 from tests.trainer import plants
 from tests.trainer.harness import attempt
@@ -75,13 +75,7 @@ def rank_zero_of(spec, without, snapshots):
     around("mptj_trainer.parallel.weights:Pretrained.load", lambda *_: None)
     around("mptj_trainer.parallel.weights:Pretrained._hash", lambda *_, **__: 0)
     around("mptj_trainer.step.feed:Share.passes", lambda original, *args: original(*args)[:PASSES])
-    around("mptj_trainer.parallel.experts:_Trip._count", _even_counts)
-
-
-def _even_counts(original, trip, leaving, arriving, width):
-    """The null GPU reads zeros, so experts get the counts that an even routing would give."""
-    original(trip, leaving, arriving, width)
-    return [[len(trip._order) // width] * width] * 2
+    even_routing()()
 
 
 @plant
@@ -148,7 +142,7 @@ def run_steps(spec, folder: Path, *planted, steps=2, without=(), snapshots=False
     return Measured(run.heard("setup")[0], plants.recorded(folder))
 
 
-def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), **settings):
+def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), flushes=False, **settings):
     """Run on the smallest card that the plan accepts for what it would choose on an H100."""
     mode, shape = mode or spec.precision.mode, model_shape(spec)
     shape = replace(shape, has_mlps=shape.experts is None)
@@ -161,12 +155,9 @@ def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), **setti
     card = max(choice.footprint.reserved / USABLE_SHARE, SMALLEST_CARD_BYTES)
     measured = run_steps(spec, folder, mib=math.ceil(card / 2**20), without=without, **settings)
     setup, steady = measured.setup, measured.steady
-    print(
-        setup, f"planned {choice.footprint.total / GIB:.1f} GiB", steady, steady["allocated"] / GIB
-    )
     assert (setup.precision, setup.micro_batch_size) == (mode, choice.micro_batch_size)
     assert (setup.layout, setup.recomputed_blocks) == (plan.layout.widths, choice.recomputed_blocks)
     assert choice.footprint.total == pytest.approx(steady["allocated"], rel=0.1)
     assert steady["cache_bypasses"] == 0
-    assert [step["flushes"] for step in measured.steps] == [0, 0]
+    assert flushes or [step["flushes"] for step in measured.steps] == [0, 0]
     return plan, measured

@@ -99,6 +99,8 @@ def example(name, folder, **changes):
     else:
         here["data"] = _shared_data(packed=True)
         here["model"] = {"uri": None, "preset": "8b"}
+    if name == "mixture-of-experts":
+        here["model"] = write_hollow(folder / "base", MIXTURES["qwen3-30b-a3b"])
     (job,) = load_manifests(ROOT / f"examples/{name}.yaml")
     fields = merged(merged(job.spec.to_dict(), here), changes)
     lora = fields["model"].pop("lora", None)

@@ -3,11 +3,14 @@
 import json
 from pydoc_data.topics import topics
 
+import pytest
+
 from tests.trainer import plants, reference
-from tests.trainer.harness import from_folder, merged, play_round
+from tests.trainer.harness import column, from_folder, merged, play_round
 
 LENGTH = 61
 """No width divides it."""
+_STOPS_AT_ONCE = plants.set_attribute("mptj_trainer.loop.steps:_LONG_STEP_SHARE_OF_GRACE", 0)
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 _NO_BALANCING = {"router_aux_loss_coef": 0.0}
 MODELS = {
@@ -19,7 +22,7 @@ MODELS = {
         | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
         | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     ),
-    "experts": ("qwen3_moe", reference.EXPERTS["qwen3_moe"] | {"num_experts": 6} | _NO_BALANCING),
+    "experts": ("qwen3_moe", reference.EXPERTS["qwen3_moe"] | {"num_experts": 7} | _NO_BALANCING),
     "sinks": (
         "gpt_oss",
         {"num_local_experts": 3, "num_experts_per_tok": 2, "sliding_window": 7} | _NO_BALANCING,
@@ -57,8 +60,22 @@ def in_layout(spec, context=None, expert=None):
 def take_through(spec, layouts, *planted):
     """Give each of `layouts`, as ranks and two widths, a round of one step. The last finishes."""
     for step, (ranks, *widths) in enumerate(layouts, 1):
-        stop = [plants.stop_after(step)] if step < len(layouts) else []
+        stop = [_STOPS_AT_ONCE, plants.stop_after(step)] if step < len(layouts) else []
         (report,) = play_round(in_layout(spec, *widths), *stop, *planted, ranks=ranks)
         assert report.ending.reason in ("Stopped", "Completed"), report.ending
         assert (report.setup.layout.context, report.setup.layout.expert) == tuple(widths)
         assert report.setup.resumed_from_step == step - 1
+
+
+def assert_same(spec, losses, norms):
+    assert column(spec, "loss") == pytest.approx(losses, abs=1e-5)
+    assert column(spec, "grad_norm") == pytest.approx(norms, rel=1e-5)
+
+
+@plants.plant
+def widest():
+    """Every axis spans all ranks, which no tiny model would gain from."""
+    plants.around(
+        "mptj_api.sizing.search:_doubted_seconds",
+        lambda _original, plan: -plan.deployment.context * plan.deployment.expert,
+    )

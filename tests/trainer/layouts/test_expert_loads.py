@@ -7,7 +7,6 @@ from tests.trainer import plants, probes, reference
 from tests.trainer.harness import column, history, train
 from tests.trainer.layouts.models import job, save, take_through
 
-STOPS_AT_ONCE = plants.set_attribute("mptj_trainer.loop.steps:_LONG_STEP_SHARE_OF_GRACE", 0)
 UNCHANGING = {"learningRate": 1e-30}
 
 
@@ -19,7 +18,7 @@ def plain_loads(spec, scratch, steps):
     def count(name):
         def hook(_module, _inputs, output):
             # The last token is only a target.
-            counts[name] = counts.get(name, 0) + output[2][:-1].flatten().bincount(minlength=6)
+            counts[name] = counts.get(name, 0) + output[2][:-1].flatten().bincount(minlength=7)
 
         return hook
 
@@ -47,7 +46,7 @@ def test_every_layout_counts_the_whole_step_once_even_with_no_balancing_loss(new
         "sharding": {"activationCheckpointing": "full"},
     }
     spec = job(new_spec, tmp_path, "experts", len(layouts), **changes)
-    take_through(spec, layouts, STOPS_AT_ONCE)
+    take_through(spec, layouts)
     assert_plain(spec, tmp_path)
 
 

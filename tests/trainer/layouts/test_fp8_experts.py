@@ -8,7 +8,6 @@ from tests.trainer.harness import attempt, column, crash_and_resume, train
 from tests.trainer.layouts.models import job, save, take_through
 
 MULTIPLY = "mptj_trainer.model.fp8.grouped:_multiply"
-STOPS_AT_ONCE = plants.set_attribute("mptj_trainer.loop.steps:_LONG_STEP_SHARE_OF_GRACE", 0)
 ONLY_EXPERTS = {"mode": "fp8", "fp8": {"exclude": ["self_attn.*"]}}
 """The linear layers' scales span a pass, and so would differ between layouts."""
 
@@ -59,7 +58,7 @@ def test_every_layout_has_the_fp8_products_and_the_figures_of_one_rank(
     train(alone := job(new_spec, tmp_path, kind, len(layouts), precision=ONLY_EXPERTS))
     changes = {"precision": ONLY_EXPERTS, "sharding": {"activationCheckpointing": recomputed}}
     spec = job(new_spec, tmp_path, kind, len(layouts), **changes)
-    take_through(spec, layouts, STOPS_AT_ONCE, record_products(tmp_path))
+    take_through(spec, layouts, record_products(tmp_path))
     assert plants.recorded(tmp_path, 0) == [sizes] * len(layouts)
     assert column(spec, "loss") == pytest.approx(column(alone, "loss"), abs=5e-3)
     assert column(spec, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=0.02)

@@ -3,20 +3,13 @@
 import pytest
 import torch
 
-from tests.trainer import plants, reference
-from tests.trainer.harness import column
-from tests.trainer.layouts.models import job, take_through
+from tests.trainer import reference
+from tests.trainer.layouts.models import assert_same, job, take_through
 
 CONTEXTS = [(2, 2, 1), (3, 3, 1), (4, 2, 1), (4, 4, 1)]
 EXPERTS = [(2, 1, 2), (2, 2, 2), (3, 1, 3), (3, 3, 3)] + [
     (4, context, expert) for context in (1, 2, 4) for expert in (2, 4)
 ]
-STOPS_AT_ONCE = plants.set_attribute("mptj_trainer.loop.steps:_LONG_STEP_SHARE_OF_GRACE", 0)
-
-
-def assert_same(spec, losses, norms):
-    assert column(spec, "loss") == pytest.approx(losses, abs=1e-5)
-    assert column(spec, "grad_norm") == pytest.approx(norms, rel=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +25,7 @@ def assert_same(spec, losses, norms):
 )
 def test_every_layout_gives_the_plain_loops_figures_and_model(new_spec, tmp_path, kind, layouts):
     spec = job(new_spec, tmp_path, kind, steps=len(layouts))
-    take_through(spec, layouts, STOPS_AT_ONCE)
+    take_through(spec, layouts)
     model = reference.load_model(spec.model.uri)
     assert_same(spec, *reference.plain_loop(spec, tmp_path, model))
     exported = reference.load_model(f"{spec.output.uri}/model")

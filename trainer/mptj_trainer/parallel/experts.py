@@ -11,6 +11,7 @@ still has one graph, and what it keeps does not depend on the experts' balance.
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,22 @@ class _Kind:
     def seats(self, experts: Tensor) -> Tensor:
         """Return each expert's rank in the group times `pooled`, plus its row on that rank."""
         holder, width = experts // self.held, self.layout.expert
-        return holder % width * self.pooled + holder // width * self.held + experts % self.held
+        runner = (holder - EXCHANGES.shift) % width
+        return runner * self.pooled + holder // width * self.held + experts % self.held
+
+    def from_peer(self, stacks: Sequence[Tensor], places: int) -> list[Tensor]:
+        """Return the stacks of the rank so many places later in the group, for a replay."""
+        width, own = self.layout.expert, dist.get_rank(EXCHANGES.experts)
+        if places % width == 0:
+            return list(stacks)
+        sizes = [
+            [self.pooled * (rank == peer % width) for rank in range(width)]
+            for peer in (own + places, own - places)
+        ]
+        received = [stack.new_empty(stack.shape) for stack in stacks]
+        for theirs, stack in zip(received, stacks, strict=True):
+            dist.all_to_all_single(theirs, stack.contiguous(), *sizes, group=EXCHANGES.experts)
+        return received
 
     def run(self, rows: Tensor, tokens: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
         """Return each token's weighted result from the expert in its row of `stacks`."""
@@ -112,7 +128,7 @@ class _Trip:
 
     def bring_back(self, results: Tensor) -> Tensor:
         """Return what the experts made of the copies, by token and choice."""
-        EXCHANGES.note(results[:-1], of_experts=True)
+        EXCHANGES.note(results[:-1])
         back = results.new_empty(len(self._order), *results.shape[1:])
         sizes = self._leaving, self._arriving
         dist.all_to_all_single(back, results[:-1].contiguous(), *sizes, group=EXCHANGES.experts)
@@ -134,7 +150,7 @@ def _visit(
 ) -> Tensor:
     """Return the weighted sum of each token's experts, on whichever ranks those are."""
     with EXCHANGES.waiting(), torch.no_grad():  # A rank with popular experts is no straggler.
-        trip = _Trip(_KINDS[kind], chosen)
+        trip, stacks = _Trip(_KINDS[kind], chosen), _KINDS[kind].from_peer(stacks, EXCHANGES.shift)
         arrived = trip.send_tokens(hidden), trip.send_weights(weights)
         return trip.bring_back(_KINDS[kind].run(trip.rows, *arrived, *stacks)).sum(1)
 
@@ -150,7 +166,7 @@ def _visit_backward(
     trains: bool,
 ) -> list[Tensor]:
     """Return the gradients of `hidden`, of `weights` and, if they train, of the stacks."""
-    trip = _Trip(_KINDS[kind], chosen)
+    trip, stacks = _Trip(_KINDS[kind], chosen), _KINDS[kind].from_peer(stacks, EXCHANGES.shift)
     trained, frozen = (stacks, []) if trains else ([], stacks)
     pull_back = torch.func.vjp(
         lambda *inputs: _KINDS[kind].run(trip.rows, *inputs, *frozen),
@@ -161,7 +177,7 @@ def _visit_backward(
     found = pull_back(trip.send_tokens(gradient), retain_graph=False, create_graph=False)
     del pull_back
     of_tokens, of_weights, *of_stacks = found
-    of_stacks = [each.contiguous() for each in of_stacks]
+    of_stacks = _KINDS[kind].from_peer([each.contiguous() for each in of_stacks], -EXCHANGES.shift)
     return [trip.bring_back(of_tokens).sum(1), trip.bring_back(of_weights), *of_stacks]
 
 

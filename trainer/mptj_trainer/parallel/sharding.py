@@ -92,10 +92,10 @@ class ShardedModel:
         return local[: len(self.mesh.own_rows(self.shapes[name][0]))]
 
     def play(self, mesh: Mesh) -> None:
-        """Take the stretch of each row that `mesh` gives this rank, from the next pass on."""
+        """Take the stretch and the experts that `mesh` gives this rank, from the next pass on."""
+        EXCHANGES.shift = mesh.shift
         if (context := mesh.context).size > 1:
             self.decoder.split.take(context.index)
-            EXCHANGES.rotation = mesh.shift % context.size
 
     def trained(self) -> dict[str, Slice]:
         """Return the weights that a checkpoint holds."""

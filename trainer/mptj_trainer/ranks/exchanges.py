@@ -9,20 +9,14 @@ slow or a wrong rank all the same, each exchange can be timed, and leaves a trac
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-
-@dataclass
-class Trace:
-    """The norm of all that this rank sent in a step, in order."""
-
-    norms: list[Tensor] = field(default_factory=list)
-    of_experts: list[bool] = field(default_factory=list)
-    """For each norm, whether it is of this rank's experts' work, and not of its own tokens'."""
+_SKETCH_VALUES = 16
 
 
 @dataclass
@@ -31,25 +25,24 @@ class Exchanges:
 
     context: dist.ProcessGroup | None = None
     experts: dist.ProcessGroup | None = None
-    rotation: int = 0
-    """Each rank of the context group plays the rank so many places after it, in a replay."""
-    _trace: Trace | None = None
+    shift: int = 0
+    """In a replay, each rank plays the rank so many places after it, experts included."""
+    _trace: list[Tensor] | None = None
     _mark: Callable[[], None] | None = None
 
     @contextmanager
-    def tracing(self) -> Iterator[Trace]:
-        """Trace a step. The trace stays empty in a layout without exchanges."""
-        trace = Trace()
+    def tracing(self) -> Iterator[list[Tensor]]:
+        """Collect a sketch of all that is noted. A layout without exchanges notes nothing."""
+        trace: list[Tensor] = []
         self._trace = trace if self.context or self.experts else None
         try:
             yield trace
         finally:
             self._trace = None
 
-    def note(self, values: Tensor, *, of_experts: bool = False) -> None:
+    def note(self, values: Tensor) -> None:
         if self._trace is not None:
-            self._trace.norms.append(torch.linalg.vector_norm(values, dtype=torch.float32))
-            self._trace.of_experts.append(of_experts)
+            self._trace.append(_sketch(values))
 
     def mark_waits(self, mark: Callable[[], None] | None) -> None:
         """Have `mark` called before and after all work whose time depends on other ranks."""
@@ -66,11 +59,22 @@ class Exchanges:
     def swap_parts(self, parts: Tensor) -> Tensor:
         self.note(parts)
         with self.waiting():
-            sent = parts.roll(-self.rotation, 0) if self.rotation else parts
+            rotation = self.shift % len(parts)
+            sent = parts.roll(-rotation, 0) if rotation else parts
             received = parts.new_empty(parts.shape)
             dist.all_to_all_single(received, sent.contiguous(), group=self.context)
             del sent
-            return received.roll(self.rotation, 0) if self.rotation else received
+            return received.roll(rotation, 0) if rotation else received
+
+
+def _sketch(values: Tensor) -> Tensor:
+    """Return a few sums, which change about as much as the values do, but not with the rows' order.
+
+    A norm would not do: after a normalisation, even rubbish has the right one.
+    """
+    rows = values.abs()[:, None] if values.dim() == 1 else values
+    columns = rows.sum([*range(rows.dim() - 1)], dtype=torch.float32)
+    return F.pad(columns, (0, -len(columns) % _SKETCH_VALUES)).view(-1, _SKETCH_VALUES).sum(0)
 
 
 EXCHANGES = Exchanges()

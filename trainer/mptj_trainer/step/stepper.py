@@ -53,8 +53,7 @@ class StepResult:
     rows: Tensor
     """For each of this rank's rows: its summed loss, and the norm of its gradient."""
     trace: Tensor
-    """What this rank sent to others inside the blocks, as `Trace` has it."""
-    of_experts: list[bool]
+    """A sketch of each tensor that this rank sent to others inside the blocks."""
     withheld: Tensor | None = None
 
     @property
@@ -144,8 +143,7 @@ class Stepper:
             scale,
             own_tokens=share.workload,
             rows=share.in_row_order(torch.cat(rows)),
-            trace=torch.stack(trace.norms) if trace.norms else torch.empty(0),
-            of_experts=trace.of_experts,
+            trace=torch.stack(trace) if trace else torch.empty(0),
         )
 
     def update(self, result: StepResult, rate: float, withhold: Tensor | bool) -> None:

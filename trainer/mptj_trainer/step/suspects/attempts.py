@@ -1,48 +1,17 @@
 """Comparing several attempts at one step. Pure: every rank comes to the same answer."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Self
 
-import torch
 from torch import Tensor
 
-from mptj_api.sizing.layout import Layout
 from mptj_trainer.step.suspects.rounding import GROSS, Rounding
+from mptj_trainer.step.suspects.stages import Stages
 
 _ABSURD = 1e15
-
-
-def shifts(layout: Layout, local_size: int) -> tuple[int, int]:
-    """Return how far work moves for a replay: to another worker, and then to a second partner.
-
-    Ranks that exchange values must stay together. Where no move keeps them so, work stays put.
-    """
-    widths = [width for width in (layout.context, layout.expert) if width < layout.ranks]
-    moves = [by for by in range(1, layout.ranks) if not any(by % width for width in widths)]
-    moves = [by for by in moves if by >= local_size] or moves or [0]
-    return moves[0], moves[:2][-1]
-
-
-@dataclass(frozen=True)
-class Stages:
-    """The norm of what each rank sent at each exchange of a step, as exchanges by roles.
-
-    A role is the work that one rank has in the step itself. In a replay, another rank may do it.
-    """
-
-    norms: Tensor
-    ranks: Tensor
-    """The rank that computed each norm."""
-
-    @classmethod
-    def of(cls, by_rank: Tensor, stays: Tensor, shift: int) -> Self:
-        """`stays` marks the exchanges whose work no shift moves."""
-        size = by_rank.size(1)
-        ranks = (torch.arange(size) - shift * ~stays[:, None]) % size
-        return cls(by_rank.gather(1, ranks), ranks)
 
 
 @dataclass(frozen=True)
@@ -60,10 +29,15 @@ class Attempt:
 
     @property
     def ranks(self) -> int:
-        return self.stages.ranks.size(1) if self.stages else len(self.rows)
+        return len(self.stages.sketches if self.stages else self.rows)
+
+    def rank_of(self, role: int) -> int:
+        return (role - self.shift) % self.ranks
 
     def distance(self, other: "Attempt", rounding: Rounding) -> float:
         """Return the largest difference in any figure, in tolerances."""
+        if self.stages and other.stages and not self.stages.overflows_like(other.stages):
+            return math.inf  # The rows may be equally lost, to the overflow of another stretch.
         rows = rounding.of_rows(self.rows, other.rows)
         return float(max(rows.max(), rounding.of_totals(self.totals, other.totals).max()))
 
@@ -148,13 +122,11 @@ def _origins(
     Where ranks exchange values, that is a role at the first exchange at which any differs.
     """
     apart = rounding.of_rows(one.rows, other.rows) > tolerances
-    if one.stages is None or other.stages is None:
+    if not (one.stages and other.stages):
         for share in apart.flatten(1).any(1).nonzero().flatten().tolist():
-            ranks = ((share - each.shift) % each.ranks for each in (one, other))
             figures = (each.rows[share][apart[share]] for each in (one, other))
-            yield share, list(zip(ranks, figures, strict=True))
-    elif apart.any():
-        both = one.stages, other.stages
-        astray = (rounding.of_norms(one.stages.norms, other.stages.norms) > 1).nonzero().tolist()
-        for at, role in (each for each in astray if each[0] == astray[0][0]):
-            yield role, [(int(each.ranks[at, role]), each.norms[at, role]) for each in both]
+            yield share, list(zip((one.rank_of(share), other.rank_of(share)), figures, strict=True))
+    elif apart.any() or not one.stages.overflows_like(other.stages):
+        for role, at in one.stages.first_differences(other.stages):
+            sizes = one.stages.sizes[role, at], other.stages.sizes[role, at]
+            yield role, list(zip((one.rank_of(role), other.rank_of(role)), sizes, strict=True))

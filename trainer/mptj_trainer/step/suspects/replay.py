@@ -19,8 +19,9 @@ from mptj_trainer.ranks.world import World
 from mptj_trainer.step.feed import Feed, Share
 from mptj_trainer.step.stepper import Stepper, StepResult
 from mptj_trainer.step.suspects import explanation
-from mptj_trainer.step.suspects.attempts import Attempt, Stages, compare, shifts
+from mptj_trainer.step.suspects.attempts import Attempt, compare
 from mptj_trainer.step.suspects.rounding import Rounding
+from mptj_trainer.step.suspects.stages import Stages, shifts
 from mptj_trainer.step.suspects.step_reports import StepReports, report_name
 
 
@@ -132,18 +133,16 @@ class Replayer:
         """Return all ranks' figures, each in the place of the rank whose work that was."""
 
         def of_all_ranks(figures: Tensor) -> Tensor:
-            return self.world.hosts.gather(figures.cpu()).double().nan_to_num(math.inf, math.inf)
+            by_rank = self.world.hosts.gather(figures.cpu()).double()
+            return by_rank.nan_to_num(math.inf, math.inf, math.inf).roll(shift, 0)
 
         layout = self.feed.mesh.layout
-        stretches = torch.unflatten(of_all_ranks(result.rows).roll(shift, 0), 0, (layout.data, -1))
+        stretches = torch.unflatten(of_all_ranks(result.rows), 0, (layout.data, -1))
         losses, norms = stretches.unbind(-1)
         rows = torch.stack([losses.sum(1), torch.linalg.vector_norm(norms, dim=1)], -1)
         totals = result.figures().cpu().nan_to_num(math.inf, math.inf)
-        if not len(result.trace):
-            return Attempt(totals, rows, shift)
-        # Experts stay where their weights are, unless another group has the same ones.
-        stays = torch.tensor(result.of_experts) & (layout.expert == layout.ranks)
-        return Attempt(totals, rows, shift, Stages.of(of_all_ranks(result.trace).T, stays, shift))
+        stages = Stages(of_all_ranks(result.trace)) if len(result.trace) else None
+        return Attempt(totals, rows, shift, stages)
 
     def _targets(self, withheld: Withheld) -> Tensor:
         targets = self.world.hosts.gather((withheld.share.targets != IGNORED).sum(2).flatten())

@@ -43,25 +43,14 @@ class Rounding:
         to_sum = torch.tensor([int(targets), 1])
         return self._differences(one * to_sum, other * to_sum, targets)
 
-    def of_norms(self, one: Tensor, other: Tensor) -> Tensor:
-        """Return the differences, in tolerances, of two tables of norms, each line by itself."""
-        lower = one.minimum(other)
-        mean = lower.masked_fill(lower.isinf(), math.nan).nanmean(1, keepdim=True).nan_to_num()
-        tolerance = self._norm_share(root=torch.ones(())) * (lower + mean)
-        return ((one - other).abs() / tolerance).masked_fill(one == other, 0)
-
-    def _norm_share(self, root: Tensor) -> Tensor:
-        """Return a norm's tolerance as a share of it. `root` is the square root of its targets."""
-        spread = _NORM_NOISE_OF_ANY_ROW + _NORM_NOISE_OF_ONE_TARGET / root
-        return _LEAST_NORM_SHARE + (_DEVIATIONS * NOISE[self.mode] * spread).expm1()
-
     def _differences(self, one: Tensor, other: Tensor, targets: Tensor) -> Tensor:
         """Compare figures. Infinities agree, and a row near zero gets the mean row's scale."""
         lower = one.minimum(other)
         mean = lower.masked_fill(lower.isinf(), math.nan).view(-1, 2).nanmean(0).nan_to_num()
         loss, norm = (lower + mean).unbind(-1)
         noise, root = _DEVIATIONS * NOISE[self.mode], targets.clamp(min=1).sqrt()
+        norm_noise = noise * (_NORM_NOISE_OF_ANY_ROW + _NORM_NOISE_OF_ONE_TARGET / root)
         loss_tolerance = _LEAST_LOSS_SHARE * loss + noise * root
-        norm_tolerance = self._norm_share(root) * norm
+        norm_tolerance = (_LEAST_NORM_SHARE + norm_noise.expm1()) * norm
         differences = (one - other).abs() / torch.stack([loss_tolerance, norm_tolerance], -1)
         return differences.masked_fill(one == other, 0)
