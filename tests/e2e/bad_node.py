@@ -1,4 +1,4 @@
-"""Faults of the node under a job's second pod, which `planted.py` plants in each of its pods."""
+"""Faults of nodes, most under a job's second pod. `planted.py` plants them in each of its pods."""
 
 import socket
 import time
@@ -8,6 +8,7 @@ from tests.trainer.training.flips import flip
 
 BLOCK_SECONDS = 0.15
 WRONG_EVERY_STEPS = 3
+SMALL_MEMORY_BYTES = 3_200_000
 
 
 def _is_here():
@@ -25,3 +26,8 @@ def half_speed():
 def flipped_bits():
     if _is_here():
         flip(range(WRONG_EVERY_STEPS, 10**6, WRONG_EVERY_STEPS), 1, "forward")()
+
+
+def small_memory():
+    """The local cluster has no cgroups, so a pod's memory limit would not reach the plan."""
+    around("mptj_trainer.ranks.world:World.device_memory_bytes", lambda *_: SMALL_MEMORY_BYTES)

@@ -18,7 +18,7 @@ VALUES = {
     # A lone rank would take every core, and on a busy machine its threads spin for each other.
     "extraPools": [{"name": "cpu", "env": [{"name": "OMP_NUM_THREADS", "value": "1"}]}],
 }
-FIRST_CLUSTER = ("test_upgrade_from_release", "test_survival")
+FIRST_CLUSTER = ("test_upgrade_from_release", "test_survival", "test_layouts")
 """Half of the tier's time. The upgrade is first, so that the old operator meets no newer job."""
 HARMLESS = (
     "test_bad_input",

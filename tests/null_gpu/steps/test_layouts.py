@@ -19,10 +19,8 @@ MANY_EPOCHS = {"training": {"epochs": 1000}}
 
 def assert_steady(plan, measured):
     """Only spread experts make the host wait: for their tokens' counts, forward and backward."""
-    steady, passes = (
-        measured.steady,
-        min(plan.rows_per_rank // measured.setup.micro_batch_size, PASSES),
-    )
+    steady = measured.steady
+    passes = min(plan.rows_per_rank // measured.setup.micro_batch_size, PASSES)
     waits = 2 * passes * plan.shape.layers if plan.expert > 1 else 0
     assert "compile" in measured.setup.optimisations
     assert (steady["graphs"], steady["graph_breaks"], steady["host_waits"]) == (0, 0, waits)
@@ -79,9 +77,8 @@ def test_a_crash_leads_to_another_layout_from_memory_and_to_an_export(tmp_path):
     small |= {"num_key_value_heads": 2, "num_experts": 8, "vocab_size": 512}
     training = {"steps": 4, "globalBatchSize": 2, "logEverySteps": 1, "compile": False}
     spec = jobs.mixture(tmp_path, "qwen3-30b-a3b", 1, small, training=training)
-    with closing(
-        Crew(spec, null_gpu(), even_routing(), at_every_step(), widest(), device="cuda")
-    ) as crew:
+    planted = null_gpu(), even_routing(), at_every_step(), widest()
+    with closing(Crew(spec, *planted, device="cuda")) as crew:
         workers = crew.hire(3)
         crew.play(workers, plants.fault_at(3, "raise"))
         crew.lose(workers.pop())

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from mptj_trainer.model.balance import stacked_experts
 from mptj_trainer.model.fp8.grouped import allow_caching, grouped_product
 from mptj_trainer.model.fp8.layers import Stack, stack_names
 
@@ -48,7 +47,8 @@ def own_experts(blocks: list[nn.Module]) -> Iterator[None]:
 
 def _configs(blocks: list[nn.Module]) -> list[Any]:
     """Return the configs of the converted modules. A shallow copy of a module shares its config."""
-    return [module.config for module in stacked_experts(blocks) if hasattr(module, "up_in_fp8")]
+    modules = (module for block in blocks for module in block.modules())
+    return [module.config for module in modules if hasattr(module, "up_in_fp8")]
 
 
 def _forward(
