@@ -167,6 +167,33 @@ def test_the_best_step_is_pinned_at_the_first_start(new_spec, source, tmp_path):
     assert_same(reference.checkpoint_tensors(second, 0), reference.checkpoint_tensors(spec, 2))
 
 
+@pytest.mark.parametrize(
+    ("left_of_copy", "needs_empty_folder"),
+    [("shard-00000.safetensors", False), ("manifest.json", True)],
+    ids=["unfinished", "damaged"],
+)
+def test_the_cure_for_a_pruned_best_step_works(
+    new_spec, source, tmp_path, left_of_copy, needs_empty_folder
+):
+    copy = Path(shutil.copytree(source.output.uri, tmp_path / "source"))
+    evaluated(copy, {2: 1.0, 4: 2.0})
+    spec = new_spec(model=branch_of(copy, step="best"), training={"steps": 1}, output=KEEP_ALL)
+    crash = plants.fault_in("mptj_trainer.output.branch:BranchPoint.load", "raise")
+    play_round(spec, crash, job="0123456789")
+    (own := Path(spec.output.uri, "checkpoints/step-00000000-fence-1")).mkdir(parents=True)
+    (own / left_of_copy).touch()
+    shutil.rmtree(next(copy.glob("checkpoints/step-00000002-*")))
+
+    (report,) = play_round(spec, job="0123456789", number=2)
+    assert "Create the job anew" in report.ending.message
+    assert ("empty output folder" in report.ending.message) == needs_empty_folder
+    if needs_empty_folder:
+        assert attempt(spec).ending.message == report.ending.message
+        shutil.rmtree(spec.output.uri)
+    train(spec)
+    assert_same(reference.checkpoint_tensors(spec, 0), reference.checkpoint_tensors(source, 4))
+
+
 def test_the_best_step_of_a_source_that_never_evaluated_is_refused(new_spec, source):
     ending = attempt(new_spec(model=branch_of(source, step="best"))).ending
     assert (ending.reason, "no step is best" in ending.message) == ("BadInput", True)

@@ -108,9 +108,11 @@ class BranchPoint:
         # The spec has a number in place of `best` by now, so only the run's record can tell.
         run = read_record(Run, self._output, RUN_FILE)
         if run and run.best_of_source is not None:
+            # A new job keeps the step of a branch that has a checkpoint, even a damaged one.
+            where = ", with an empty output folder," if (self._output / CHECKPOINTS).names() else ""
             return (
                 "That step was the best when the branch first started, and has been pruned since. "
-                "Create the job anew, with an empty output folder."
+                f"Create the job anew{where} to choose the best step again."
             )
         steps = ", ".join(map(str, sorted(saved_steps)))
         return f"Set model.fromCheckpoint.step to one of {steps}."
