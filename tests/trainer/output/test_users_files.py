@@ -1,6 +1,7 @@
 """A run deletes or replaces only files that it wrote, and only its own job's run."""
 
 import itertools
+import json
 import random
 from contextlib import closing
 from pathlib import Path
@@ -175,6 +176,21 @@ def test_a_changed_copy_is_refused_and_a_renamed_job_resumes(new_spec):
     start.write_bytes(whole)
     (renamed,) = play_round(spec, NO_LAPSE, name="renamed")
     assert (renamed.ending.reason, renamed.setup.resumed_from_step) == ("Completed", first.step)
+
+
+def test_a_job_that_comes_back_to_extend_anothers_run_is_not_taken_for_a_copy(new_spec):
+    spec, job = new_spec(), {"name": "long", "job": "0123456789"}
+    crash = plants.fault_in("mptj_trainer.training.assembly:Assembly.build", "raise")
+    play_round(spec, crash, **job)
+    (other,) = play_round(changed(spec, steps=2), NO_LAPSE, name="short")
+    assert other.ending.reason == "Completed"
+    (back,) = play_round(spec, plants.stop_after(3), NO_LAPSE, number=2, **job)
+    assert (back.ending.reason, back.setup.resumed_from_step) == ("Stopped", 2)
+
+    (last,) = play_round(spec, number=3, **job)
+    assert last.ending.reason == "Completed", last.ending.message
+    records = sorted(Path(spec.output.uri, "starts").iterdir())
+    assert [json.loads(path.read_text())["name"] for path in records] == ["long", "short", "long"]
 
 
 def test_the_best_checkpoint_stays_until_a_job_says_otherwise(new_spec, tmp_path):

@@ -53,7 +53,7 @@ def _without_secrets(value: Any) -> Any:
 
 
 def record(assignment: Assignment, roster: Roster, fence: Fence, inheriting: JobSpec) -> JobStart:
-    """Write the job's record, unless an earlier round has."""
+    """Write the job's record, unless an earlier round has and no other job has started since."""
     spec = assignment.job_spec()
     spec = spec.but(training=spec.training.but(global_batch_size=inheriting.training.batch_size))
     start = JobStart(
@@ -66,7 +66,8 @@ def record(assignment: Assignment, roster: Roster, fence: Fence, inheriting: Job
     if spec.model.from_checkpoint:
         start = start.but(branch_spec=resolved(inheriting, roster.size))
     folder, name = fence.guarded / FOLDER, f"{fence.mark.number:08d}-{start.job}.json"
-    if not has_started(fence.guarded, start.job) or folder.exists(name):
+    newest = max(filter(_NAME.fullmatch, folder.names()), default="")
+    if not newest.endswith(f"-{start.job}.json") or newest == name:
         write_record(start, folder, name)
     return start
 
