@@ -39,6 +39,11 @@ generate: install
 	$(BIN)/python -m scripts.generate
 
 # This installs nothing. The script reads REGISTRY and the other variables from its environment.
+# `value` keeps make from expanding a `$` in them.
+override BUILD_FLAGS := $(value BUILD_FLAGS)
+override GIT_TAG := $(value GIT_TAG)
+override REGISTRY := $(value REGISTRY)
+export BUILD_FLAGS GIT_TAG REGISTRY
 release:
 	@$(PYTHON) scripts/release.py
 

@@ -120,6 +120,12 @@ def test_another_builder_is_found_or_named(user, builder, flags):
     assert calls[7] == f"{builder} push --tls-verify=false {user.registry}/mptj-trainer:{VERSION}"
 
 
+def test_make_does_not_expand_a_dollar_sign(user):
+    assert "The tag is v1.2.3$x," in user.refusal(GIT_TAG="v1.2.3$x")
+    assert user.release(BUILD_FLAGS="--label 'a=b$c$(d)'").returncode == 0
+    assert " --label a=b$c$(d) " in user.calls()[0]
+
+
 def test_a_released_version_is_refused(user):
     assert user.release().returncode == 0
     assert f"already has {user.registry}/mptj:{VERSION}." in user.refusal()
