@@ -65,7 +65,7 @@ class Release:
         with tempfile.TemporaryDirectory(prefix="mptj-release-") as scratch:
             package = self._package_chart(Path(scratch))
             for target, image in images.items():
-                _run(*self._build_command, "--target", target, "--tag", image, str(ROOT))
+                self._build(target, image)
             for image in images.values():
                 _run(*self._push_command, image)
             _run("helm", "push", str(package), f"oci://{self.registry}", *self._helm_flags)
@@ -88,13 +88,19 @@ class Release:
         # The default is this machine's processor, and many laptops' differs from GPU nodes'.
         if not any(flag.startswith("--platform") for flag in self.build_flags):
             command.append("--platform=linux/amd64")
-        return [*command, *self.build_flags]
+        return command
 
     @property
     def _push_command(self) -> list[str]:
         # Docker has no such flag: its daemon's settings list the registries without TLS.
         without_tls = self.plain_http and Path(self.builder).name != "docker"
         return [self.builder, "push", *(["--tls-verify=false"] if without_tls else [])]
+
+    def _build(self, target: str, image: str) -> None:
+        """Build one image. The user's flags are never printed, since they may hold a password."""
+        start, end = self._build_command, ["--target", target, "--tag", image, str(ROOT)]
+        flags = " $BUILD_FLAGS " if self.build_flags else " "
+        _run(*start, *self.build_flags, *end, shown=shlex.join(start) + flags + shlex.join(end))
 
     def _exists(self, repository: str) -> bool:
         """Ask through Helm, which has the user's login and answers alike for every builder."""
@@ -126,10 +132,11 @@ class Release:
         return scratch / f"{CHART.name}-{self.version}.tgz"
 
 
-def _run(*command: str) -> None:
-    print(f"+ {shlex.join(command)}", flush=True)
+def _run(*command: str, shown: str = "") -> None:
+    shown = shown or shlex.join(command)
+    print(f"+ {shown}", flush=True)
     if status := subprocess.run(command).returncode:
-        raise ReleaseError(f"`{shlex.join(command)}` exited with {status}. No chart was pushed.")
+        raise ReleaseError(f"`{shown}` exited with {status}. No chart was pushed.")
 
 
 def _registry(given: str) -> str:

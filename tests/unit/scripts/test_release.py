@@ -126,6 +126,15 @@ def test_make_does_not_expand_a_dollar_sign(user):
     assert " --label a=b$c$(d) " in user.calls()[0]
 
 
+@pytest.mark.parametrize("fails_at", ["nothing", "build*"])
+def test_build_flags_are_not_printed(user, fails_at):
+    user.install("docker", fails_at=fails_at)
+    result = user.release(BUILD_FLAGS="--build-arg 'PASSWORD=open sesame'")
+    assert "PASSWORD=open sesame" in user.calls()[0]
+    assert "sesame" not in result.stdout + result.stderr
+    assert " $BUILD_FLAGS --target operator " in result.stdout
+
+
 def test_a_released_version_is_refused(user):
     assert user.release().returncode == 0
     assert f"already has {user.registry}/mptj:{VERSION}." in user.refusal()
