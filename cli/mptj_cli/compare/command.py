@@ -23,6 +23,8 @@ _MARKS = string.ascii_uppercase + string.ascii_lowercase + string.digits
 _COLORS = ("cyan", "yellow", "magenta", "green", "red", "blue")
 _PLACES = ("output.uri", "data.cacheUri")
 """They say where a run is, and nothing of how it trained."""
+_HEADINGS = {"workers": "workers at start"}
+"""A job's record is of its first round, and the job may have been resized since."""
 _DATA_RULES = "data rules version"
 _OF_EVALUATION = (
     *("data.eval", "data.sequenceLength", "data.chatTemplate", "data.format", "data.textField"),
@@ -66,7 +68,7 @@ def _differences(runs: list[ComparedRun]) -> _Cells:
     cells = {}
     for path in {path: None for run in runs for path in run.settings if path not in _PLACES}:
         if len({run.settings.get(path) for run in runs if run.knows(path)}) > 1:
-            cells[path] = [
+            cells[_HEADINGS.get(path, path)] = [
                 _setting(run.settings.get(path)) if run.knows(path) else _UNKNOWN for run in runs
             ]
     if len({run.data_rules for run in runs}) > 1:

@@ -52,8 +52,16 @@ def _was_only_found(last: LastCheckpoint, before: Watched | None, job: Watched) 
     return any(last.time < time for time in (job.status.start_time, known and known.time) if time)
 
 
+def _was_skipped(progress: JobProgress) -> bool:
+    """Whether mptj's trainer computed the step, and its loss or gradient norm was not finite."""
+    was_computed = progress.learning_rate is not None and bool(progress.tokens_per_second)
+    return was_computed and None in (progress.loss, progress.grad_norm)
+
+
 def _step(progress: JobProgress) -> str:
     parts = [words.step_of_all(progress)]
+    if _was_skipped(progress):
+        parts.append("skipped")
     if words.has_loss(progress):
         parts.append(f"loss {words.loss(progress.loss)}")
     parts += map(" ".join, words.learning(progress).items())

@@ -82,15 +82,21 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _workers(job: Watched) -> str:
+    in_round, desired = job.status.workers, counted(job.desired_workers, "worker")
+    if not in_round:  # Status does not count the pods that are kept between rounds.
+        return f"asks for {desired}"
+    if in_round > job.desired_workers:
+        return f"{counted(in_round, 'worker')}, scaling to {job.desired_workers:,}"
+    return desired if in_round == job.desired_workers else f"{in_round} of {desired}"
+
+
 def placement(job: Watched) -> list[str]:
     """Return the round, workers, pool and precision, as far as they are known."""
     status = job.status
-    workers = counted(job.desired_workers, "worker")
-    if status.workers != job.desired_workers:
-        workers = f"{status.workers} of {workers}"
     facts = (
         status.round and f"round {status.round}",
-        not status.phase.finished and workers,
+        not status.phase.finished and _workers(job),
         status.pool and f"pool {tidy_message(status.pool)}",
         status.precision,
     )

@@ -23,10 +23,10 @@ from tests.trainer.harness import from_folder, spec_fields
 RELEASED = ROOT / "tests/trainer/released/v1/output"
 
 
-def start(folder, number, time, **changes):
+def start(folder, number, time, workers=1, **changes):
     spec = JobSpec.model_validate(spec_fields(folder, "cache", **changes))
     record = starts.JobStart(
-        job="a", name="a", namespace="a", time=time, spec=starts.resolved(spec, 1)
+        job="a", name="a", namespace="a", time=time, spec=starts.resolved(spec, workers)
     )
     (folder / "starts").mkdir(parents=True, exist_ok=True)
     (folder / f"starts/{number:08d}-a.json").write_bytes(record.as_stored())
@@ -156,6 +156,11 @@ def test_defaults_that_a_release_did_not_record_are_no_difference(tmp_path):
     del record["spec"]["training"]["spikes"], record["spec"]["recovery"]["preflight"]
     path.write_text(json.dumps(record))
     assert "No recorded setting differs." in shown(old, new)
+
+
+def test_the_number_of_workers_is_said_to_be_that_of_the_start(tmp_path):
+    lines = shown(make_run(tmp_path / "a", [2], workers=2), make_run(tmp_path / "b", [2]))
+    assert lines[3:6] == ["workers at start", "A 2", "B 1"]
 
 
 def test_refusals(tmp_path):

@@ -281,3 +281,29 @@ def test_a_script_shows_only_what_it_has_reported():
     text = screen(job)
     assert "step 1,234" in text
     assert [word for word in ("not finite", "100%", "snapshot", "lr ") if word in text] == []
+
+
+@pytest.mark.parametrize(
+    ("workers", "said"),
+    [(0, "asks for 2 workers"), (1, "1 of 2 workers"), (3, "3 workers, scaling to 2")],
+)
+def test_a_round_of_another_size_than_the_job_asks_for(workers, said):
+    for text in both_forms(watched(running(10).but(workers=workers))):
+        assert said in text
+
+
+@pytest.mark.parametrize(
+    ("figures", "skipped"),
+    [
+        ({}, False),
+        ({"grad_norm": None}, True),
+        ({"loss": None}, True),
+        ({"grad_norm": None, "of_script": True}, False),
+        ({"grad_norm": None, "loss": None, "tokens_per_second": 0}, False),  # Only evaluated.
+    ],
+)
+def test_a_plain_line_says_that_its_step_was_skipped(figures, skipped):
+    usual = Progress(step=20, total_steps=99, loss=2, grad_norm=1, tokens_per_second=9)
+    lines = news(None, watched(running(10).with_progress(usual.but(**figures))))
+    (line,) = (line for line in lines if line.startswith("step 20/99"))
+    assert ("skipped" in line) == skipped

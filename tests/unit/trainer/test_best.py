@@ -117,6 +117,13 @@ def test_a_step_that_is_saved_again_after_going_back_is_told_again():
     assert [told(1, only_found=True), told(2), told(2), told(3)] == [[], said, [], said]
 
 
+def test_loading_is_told_once_a_round_though_a_download_interrupts_it():
+    narrator, one_round = Narrator(), ["downloading", "loading"] * 2 + ["training"]
+    events = (RankEvent(rank=0, activity=activity) for activity in one_round * 2)
+    told = [list(narrator.everything(event)) for event in events]
+    assert told == [[], ["Loading"], [], [], []] * 2
+
+
 def test_a_terminal_gets_each_evaluation_once_and_all_figures_at_80_columns():
     console = Console(file=io.StringIO(), force_terminal=True, color_system=None, width=80)
     evaluated = Evaluation(4, 1.5, {"web": 1.25}).added_to(STEP)

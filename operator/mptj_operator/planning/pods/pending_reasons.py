@@ -125,7 +125,15 @@ def explain(draft: Draft, pool: Pool, wanted: PlacementPods) -> Why:
         return unseen
     if wanted.missing and (held := queueing.predecessors(draft)):
         return Why(ConditionReason.STARTING, f"Replacing {held[0].name}, once it has ended.")
-    return Why(ConditionReason.STARTING, f"Starting {draft.spec.workers} pods in pool {pool.name}.")
+    return _starting(draft, pool, wanted)
+
+
+def _starting(draft: Draft, pool: Pool, wanted: PlacementPods) -> Why:
+    # A new pod counts as starting until its first round, or each would cost a write as it came up.
+    kept = sum(pod.roster is not None for pod in wanted.up)
+    new = max(draft.spec.workers - kept, 1)
+    note = f"Starting {new} pod{'s' * (new > 1)} in pool {pool.name}"
+    return Why(ConditionReason.STARTING, f"{note}, and keeping {kept}." if kept else f"{note}.")
 
 
 def _listed(labels: dict[str, str]) -> str:

@@ -289,3 +289,13 @@ def test_an_unreadable_spec_is_reported_once_and_disturbs_no_round():
     assert (plan.status.current, plan.actions) == (job.status.current, ())
     assert "env: wrong" in plan.events[0].message
     assert not planner.plan_unreadable(replace(broken, status=plan.status), world.now).events
+
+
+def test_only_the_new_pod_is_said_to_start():
+    world = training(3, workers=3)
+    world.pulling = True
+    world.delete(world.members()[1])
+    world.settle()
+    world.train(2)
+    (running,) = (each for each in world.settle().conditions if each.type == "Running")
+    assert "Starting 1 pod in pool h100, and keeping 2." in running.message

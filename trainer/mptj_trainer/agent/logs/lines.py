@@ -94,7 +94,8 @@ class Narrator:
 
     def everything(self, event: RankEvent) -> Iterator[str]:
         yield from self.milestones(event)
-        if event.activity and event.activity != self._last_activity:
+        # Downloads interrupt loading, which would then be announced again.
+        if event.activity and event.activity not in (self._last_activity, Activity.DOWNLOADING):
             self._last_activity = event.activity
             if event.activity in _ANNOUNCED:
                 yield event.activity.capitalize()
