@@ -365,7 +365,7 @@ spec:
                   maxDroppedRatio:
                     default: 0.25
                     description: Refuse the job if a source loses more than this share
-                      of its files, records or trained tokens. A later job of the
+                      of its records, trained tokens or bytes. A later job of the
                       same run may raise the limit.
                     maximum: 1
                     minimum: 0
@@ -863,8 +863,9 @@ spec:
                 properties:
                   maxFailures:
                     default: 3
-                    description: How many crashes and stalls are retried. The count
-                      resets when a checkpoint or snapshot gets further than any before.
+                    description: How many rounds are retried after a crash, a stall,
+                      an unknown ending, or a pod's lack of disk or host memory. Saving
+                      a later step than ever before resets the count.
                     maximum: 2147483647
                     minimum: 0
                     type: integer

@@ -70,8 +70,8 @@ class DataSpec(Part):
     """Fields of records or messages to treat as absent, such as a class `label`. The list can't
     include the `textField`, `promptField`, `responseField` or `verdictField`."""
     max_dropped_ratio: float = Field(default=0.25, ge=0, le=1)
-    """Refuse the job if a source loses more than this share of its files, records or trained
-    tokens. A later job of the same run may raise the limit."""
+    """Refuse the job if a source loses more than this share of its records, trained tokens or
+    bytes. A later job of the same run may raise the limit."""
     token_dtype: Literal["uint16", "uint32"] | None = None
     """The type of the token ids in `.bin` files that have no header or index."""
     packing: bool = True

@@ -60,8 +60,8 @@ class RecoverySpec(Part):
     """How the job handles faults. A change applies at once, unless the field says otherwise."""
 
     max_failures: Natural = 3
-    """How many crashes and stalls are retried. The count resets when a checkpoint or snapshot gets
-    further than any before."""
+    """How many rounds are retried after a crash, a stall, an unknown ending, or a pod's lack of
+    disk or host memory. Saving a later step than ever before resets the count."""
     stall_timeout_seconds: Count = 300
     """The time limit for one training or evaluation pass. If passes are short, a hang is detected
     sooner."""
