@@ -14,7 +14,7 @@ GPU := $(GPU_PYTHON) -B -u -m scripts.gpu
 
 .PHONY: install demo check test test-null-gpu lint images null-gpu bench generate cluster-up cluster-down
 .PHONY: test-unit test-clusters test-e2e test-api-server test-machine test-ranks
-.PHONY: release architectures gpu gpu-tests gpu-table gpu-wheels
+.PHONY: release architectures gpu gpu-tests gpu-table gpu-layout-rows gpu-wheels
 
 # The tests start hundreds of interpreters, and each would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -39,6 +39,11 @@ generate: install
 	$(BIN)/python -m scripts.generate
 
 # This installs nothing. The script reads REGISTRY and the other variables from its environment.
+# `value` keeps make from expanding a `$` in them.
+override BUILD_FLAGS := $(value BUILD_FLAGS)
+override GIT_TAG := $(value GIT_TAG)
+override REGISTRY := $(value REGISTRY)
+export BUILD_FLAGS GIT_TAG REGISTRY
 release:
 	@$(PYTHON) scripts/release.py
 
@@ -91,13 +96,16 @@ bench: install
 
 # These install nothing, so that they work on a machine with no network.
 gpu:
-	$(MAKE) --jobs 1 --keep-going gpu-tests gpu-table
+	$(MAKE) --jobs 1 --keep-going gpu-tests gpu-table gpu-layout-rows
 
 gpu-tests:
 	$(GPU) tests $(GPU_MINUTES) $(TESTS)
 
 gpu-table:
 	$(GPU) table $(GPU_MINUTES) $(ROWS)
+
+gpu-layout-rows:
+	$(GPU) table $(GPU_MINUTES) long experts
 
 gpu-wheels:
 	$(GPU) wheels $(GPU_PYTHON_VERSION)

@@ -44,6 +44,26 @@ TINY = replace(
     steps=3,
     device="cpu",
 )
+LONG_ROWS = replace(
+    FULL_SIZE,
+    sizes=PRESETS["8b"],
+    sequence_length=32_768,
+    rows=1,
+    steps=4,
+    lora=True,
+    peer_saves_memory=True,
+)
+CUT_DOWN_MIXTURE = replace(
+    FULL_SIZE,
+    model_type="qwen3_moe",
+    sizes=llama(layers=3, width=2048, heads=32, feed_forward=6144, vocabulary=151_936)
+    | {"head_dim": 128, "num_key_value_heads": 4}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+)
+"""Qwen3-30B-A3B, with 3 of its 48 blocks."""
+_TINY_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ONLY_IF_NAMED = ("long", "experts")
+"""On a GPU these rows need minutes of their own."""
 OLMO_CORE = {"bf16": 55_000, "fp8": 65_000}
 """Tokens a second on each H100, as OLMo-core publishes them for about this shape."""
 NEMO_AUTOMODEL = 12_473
@@ -72,7 +92,7 @@ class Table:
         return {
             "bf16": partial(self._beside_published, "bf16", 60_000),
             "memory": self._memory,
-            "trainer": partial(self._beside_trainer, None),
+            "trainer": partial(self._beside_trainer, "BF16", self._workload),
             "fp8": partial(self._beside_published, "fp8", 72_000),
             "chats": self._packed_chats,
             "lora": self._lora,
@@ -81,8 +101,13 @@ class Table:
             "fp32": partial(self._beside_fp32, tf32=False, at_least=4),
             # A CPU takes a minute to generate kernels, so there the model is only traced.
             "compiled-trainer": partial(
-                self._beside_trainer, "inductor" if self._on_gpu else "eager"
+                self._beside_trainer,
+                "BF16",
+                self._workload,
+                "inductor" if self._on_gpu else "eager",
             ),
+            "long": self._long_rows,
+            "experts": self._mixture,
         }
 
     def _beside_published(self, mode: Mode, at_least: int) -> Iterator[Row]:
@@ -105,13 +130,25 @@ class Table:
         beside = f"our FP32 {'with' if tf32 else 'without'} TF32"
         yield Result("BF16", ours, beside, theirs, "tokens/s", self._judged(Target(at_least)))
 
-    def _beside_trainer(self, backend: str | None) -> Iterator[Row]:
-        ours = self._speed()
-        rows, theirs = self._trainer_speed(backend)
-        how = f"compiled ({backend})" if backend else "default"
+    def _long_rows(self) -> Iterator[Row]:
+        tiny = replace(self._workload, lora=True, peer_saves_memory=True)
+        return self._beside_trainer("8B LoRA at 32k", LONG_ROWS if self._on_gpu else tiny)
+
+    def _mixture(self) -> Iterator[Row]:
+        sizes = self._workload.sizes | _TINY_EXPERTS
+        tiny = replace(self._workload, model_type="qwen3_moe", sizes=sizes)
+        return self._beside_trainer("Experts", CUT_DOWN_MIXTURE if self._on_gpu else tiny)
+
+    def _beside_trainer(
+        self, what: str, workload: Workload, backend: str | None = None
+    ) -> Iterator[Row]:
+        ours = self._speed(workload)
+        rows, theirs = self._trainer_speed(workload, backend)
+        how = "recomputing" if workload.peer_saves_memory else "default"
+        how = f"compiled ({backend})" if backend else how
         beside = f"Hugging Face Trainer, `bf16=True`, {how}, micro-batch {rows}"
         target = None if backend else self._judged(Target(at_least=1.3))
-        yield Result("BF16", ours, beside, theirs, "tokens/s", target)
+        yield Result(what, ours, beside, theirs, "tokens/s", target)
 
     def _memory(self) -> Iterator[Row]:
         if self._on_gpu:
@@ -142,8 +179,8 @@ class Table:
         what = f"Pause for a crashed rank, with {run.steps_redone} steps then redone"
         yield Result(what, first_after - last_before - step, "A step", step, "s")
 
-    def _speed(self, **changes: object) -> float:
-        workload = replace(self._workload, **changes)
+    def _speed(self, base: Workload | None = None, **changes: object) -> float:
+        workload = replace(base or self._workload, **changes)
         return workload.tokens_per_step / median_step([self._run(workload).step_ends], warm_up=1)
 
     def _run(self, workload: Workload) -> Measured:
@@ -157,10 +194,10 @@ class Table:
             raise run
         return run
 
-    def _trainer_speed(self, backend: str | None) -> tuple[int, float]:
+    def _trainer_speed(self, base: Workload, backend: str | None) -> tuple[int, float]:
         """With the largest of the micro-batches that fits."""
-        for rows in _PEER_MICRO_BATCHES:
-            workload = replace(self._workload, micro_batch_size=rows)
+        for rows in (rows for rows in _PEER_MICRO_BATCHES if rows <= base.rows):
+            workload = replace(base, micro_batch_size=rows)
             try:
                 ends = run_peer(
                     "hugging_face", workload, backend, timeout_seconds=self._time_left()
@@ -204,7 +241,8 @@ def main() -> int:
         if not torch.cuda.is_available():
             parser.error("torch finds no GPU. --tiny runs the same rows on the CPU.")
         hardware = f"one {torch.cuda.get_device_name()}, {hardware}"
-    wanted = {name: rows[name] for name in args.rows or rows}
+    usual = [name for name in rows if args.tiny or name not in ONLY_IF_NAMED]
+    wanted = {name: rows[name] for name in args.rows or usual}
     return publish_within(deadline + _ENDING_SECONDS - time.monotonic(), wanted, hardware)
 
 

@@ -11,18 +11,48 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import LlamaConfig, LlamaForCausalLM
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.workload import BETAS, LEARNING_RATE, MAX_GRAD_NORM, WEIGHT_DECAY, Workload
+from mptj_api.spec import LoraSpec
+
+_LOSS_CHUNK = 4096
 
 
-def _model(workload: Workload) -> LlamaForCausalLM:
+def _model(workload: Workload) -> Any:
+    """With LoRA, the frozen weights are in BF16, as people load them."""
     torch.manual_seed(0)
+    dtype = torch.bfloat16 if workload.lora else torch.float32
     with torch.device(workload.device):
-        return LlamaForCausalLM(LlamaConfig(**workload.config))
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**workload.config), dtype=dtype
+        )
+    if workload.peer_saves_memory:
+        model.loss_function = _loss_in_chunks
+    if not workload.lora:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=LoraSpec().rank, target_modules="all-linear"))
+
+
+def _loss_in_chunks(
+    logits: torch.Tensor, labels: torch.Tensor, num_items_in_batch: int | None = None, **_: Any
+) -> torch.Tensor:
+    """transformers' own loss, without several copies of all logits in FP32."""
+
+    def summed(some: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(some.float(), targets, reduction="sum")
+
+    targets = F.pad(labels[:, 1:], (0, 1), value=-100).flatten()
+    chunks = zip(logits.flatten(0, 1).split(_LOSS_CHUNK), targets.split(_LOSS_CHUNK), strict=True)
+    losses = torch.stack([checkpoint(summed, *chunk, use_reentrant=False) for chunk in chunks])
+    return losses.sum() / (num_items_in_batch or len(targets))
 
 
 def bare_fsdp2(
@@ -89,6 +119,7 @@ def hugging_face(
             weight_decay=WEIGHT_DECAY,
             max_grad_norm=MAX_GRAD_NORM,
             bf16=workload.mode == "bf16",
+            gradient_checkpointing=workload.peer_saves_memory,
             torch_compile_backend=compile_backend,
             use_cpu=workload.device == "cpu",
             ddp_find_unused_parameters=False,

@@ -83,7 +83,7 @@ def train(
         spec = replace(workload, steps=workload.steps + 1).job_spec(folder)
         watch = _Watch(workload.steps, faults)
         planted = [gauge(folder) for gauge in gauges]
-        planted += [random_in_place_of_hollow()] * workload.lora
+        planted += [random_in_place_of_hollow()] * workload.is_hollow
         with mock.patch.object(torchrun, "launch", partial(plants.launch, planted)):
             job = asyncio.run(_run(spec, workload, watch, timeout_seconds))
         readings = defaultdict(list)

@@ -1,4 +1,4 @@
-"""A Llama, a batch and an optimizer, described once for the trainer and for its peers."""
+"""A model, a batch and an optimizer, described once for the trainer and for its peers."""
 
 import json
 from dataclasses import dataclass, field
@@ -47,8 +47,11 @@ class Workload:
     tf32: bool = True
     strategy: Strategy = "full"
     checkpoint_every_steps: int | None = None
+    peer_saves_memory: bool = False
+    """Trainer recomputes its blocks, and takes its loss in chunks."""
     lora: bool = False
-    """With the default rank and targets, on a hollow model."""
+    """With the default rank and targets."""
+    model_type: str = "llama"
     data: Literal["tokens", "packed chats", "unpacked chats"] = "tokens"
 
     @property
@@ -57,10 +60,14 @@ class Workload:
 
     @property
     def config(self) -> dict[str, Any]:
-        """The arguments of `LlamaConfig`."""
-        config = preset_config("tiny", self.sizes)
-        del config["model_type"]
+        """The arguments of `AutoConfig.for_model`."""
+        config = preset_config("tiny", self.sizes) | {"model_type": self.model_type}
         return config | {"max_position_embeddings": self.sequence_length, "use_cache": False}
+
+    @property
+    def is_hollow(self) -> bool:
+        """Whether the job loads a model, since no preset would do."""
+        return self.lora or self.model_type != "llama"
 
     def tokens(self) -> np.ndarray:
         """Random tokens from the whole vocabulary: the rows of every step, and one to spare."""
@@ -70,8 +77,8 @@ class Workload:
     def job_spec(self, folder: Path) -> JobSpec:
         """Write the data to a folder, and return a job that has its output there too."""
         model = {"preset": "tiny", "config": self.sizes}
-        if self.lora:
-            model = write_hollow(folder / "base", self.config) | {"lora": {}}
+        if self.is_hollow:
+            model = write_hollow(folder / "base", self.config) | {"lora": {} if self.lora else None}
         fields = {
             "gpusPerWorker": self.ranks,
             "model": model,

@@ -365,7 +365,7 @@ spec:
                   maxDroppedRatio:
                     default: 0.25
                     description: Refuse the job if a source loses more than this share
-                      of its files, records or trained tokens. A later job of the
+                      of its records, trained tokens or bytes. A later job of the
                       same run may raise the limit.
                     maximum: 1
                     minimum: 0
@@ -880,15 +880,17 @@ spec:
                 properties:
                   maxFailures:
                     default: 3
-                    description: How many crashes and stalls are retried. The count
-                      resets when a checkpoint or snapshot gets further than any before.
+                    description: How many rounds are retried after a crash, a stall,
+                      an unknown ending, or a pod's lack of disk or host memory. Saving
+                      a later step than ever before resets the count.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
                   stallTimeoutSeconds:
                     default: 300
                     description: The time limit for one training or evaluation pass.
-                      If passes are short, a hang is detected sooner.
+                      Very long rows get more time. If passes are short, a hang is
+                      detected sooner.
                     maximum: 2147483647
                     minimum: 1
                     type: integer

@@ -115,6 +115,7 @@ def measure(folder, steps):
 @dataclass(frozen=True)
 class Measured:
     setup: Setup
+    pass_seconds: float
     steps: list[dict[str, int]]
     """Counts are of that step. Memory, graph breaks and bypasses are the most so far."""
 
@@ -139,7 +140,7 @@ def run_steps(spec, folder: Path, *planted, steps=2, without=(), snapshots=False
         device="cuda",
     )
     assert (run.lines, run.ending.message) == ([], _ENOUGH), (run.lines, run.ending)
-    return Measured(run.heard("setup")[0], plants.recorded(folder))
+    return Measured(run.heard("setup")[0], run.heard("pass_seconds")[0], plants.recorded(folder))
 
 
 def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), flushes=False, **settings):
@@ -155,6 +156,8 @@ def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), flushes
     card = max(choice.footprint.reserved / USABLE_SHARE, SMALLEST_CARD_BYTES)
     measured = run_steps(spec, folder, mib=math.ceil(card / 2**20), without=without, **settings)
     setup, steady = measured.setup, measured.steady
+    peaks = steady["allocated"] / GIB, choice.footprint.total / GIB
+    print("{}: the peak is {:.1f} GiB, and the plan's {:.1f}".format(setup.layout, *peaks))
     assert (setup.precision, setup.micro_batch_size) == (mode, choice.micro_batch_size)
     assert (setup.layout, setup.recomputed_blocks) == (plan.layout.widths, choice.recomputed_blocks)
     assert choice.footprint.total == pytest.approx(steady["allocated"], rel=0.1)

@@ -106,6 +106,8 @@ def test_the_h100_command_measures_every_row_on_a_cpu(monkeypatch, capsys):
         "with TF32",
         "without TF32",
         "compiled",
+        "recomputing",
+        "default",
     )
     for row, peer in zip(rows, peers, strict=True):
         assert peer in row["Beside"]

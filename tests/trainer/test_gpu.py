@@ -10,6 +10,7 @@ from mptj_api.protocol.down import Optimisation
 from mptj_trainer.model.fp8 import grouped
 from tests.trainer import plants, probes, reference
 from tests.trainer.harness import attempt, column, from_folder, history, merged, train
+from tests.trainer.layouts.models import squeezed, widest
 from tests.trainer.snapshots.crew import at_every_step
 from tests.trainer.training import noise
 
@@ -58,6 +59,14 @@ def test_each_mode_ends_within_two_percent_of_the_cpu(new_spec, on_cpu, mode):
     run = on_gpus(spec, needing=[name for name, applies in expected.items() if applies])
     assert set(column(spec, "precision")) == {"bf16" if lacks_fp8 else mode}
     assert run.job.report.progress.gpu_memory_peak_bytes > 0
+    assert history(spec)[-1]["eval_loss"] == pytest.approx(on_cpu, rel=0.02)
+
+
+def test_the_measures_for_long_rows_change_nothing(new_spec, on_cpu, tmp_path):
+    """With two GPUs, rows are split too."""
+    spec = new_spec(**JOB)
+    on_gpus(spec, squeezed(tmp_path), widest())
+    assert plants.recorded(tmp_path)
     assert history(spec)[-1]["eval_loss"] == pytest.approx(on_cpu, rel=0.02)
 
 

@@ -62,6 +62,10 @@ def step_seconds(deployment: Deployment, choice: Choice) -> float:
     return computing + exchanging + offloading
 
 
+def pass_seconds(deployment: Deployment, choice: Choice) -> float:
+    return step_seconds(deployment, choice) / _Step(deployment, choice).passes
+
+
 class _Step:
     """One step on one rank, padding included."""
 

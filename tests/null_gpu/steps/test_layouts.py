@@ -32,6 +32,9 @@ def test_8b_splits_a_long_row_over_one_worker_with_nothing_on_the_host(tmp_path,
     plan, measured = run_as_planned(jobs.long_rows(tmp_path, length, rows=2), tmp_path)
     setup = measured.setup
     assert (setup.layout.context, setup.tiled_mlps, setup.offloaded_blocks) == (8, tiled, None)
+    assert (measured.pass_seconds > 300) == (length == 2**20), (
+        "the agent must allow for such a pass"
+    )
     assert_steady(plan, measured)
 
 

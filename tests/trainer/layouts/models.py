@@ -1,6 +1,7 @@
 """Tiny models of each kind that a layout must serve, and jobs on them."""
 
 import json
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 import pytest
@@ -79,3 +80,21 @@ def widest():
         "mptj_api.sizing.search:_doubted_seconds",
         lambda _original, plan: -plan.deployment.context * plan.deployment.expert,
     )
+
+
+@plants.plant
+def squeezed(folder):
+    """All that the longest rows get, on any device. Each input that returns is recorded."""
+
+    def choose(original, deployment, *args):
+        layers = deployment.shape.layers
+        lean = {"checkpointing": "full", "recomputed_blocks": layers}
+        return replace(original(deployment, *args), **lean, tiled=True, offloaded_blocks=layers)
+
+    def unpack(original, offload, packed):
+        if isinstance(packed, tuple):
+            plants.record(folder, "returned")
+        return original(offload, packed)
+
+    plants.around("mptj_api.sizing.memory:Deployment.choose", choose)
+    plants.around("mptj_trainer.parallel.long_rows:InputOnHost._unpack", unpack)

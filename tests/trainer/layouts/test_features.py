@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.trainer import reference
+from tests.trainer import plants, reference
 from tests.trainer.harness import column, history, merged, play_round, train
-from tests.trainer.layouts.models import in_layout, job, save
+from tests.trainer.layouts.models import in_layout, job, save, squeezed
 from tests.trainer.plants import around, plant
 
 EVALUATED = {"data": {"evalFraction": 0.05}, "training": {"evalEverySteps": 2}}
@@ -85,4 +85,15 @@ def test_traced_blocks_keep_their_exchanges(new_spec, tmp_path, recomputed):
     spec = in_layout(spec.but(training=spec.training.but(compile=True)), 2, 2)
     (setup,) = train(spec, traced_without_kernels(), ranks=2).heard("setup")
     assert "compile" in setup.optimisations
+    assert_close(spec, alone)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "traced"])
+def test_tiled_mlps_and_inputs_on_the_host_change_no_result(new_spec, tmp_path, compiled):
+    alone, spec = pair(new_spec, tmp_path, "dense", {})
+    train(alone)
+    spec = in_layout(spec.but(training=spec.training.but(compile=compiled)), 2, 1)
+    run = train(spec, squeezed(tmp_path), traced_without_kernels(), ranks=2)
+    assert run.heard("setup")[0].tiled_mlps
+    assert len(plants.recorded(tmp_path, 0)) >= 3 * 3 * 2, "steps, by passes, by blocks"
     assert_close(spec, alone)

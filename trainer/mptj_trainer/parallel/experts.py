@@ -51,13 +51,13 @@ class _Kind:
         width, own = self.layout.expert, dist.get_rank(EXCHANGES.experts)
         if places % width == 0:
             return list(stacks)
-        sizes = [
+        arriving, leaving = (
             [self.pooled * (rank == peer % width) for rank in range(width)]
             for peer in (own + places, own - places)
-        ]
+        )
         received = [stack.new_empty(stack.shape) for stack in stacks]
         for theirs, stack in zip(received, stacks, strict=True):
-            dist.all_to_all_single(theirs, stack.contiguous(), *sizes, group=EXCHANGES.experts)
+            dist.all_to_all_single(theirs, stack.contiguous(), arriving, leaving, EXCHANGES.experts)
         return received
 
     def run(self, rows: Tensor, tokens: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:

@@ -88,6 +88,8 @@ class RankEvent(Record):
     """This rank's longest wait for storage. A wait of 0 seconds says that storage is back."""
     activity: Activity | None = None
     setup: Setup | None = None
+    pass_seconds: float | None = None
+    """The plan's estimate of the time of one pass."""
     warming_up: bool | None = None
     """Whether the rank is in code that has not yet run to its end in this round."""
     step: int | None = None

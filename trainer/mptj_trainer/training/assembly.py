@@ -12,7 +12,7 @@ from mptj_api.protocol.down import Assignment, Optimisation, Roster
 from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Activity
 from mptj_api.sizing import hardware, search
-from mptj_api.sizing.cost import step_traffic
+from mptj_api.sizing.cost import pass_seconds, step_traffic
 from mptj_api.sizing.memory import LOGITS_PER_CHUNK
 from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec
@@ -104,6 +104,7 @@ class Assembly:
             has_checkpoints=bool(self.candidates),
             is_of_earlier_release=self.is_of_earlier_release,
         ).plan()
+        self.world.channel.send(pass_seconds=pass_seconds(plan.deployment, plan.choice))
         sharded = self._shard(plan)
         restored = self._restore(plan, sharded)
         if not self.is_of_earlier_release:

@@ -111,3 +111,14 @@ def test_a_script_gets_the_whole_timeout_however_fast_its_steps_were():
     assert watchdog.stall() is None
     watchdog.pass_time(1)
     assert watchdog.stall().early_at_step is None
+
+
+@pytest.mark.parametrize("activity", [Activity.TRAINING, Activity.COMPILING])
+def test_a_pass_that_is_planned_to_be_long_gets_the_time_for_it(activity):
+    watchdog = Watchdog(RecoverySpec(), None)
+    watchdog.hear(RankEvent(rank=0, activity=activity, worked=True, pass_seconds=400))
+    for seconds, is_stalled in ((3999, False), (1, True)):
+        watchdog.pass_time(seconds)
+        watchdog.hear(RankEvent(rank=0))
+        assert bool(watchdog.stall()) == is_stalled
+    assert "10 times the planned time of a pass" in watchdog.stall().message

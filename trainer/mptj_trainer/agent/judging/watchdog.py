@@ -13,6 +13,8 @@ _TIMES_LONGEST_PAUSE = 10
 _LEAST_STALL_SECONDS = 30
 """Longer than it takes to find a peer that can't be reached, which is the better explanation."""
 _FROZEN_SECONDS = 10
+_TIMES_PLANNED_PASS = 10
+"""The plan's estimate is for an H100 at its best, and a round's start may hold several passes."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Watchdog:
         """The timeouts. New ones also apply to the pause that is under way."""
         self._patient_until_step = patient_until_step
         self._ranks: dict[int, _Rank] = {}
-        self._idle_seconds = self._longest_pause = 0.0
+        self._idle_seconds = self._longest_pause = self._least_limit = 0.0
         self._first_step = self._step = 0
 
     def hear(self, event: RankEvent) -> None:
@@ -47,6 +49,8 @@ class Watchdog:
             return
         if event.worked and self._in_passes:
             self._longest_pause = max(self._longest_pause, self._idle_seconds)
+        if event.pass_seconds:
+            self._least_limit = _TIMES_PLANNED_PASS * event.pass_seconds
         if event.step:
             self._first_step, self._step = self._first_step or event.step, event.step
         rank = self._ranks.setdefault(event.rank, _Rank())
@@ -65,8 +69,12 @@ class Watchdog:
         return not patient and self._in_passes and self._step - self._first_step >= _MEASURED_STEPS
 
     @property
+    def _stall_ceiling(self) -> float:
+        return max(self.recovery.stall_timeout_seconds, self._least_limit)
+
+    @property
     def _stall_seconds(self) -> float:
-        ceiling = self.recovery.stall_timeout_seconds
+        ceiling = self._stall_ceiling
         measured = max(_TIMES_LONGEST_PAUSE * self._longest_pause, _LEAST_STALL_SECONDS)
         return min(measured, ceiling) if self._is_measured else ceiling
 
@@ -105,11 +113,14 @@ class Watchdog:
         slow = [activity for activity in activities if activity not in _PASSES]
         limit, why, early = self._stall_seconds, "recovery.stallTimeoutSeconds", None
         if slow:
-            limit, why = self.recovery.startup_timeout_seconds, "recovery.startupTimeoutSeconds"
-        elif limit < self.recovery.stall_timeout_seconds:
+            limit = max(self.recovery.startup_timeout_seconds, self._least_limit)
+            why = "recovery.startupTimeoutSeconds"
+        elif limit < self._stall_ceiling:
             why, early = f"no pause had been above {self._longest_pause:.1f} s", self._step
         if self._idle_seconds < limit:
             return None
+        if limit == self._least_limit:
+            why = f"{_TIMES_PLANNED_PASS} times the planned time of a pass"
         message = f"No work was done for {limit:.0f} s while {(slow or activities)[0]} ({why})."
         # A rank's last heartbeat may have come just after the last work.
         return self.frozen(limit / 2) or Stall(message, self._idle_seconds, False, early)
