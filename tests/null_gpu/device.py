@@ -52,6 +52,6 @@ def even_routing():
 
     def count(original, trip, leaving, arriving, width):
         original(trip, leaving, arriving, width)
-        return [[len(range(rank, len(trip._order), width)) for rank in range(width)]] * 2
+        return [[len(range(rank, trip._shape.numel(), width)) for rank in range(width)]] * 2
 
     around("mptj_trainer.parallel.experts:_Trip._count", count)

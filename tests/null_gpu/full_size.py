@@ -143,7 +143,9 @@ def run_steps(spec, folder: Path, *planted, steps=2, without=(), snapshots=False
     return Measured(run.heard("setup")[0], run.heard("pass_seconds")[0], plants.recorded(folder))
 
 
-def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), flushes=False, **settings):
+def run_as_planned(
+    spec, folder, *, packed=False, mode=None, without=(), flushes=False, planted=(), **settings
+):
     """Run on the smallest card that the plan accepts for what it would choose on an H100."""
     mode, shape = mode or spec.precision.mode, model_shape(spec)
     shape = replace(shape, has_mlps=shape.experts is None)
@@ -154,7 +156,9 @@ def run_as_planned(spec, folder, *, packed=False, mode=None, without=(), flushes
     )
     assert choice.fits
     card = max(choice.footprint.reserved / USABLE_SHARE, SMALLEST_CARD_BYTES)
-    measured = run_steps(spec, folder, mib=math.ceil(card / 2**20), without=without, **settings)
+    measured = run_steps(
+        spec, folder, *planted, mib=math.ceil(card / 2**20), without=without, **settings
+    )
     setup, steady = measured.setup, measured.steady
     peaks = steady["allocated"] / GIB, choice.footprint.total / GIB
     print("{}: the peak is {:.1f} GiB, and the plan's {:.1f}".format(setup.layout, *peaks))

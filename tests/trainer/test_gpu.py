@@ -151,7 +151,7 @@ def test_experts_in_fp8_follow_the_cpu_in_fp32(new_spec, tmp_path):
     settings = reference.EXPERTS["qwen3_moe"] | {"head_dim": 64}
     model = from_folder(reference.save_model(tmp_path / "model", "qwen3_moe", **settings))
     spec = packed_chats(new_spec, tmp_path, model, mode="fp8")
-    on_gpus(spec, needing=[Optimisation.FP8_EXPERTS])
+    on_gpus(spec, widest(), needing=[Optimisation.FP8_EXPERTS])
     train(in_fp32 := packed_chats(new_spec, tmp_path, model))
     assert column(spec, "loss") == pytest.approx(column(in_fp32, "loss"), rel=0.02)
     assert column(spec, "expert_load") == pytest.approx(column(in_fp32, "expert_load"), rel=0.1)

@@ -8,6 +8,7 @@ from mptj_api.spec import AnyJobSpec, JobSpec
 
 _CLEARLY_LESS = 0.95
 _SHRINK_PLAN = 0.8
+_PARTS_OF_THE_WAY = 8
 
 
 class Measure(NamedTuple):
@@ -25,10 +26,11 @@ def next_for_device(spec: JobSpec, remedies: Remedies, setup: Setup | None) -> M
         spec.training.micro_batch_size,
         spec.training.batch_size,
     )
+    less = _somewhat_less(setup) or remedies.planned_bytes
     if half := min(cap for cap in caps if cap) // 2:
         response = f"Halving the micro-batch to {half}; the global batch stays the same."
-        return Measure(remedies.but(micro_batch_size=half), response)
-    lean = remedies.but(micro_batch_size=1, full_checkpointing=True)
+        return Measure(remedies.but(micro_batch_size=half, planned_bytes=less), response)
+    lean = remedies.but(micro_batch_size=1, full_checkpointing=True, planned_bytes=less)
     if not (remedies.full_checkpointing or _recomputed_every_block(spec, setup)):
         return Measure(lean, "Turning on full activation checkpointing.")
     if leaner := _leaner_plan(remedies, setup):
@@ -81,6 +83,13 @@ def _recomputed_every_block(spec: JobSpec, setup: Setup | None) -> bool:
     # Where `auto` chose `full`, that may be for some of the blocks only.
     chosen = setup if setup and setup.recomputed_blocks is None else spec.sharding
     return chosen.activation_checkpointing == "full"
+
+
+def _somewhat_less(setup: Setup | None) -> int | None:
+    """Return a cap on the next plan. Without one, a narrower layout could spend what is saved."""
+    if not (setup and setup.planned_bytes and setup.least_bytes):
+        return None
+    return setup.planned_bytes - (setup.planned_bytes - setup.least_bytes) // _PARTS_OF_THE_WAY
 
 
 def _leaner_plan(remedies: Remedies, setup: Setup | None) -> int | None:

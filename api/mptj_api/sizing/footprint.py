@@ -101,17 +101,20 @@ class Rank:
         larger = 0 if shape.tied or self._adds_in_place else head - self._trained_in_block
         sending = self.reduce_bytes * max(larger, 0)
         # Each stage has its working memory, and lacks some gradients or activations.
-        working, absent = max(
-            (self._loss(tokens), gradients_to_come),
-            (self._reducing(0 if shape.tied else head), gradients_to_come),
-            (waiting + sending + self._backward(tokens, last), gradients_to_come + final_norm),
-            (waiting + self._backward(tokens, first), activations - tokens * self._kept(first)),
-            (self._reducing(head), activations),
-            key=lambda stage: stage[0] - stage[1],
+        freed_by_first = activations - tokens * self._kept(first)
+        stages = (
+            (self._loss(tokens), gradients_to_come, 0),
+            (self._reducing(0 if shape.tied else head), gradients_to_come, 0),
+            (waiting + sending + self._backward(tokens, last), gradients_to_come, final_norm),
+            (waiting + self._backward(tokens, first), 0, freed_by_first),
+            (self._reducing(head), 0, activations),
         )
+        working, to_come, freed = max(stages, key=lambda stage: stage[0] - sum(stage[1:]))
+        absent = to_come + freed
         received = size * (shape.outside_blocks + self._block) if self.layout.shards > 1 else 0
         # Gradients are made on another stream, which can't use what activations have freed.
-        apart = gradients_to_come if self.layout.shards > 1 else 0
+        with_all_gradients = max(stage[0] - stage[2] for stage in stages)
+        apart = with_all_gradients - (working - absent) if self.layout.shards > 1 else 0
         return Footprint(
             weights=self.state.masters + self.state.frozen,
             gradients=self.state.gradients,

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Self
 
 from mptj_api.protocol.figures import Widths
@@ -43,6 +44,20 @@ class Layout:
     @property
     def widths(self) -> Widths:
         return Widths(data=self.data, context=self.context, expert=self.expert)
+
+    @property
+    def nests(self) -> bool:
+        """Whether each group of the narrower axis lies within one group of the wider axis."""
+        return max(self.context, self.expert) % min(self.context, self.expert) == 0
+
+    def moved(self, rank: int, shift: int) -> int:
+        """Return the rank so many places later. Counting wraps in each group, to keep it whole.
+
+        Unless the layout `nests`, `shift` must be a multiple of both widths.
+        """
+        narrow, wide = min(self.context, self.expert), math.lcm(self.context, self.expert)
+        spans = pairwise((1, narrow, wide, self.ranks))
+        return sum((rank // unit + shift // unit) * unit % whole for unit, whole in spans)
 
     def rows_per_share(self, rows: int) -> int:
         """Return the most rows that a rank takes of a batch."""

@@ -49,6 +49,12 @@ def fastest(job: Deployment, remedies: Remedies | None = None) -> Plan:
     return min([plan for plan in plans if plan.choice.fits] or lean, key=_doubted_seconds)
 
 
+def can_do_without(job: Deployment, optimisation: Optimisation, remedies: Remedies) -> bool:
+    """Return whether a round without an axis would fit, with no help from the host's memory."""
+    choice = fastest(replace(job, without=job.without | {optimisation}), remedies).choice
+    return choice.fits and not choice.offloaded_blocks
+
+
 def least_bytes(job: Deployment) -> int:
     """Return the memory of the leanest plan that remedies could lead to."""
     return min(each.least_bytes(_LEANEST) for each in _layouts(job))
@@ -111,7 +117,10 @@ def _layouts(job: Deployment) -> Iterator[Deployment]:
     contexts = _widths(asked.context_parallel, layout.ranks, most=shape.heads if splits else 1)
     for context in contexts:
         for expert in _widths(asked.expert_parallel, layout.shards, most=spreads):
-            yield replace(job, context=context, expert=expert)
+            each = replace(job, context=context, expert=expert)
+            # Otherwise a replay could not move a rank's work to any other rank.
+            if each.layout.nests or (asked.context_parallel and asked.expert_parallel):
+                yield each
 
 
 def _widths(asked: int | None, ranks: int, *, most: int) -> list[int]:
@@ -146,10 +155,12 @@ def _misfit(job: Deployment) -> str | None:
             "This model's rows can't be split among ranks: a small copy of it gave other results "
             "that way. Leave out sharding.contextParallel."
         )
+    if expert > 1 and not shape.experts:
+        return "This model has no experts. Leave out sharding.expertParallel."
     if expert > 1 and shape.spread_experts == 1:
         return (
-            "sharding.expertParallel needs a mixture whose experts transformers stacks, and torch "
-            "2.13 or later. Leave it out."
+            "sharding.expertParallel needs torch 2.13 or later, and a model that keeps a block's "
+            "experts in shared tensors. Leave it out."
         )
     return None
 
@@ -178,4 +189,5 @@ def _cure_for_state(job: Deployment) -> str:
         workers = "" if can_fit(in_full) else f" and use {fewest} workers"
         cure = f"set it to full{workers}{offload}"
         return f"No number of workers helps with this sharding.strategy: {cure}"
-    return f"No number of workers is enough: use larger GPUs{offload}"
+    why = ", since no expert is divided among ranks" * bool(job.shape.experts)
+    return f"No number of workers is enough{why}: use larger GPUs{offload}"

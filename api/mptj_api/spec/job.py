@@ -134,7 +134,7 @@ def _divides_the_ranks(field: str) -> Rule:
 
     return Rule(
         f"{name} must divide workers times gpusPerWorker or, with a lower minWorkers, "
-        "gpusPerWorker. Leave it out, and each round chooses a width",
+        "gpusPerWorker. Choose such sizes or, in a new job, leave the width out",
         f"!has(self.{name}) || (has(self.minWorkers) && self.minWorkers < self.workers ? 1 : "
         f"self.workers) * self.gpusPerWorker % self.{name} == 0",
         holds,

@@ -1067,14 +1067,14 @@ spec:
             - message: set exactly one of training and script
               rule: '[has(self.training), has(self.script)].exists_one(given, given)'
             - message: sharding.contextParallel must divide workers times gpusPerWorker
-                or, with a lower minWorkers, gpusPerWorker. Leave it out, and each
-                round chooses a width
+                or, with a lower minWorkers, gpusPerWorker. Choose such sizes or,
+                in a new job, leave the width out
               rule: '!has(self.sharding.contextParallel) || (has(self.minWorkers)
                 && self.minWorkers < self.workers ? 1 : self.workers) * self.gpusPerWorker
                 % self.sharding.contextParallel == 0'
             - message: sharding.expertParallel must divide workers times gpusPerWorker
-                or, with a lower minWorkers, gpusPerWorker. Leave it out, and each
-                round chooses a width
+                or, with a lower minWorkers, gpusPerWorker. Choose such sizes or,
+                in a new job, leave the width out
               rule: '!has(self.sharding.expertParallel) || (has(self.minWorkers) &&
                 self.minWorkers < self.workers ? 1 : self.workers) * self.gpusPerWorker
                 % self.sharding.expertParallel == 0'

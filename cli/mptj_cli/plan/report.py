@@ -57,7 +57,7 @@ def show_plan(
     console.print(_heading(spec, shape), highlight=False)
     memory = _memory_table(rows)
     console.print("", memory, "", sep="\n")
-    console.print("The peak counts gathered weights and logits too. full:9 recomputes 9 blocks.")
+    console.print("The peak counts gathered weights and logits too. full:N recomputes N blocks.")
     if any(_NO_FIT in column.cells for column in memory.columns):
         console.print("A dash means that no value fits.")
     labels = {row.label for row in rows}
@@ -65,7 +65,8 @@ def show_plan(
         console.print(f"The row '{least}' is the plan on minWorkers.", highlight=False)
     if cases.MARKERS in labels:
         console.print("+ markers holds if the base never trained the data's special tokens.")
-    if fitting := [row for row in rows if row.fits]:
+    fitting = [row for row in rows if row.fits]
+    if any(row.job.layout.ranks > 1 or row.plan.choice.tiled for row in fitting):
         console.print("", _layout_table(rows), "", sep="\n")
         console.print("Rows are dealt into `data` shares. `context` ranks split each row, and")
         console.print("`expert` ranks split each block's experts.")

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from mptj_api.sizing.cost import step_traffic
+from mptj_api.sizing.hardware import GIB
 from tests.null_gpu import jobs
 from tests.null_gpu.device import even_routing, null_gpu
-from tests.null_gpu.full_size import PASSES, run_as_planned
+from tests.null_gpu.full_size import PASSES, run_as_planned, run_steps
 from tests.trainer import plants
 from tests.trainer.harness import column
 from tests.trainer.layouts.models import widest
@@ -38,10 +39,38 @@ def test_8b_splits_a_long_row_over_one_worker_with_nothing_on_the_host(tmp_path,
     assert_steady(plan, measured)
 
 
+@plants.plant
+def host_of(size):
+    plants.around("mptj_trainer.ranks.cgroups:host_memory_bytes", lambda _: size)
+
+
+def test_a_worker_that_could_not_hold_the_inputs_is_refused(tmp_path):
+    spec = jobs.long_rows(tmp_path, 4_100_000, rows=2)
+    with pytest.raises(AssertionError, match=r"a worker needs 10\d\d GiB, and has 512\. Raise"):
+        run_steps(spec, tmp_path, host_of(512 * GIB))
+
+
+@plants.plant
+def record_ticks(folder):
+    def train(original, *args, **kwargs):
+        plants.record(folder, "step")
+        return original(*args, **kwargs)
+
+    plants.around("mptj_trainer.step.stepper:Stepper.train", train)
+    plants.around("mptj_trainer.ranks.channel:Channel.tick", lambda _, c: plants.record(folder, 1))
+
+
+def test_a_long_pass_reports_work_at_each_block(tmp_path):
+    (ticks := tmp_path / "ticks").mkdir()
+    run_steps(jobs.long_rows(tmp_path, 2**20, rows=1), tmp_path, record_ticks(ticks))
+    *_, in_a_step, _ = "".join(map(str, plants.recorded(ticks))).split("step")
+    assert len(in_a_step) > 2 * 32
+
+
 def test_the_longest_row_of_8b_on_one_worker_keeps_its_blocks_inputs_on_the_host(tmp_path):
     """The card is so full that the allocator flushes, which a step of that length won't notice."""
     spec = jobs.long_rows(tmp_path, 4_100_000, rows=2)
-    plan, measured = run_as_planned(spec, tmp_path, flushes=True)
+    plan, measured = run_as_planned(spec, tmp_path, flushes=True, planted=[host_of(1200 * GIB)])
     assert measured.setup.offloaded_blocks == plan.shape.layers
     staged = 12 * plan.shape.parameters / plan.layout.shards
     offloaded = plan.shape.layers * plan.rank.block_input_bytes(1)
@@ -64,7 +93,7 @@ def test_a_mixture_trains_in_full(tmp_path, name, ranks, expert):
 def test_the_long_context_example_packs_chats_into_split_rows(tmp_path):
     spec = jobs.example("long-context", tmp_path, **MANY_EPOCHS)
     plan, measured = run_as_planned(spec, tmp_path, packed=True)
-    assert {"contextParallel", "flexAttention"} <= set(measured.setup.optimisations)
+    assert (plan.context, "flexAttention" in measured.setup.optimisations) == (8, True)
     assert_steady(plan, measured)
 
 

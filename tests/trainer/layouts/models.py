@@ -11,6 +11,7 @@ from tests.trainer.harness import column, from_folder, merged, play_round
 
 LENGTH = 61
 """No width divides it."""
+EXPERTS_OF_A_RANK = "mptj_trainer.parallel.experts:_Kind.run"
 _STOPS_AT_ONCE = plants.set_attribute("mptj_trainer.loop.steps:_LONG_STEP_SHARE_OF_GRACE", 0)
 _HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 _NO_BALANCING = {"router_aux_loss_coef": 0.0}

@@ -8,14 +8,13 @@ import torch
 
 from tests.trainer import plants, reference
 from tests.trainer.harness import attempt, column, play_round
-from tests.trainer.layouts.models import assert_same, in_layout, job, widest
+from tests.trainer.layouts.models import EXPERTS_OF_A_RANK, assert_same, in_layout, job, widest
 from tests.trainer.plants import around, plant
 from tests.trainer.snapshots.crew import Crew, at_every_step
 from tests.trainer.training.noise import every_step_is_suspect
 
 LLAMA = "transformers.models.llama.modeling_llama:Llama"
 MIXTURE = "transformers.models.qwen3_moe.modeling_qwen3_moe:Qwen3Moe"
-EXPERTS_OF_A_RANK = "mptj_trainer.parallel.experts:_Kind.run"
 AT_DEFAULT_LOGGING = {"training": {"logEverySteps": None}}
 
 
@@ -70,11 +69,19 @@ def test_wrong_results_are_pinned_on_their_ranks_and_change_nothing(new_spec, tm
     assert column(spec, "grad_norm")[-1] == pytest.approx(norms[-1], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_a_rank_that_errs_every_time_is_the_one_that_ends_the_round(new_spec, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "is_finite"),
+    [*((name, False) for name in LAYOUTS), ("context-2-of-4", True), ("expert-2-of-4", True)],
+)
+def test_a_rank_that_always_errs_is_the_one_that_ends_the_round(
+    new_spec, tmp_path, name, is_finite
+):
     kind, workers, widths, target = LAYOUTS[name]
     spec = in_layout(job(new_spec, tmp_path, kind, 4, **AT_DEFAULT_LOGGING), *widths)
     always = wrong_result(target, math.inf, range(3, 99), 1, always=True)
+    if is_finite:
+        norm = f"{LLAMA if kind == 'dense' else MIXTURE}RMSNorm.forward"
+        always = wrong_result(norm, 100, range(3, 99), 1, backward=True, always=True)
     endings = [report.ending for report in play_round(spec, always, workers=workers)]
     assert [at for at, ending in enumerate(endings) if not ending.echo] == [1]
     assert endings[1].reason == "WrongResult"

@@ -5,7 +5,7 @@ import torch
 
 from tests.trainer import plants, reference
 from tests.trainer.harness import column, history, merged, play_round, train
-from tests.trainer.layouts.models import in_layout, job, save, squeezed
+from tests.trainer.layouts.models import EXPERTS_OF_A_RANK, in_layout, job, save, squeezed
 from tests.trainer.plants import around, plant
 
 EVALUATED = {"data": {"evalFraction": 0.05}, "training": {"evalEverySteps": 2}}
@@ -97,3 +97,33 @@ def test_tiled_mlps_and_inputs_on_the_host_change_no_result(new_spec, tmp_path, 
     assert run.heard("setup")[0].tiled_mlps
     assert len(plants.recorded(tmp_path, 0)) >= 3 * 3 * 2, "steps, by passes, by blocks"
     assert_close(spec, alone)
+
+
+@plant
+def record_arrivals(folder):
+    def run(original, kind, rows, *args):
+        plants.record(folder, len(rows) - 1)
+        return original(kind, rows, *args)
+
+    around(plants.STEP, lambda step, *args: around(EXPERTS_OF_A_RANK, run) or step(*args))
+
+
+def test_padding_goes_to_no_expert(new_spec, tmp_path):
+    """Two of the three ranks have only padding, all of which would choose the same experts."""
+    spec = job(new_spec, tmp_path, "experts", 1, training={"globalBatchSize": 1})
+    train(in_layout(spec, 1, 3), record_arrivals(tmp_path), ranks=3)
+    (targets,) = reference.batch_of(spec, reference.corpus_of(spec, tmp_path), 1).targets
+    tokens = (targets != -100).nonzero()[0].max() + 1
+    assert sum(plants.recorded(tmp_path)) == tokens * 2 * 2 * 2, "choices, blocks and directions"
+
+
+def test_a_vocabulary_as_large_as_a_row_is_long_is_not_cut(new_spec, tmp_path):
+    """LoRA's marker rows come from a module, whose output then looks like a table of positions."""
+    spec = job(new_spec, tmp_path, "dense", 1, **merged(LORA, {"data": {"sequenceLength": 272}}))
+    weights = reference.tensors_in(tmp_path / "dense")
+    untrained = {name: weights[name] for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    for table in untrained.values():
+        table[256:] = 0
+    reference.change_tensors(tmp_path / "dense", untrained)
+    run = train(in_layout(spec, 2, 1), ranks=2)
+    assert any("marker" in note for note in run.heard("note") + run.heard("warning"))

@@ -58,8 +58,10 @@ def run_out(deployment, plan=setup_of):
         job(length=2**20, rows=1),
         job("30b-a3b", workers=2, length=16_384),
         job(length=131_072, contextParallel=1),
+        job(workers=3, rows=32, length=8192),
+        job("30b-a3b", workers=3, rows=32, length=8192),
     ],
-    ids=["auto", "full", "tiled", "experts", "whole-rows"],
+    ids=["auto", "full", "tiled", "experts", "whole-rows", "uneven", "uneven-experts"],
 )
 def test_each_round_plans_for_less_until_the_leanest_plan_has_failed(deployment):
     setups, last = run_out(deployment)

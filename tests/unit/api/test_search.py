@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -9,7 +10,7 @@ from mptj_api.protocol.down import Remedies
 from mptj_api.sizing import search
 from mptj_api.sizing.cost import step_traffic
 from mptj_api.sizing.hardware import GIB
-from mptj_api.sizing.layout import HeadShare
+from mptj_api.sizing.layout import HeadShare, Layout
 from mptj_api.sizing.memory import USABLE_SHARE, Deployment
 from tests.unit.api.layouts import SHAPES, job
 
@@ -236,3 +237,26 @@ def test_a_mixtures_flops_count_only_the_experts_that_a_token_visits():
     twice = replace(shape, experts=replace(shape.experts, per_token=16))
     more = twice.flops_per_token(4096) - shape.flops_per_token(4096)
     assert more == 6 * 48 * 8 * 3 * 2048 * 768
+
+
+def test_one_pass_reserves_no_more_than_two():
+    one, two = (job("70b", workers=3, rows=rows, length=1024, micro=1) for rows in (24, 48))
+    assert one.footprint(1, "none").reserved <= two.footprint(1, "none").reserved
+    assert search.fastest(job("70b", workers=3, rows=24, length=2048)).deployment.context == 1
+
+
+@pytest.mark.parametrize(("length", "optional"), [(32_768, True), (524_288, False), (2**20, False)])
+def test_a_split_that_the_row_needs_is_never_put_on_trial(length, optional):
+    deployment = job(length=length, rows=1)
+    assert search.can_do_without(deployment, "contextParallel", Remedies()) == optional
+
+
+@pytest.mark.parametrize(("context", "expert"), [(1, 1), (2, 1), (2, 8), (8, 4), (8, 8), (1, 16)])
+def test_a_move_keeps_each_group_together_and_gives_each_rank_another_partner(context, expert):
+    layout = Layout(1, 16, context, expert)
+    moves = [[layout.moved(rank, shift) for rank in range(16)] for shift in range(16)]
+    assert all(sorted(partners) == [*range(16)] for partners in (*moves, *zip(*moves, strict=True)))
+    for roles, width in product(moves, (context, expert)):
+        assert (
+            len({(rank // width, role // width) for rank, role in enumerate(roles)}) == 16 // width
+        )

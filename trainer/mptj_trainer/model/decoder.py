@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 
 from mptj_api.errors import BadInputError
 from mptj_trainer.data import IGNORED
-from mptj_trainer.model.balance import Balancer, Router
+from mptj_trainer.model.balance import Balancer, Router, counted_positions
 from mptj_trainer.model.rotary import RotaryBySample
 from mptj_trainer.model.row_split import RowSplit
+from mptj_trainer.ranks.exchanges import EXCHANGES
 
 _PROBE_LENGTH = 16
 _LOUDER = 32
@@ -73,6 +74,8 @@ class Decoder(nn.Module):
             self.fp32_group()
         if self.split.width > 1:
             batch = self._ready_to_split(batch)
+        if EXCHANGES.experts:
+            EXCHANGES.needed = self.split.own(counted_positions(batch.targets)).flatten()
         if self.rotary is not None:
             self.rotary.begin_pass(batch.targets, batch.positions)
         return work(self, batch)

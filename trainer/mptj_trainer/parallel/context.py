@@ -38,8 +38,9 @@ def split_rows(
     attention = model.config.get_text_config()._attn_implementation
     model.config._attn_implementation = _register(attention, width, layers)
     in_blocks = {module for block in blocks for module in block.modules()}
-    for module in model.modules():
-        if module not in in_blocks and not any(module.children()):
+    for name, module in model.named_modules():
+        makes_a_weight = "parametrizations" in name.split(".")
+        if not (module in in_blocks or any(module.children()) or makes_a_weight):
             module.register_forward_hook(partial(_cut_tables, split))
     for block in blocks:
         block.register_forward_pre_hook(partial(_cut_positions, split), with_kwargs=True)

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from mptj_api.sizing.layout import Layout
 from mptj_trainer.parallel.overrides import override_forward
-from mptj_trainer.ranks.exchanges import EXCHANGES
+from mptj_trainer.ranks.exchanges import EXCHANGES, players
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,19 @@ class _Kind:
     def seats(self, experts: Tensor) -> Tensor:
         """Return each expert's rank in the group times `pooled`, plus its row on that rank."""
         holder, width = experts // self.held, self.layout.expert
-        runner = (holder - EXCHANGES.shift) % width
+        runner = holder % width
+        if places := EXCHANGES.expert_places:
+            runner = runner.new_tensor(players(places))[runner]
         return runner * self.pooled + holder // width * self.held + experts % self.held
 
-    def from_peer(self, stacks: Sequence[Tensor], places: int) -> list[Tensor]:
-        """Return the stacks of the rank so many places later in the group, for a replay."""
-        width, own = self.layout.expert, dist.get_rank(EXCHANGES.experts)
-        if places % width == 0:
+    def traded(self, stacks: Sequence[Tensor], *, back: bool = False) -> list[Tensor]:
+        """Return the stacks of the rank that this one plays in a replay, or hand them `back`."""
+        if not (places := EXCHANGES.expert_places):
             return list(stacks)
+        own = dist.get_rank(EXCHANGES.experts)
+        peers = (places[own], places.index(own))[:: -1 if back else 1]
         arriving, leaving = (
-            [self.pooled * (rank == peer % width) for rank in range(width)]
-            for peer in (own + places, own - places)
+            [self.pooled * (rank == peer) for rank in range(len(places))] for peer in peers
         )
         received = [stack.new_empty(stack.shape) for stack in stacks]
         for theirs, stack in zip(received, stacks, strict=True):
@@ -101,15 +103,22 @@ def _forward(
 
 
 class _Trip:
-    """The way of each token's copies to their experts, and back. No copy is ever dropped."""
+    """The way of each token's copies to their experts, and back.
+
+    No token is dropped, but padding stays behind: all of it would choose the same few experts.
+    """
 
     def __init__(self, kind: _Kind, chosen: Tensor) -> None:
         self._shape, width = chosen.shape, kind.layout.expert
-        seats, self._order = kind.seats(chosen.flatten().long()).sort(stable=True)
-        leaving = seats.new_zeros(width * kind.pooled).index_add_(0, seats, torch.ones_like(seats))
+        assert EXCHANGES.needed is not None
+        nowhere = width * kind.pooled
+        seats = kind.seats(chosen.long()).where(EXCHANGES.needed[:, None], nowhere)
+        seats, order = seats.flatten().sort(stable=True)
+        leaving = seats.new_zeros(nowhere + 1).index_add_(0, seats, torch.ones_like(seats))[:-1]
         arriving = torch.empty_like(leaving)
         dist.all_to_all_single(arriving, leaving, group=EXCHANGES.experts)
         self._leaving, self._arriving = self._count(leaving, arriving, width)
+        self._order = order[: sum(self._leaving)]
         rows = torch.arange(len(arriving), device=chosen.device) % kind.pooled
         rows = rows.repeat_interleave(arriving, output_size=sum(self._arriving))
         self.rows = nn.functional.pad(rows, (0, 1))
@@ -132,8 +141,8 @@ class _Trip:
         back = results.new_empty(len(self._order), *results.shape[1:])
         sizes = self._leaving, self._arriving
         dist.all_to_all_single(back, results[:-1].contiguous(), *sizes, group=EXCHANGES.experts)
-        in_order = torch.empty_like(back).index_copy_(0, self._order, back)
-        return torch.unflatten(in_order, 0, self._shape)
+        in_order = back.new_zeros(self._shape.numel(), *back.shape[1:])
+        return torch.unflatten(in_order.index_copy_(0, self._order, back), 0, self._shape)
 
     def _send(self, copies: Tensor) -> Tensor:
         arrived = copies.new_empty(len(self.rows), *copies.shape[1:])
@@ -150,7 +159,7 @@ def _visit(
 ) -> Tensor:
     """Return the weighted sum of each token's experts, on whichever ranks those are."""
     with EXCHANGES.waiting(), torch.no_grad():  # A rank with popular experts is no straggler.
-        trip, stacks = _Trip(_KINDS[kind], chosen), _KINDS[kind].from_peer(stacks, EXCHANGES.shift)
+        trip, stacks = _Trip(_KINDS[kind], chosen), _KINDS[kind].traded(stacks)
         arrived = trip.send_tokens(hidden), trip.send_weights(weights)
         return trip.bring_back(_KINDS[kind].run(trip.rows, *arrived, *stacks)).sum(1)
 
@@ -166,7 +175,7 @@ def _visit_backward(
     trains: bool,
 ) -> list[Tensor]:
     """Return the gradients of `hidden`, of `weights` and, if they train, of the stacks."""
-    trip, stacks = _Trip(_KINDS[kind], chosen), _KINDS[kind].from_peer(stacks, EXCHANGES.shift)
+    trip, stacks = _Trip(_KINDS[kind], chosen), _KINDS[kind].traded(stacks)
     trained, frozen = (stacks, []) if trains else ([], stacks)
     pull_back = torch.func.vjp(
         lambda *inputs: _KINDS[kind].run(trip.rows, *inputs, *frozen),
@@ -177,7 +186,7 @@ def _visit_backward(
     found = pull_back(trip.send_tokens(gradient), retain_graph=False, create_graph=False)
     del pull_back
     of_tokens, of_weights, *of_stacks = found
-    of_stacks = _KINDS[kind].from_peer([each.contiguous() for each in of_stacks], -EXCHANGES.shift)
+    of_stacks = _KINDS[kind].traded([each.contiguous() for each in of_stacks], back=True)
     return [trip.bring_back(of_tokens).sum(1), trip.bring_back(of_weights), *of_stacks]
 
 

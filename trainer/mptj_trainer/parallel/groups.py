@@ -111,7 +111,7 @@ def make_groups(
 def _spread_experts(blocks: list[nn.Module], mesh: Mesh) -> Callable[[nn.Parameter], Any]:
     """Give each rank its pool's experts, and return what tells FSDP to gather them in the pool."""
     expert_mesh, modules = mesh.make_expert_mesh(), balance.stacked_experts(blocks)
-    EXCHANGES.experts = expert_mesh.get_group("tokens")
+    EXCHANGES.experts = mesh.make_neighbours(mesh.layout.expert)
     for module in modules:
         experts.spread(module, mesh.layout)
     if mesh.layout.replicas == 1:

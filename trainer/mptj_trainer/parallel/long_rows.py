@@ -1,5 +1,6 @@
-"""What makes room for very long rows: MLPs in tiles, and blocks' inputs in host memory."""
+"""What very long rows need: MLPs in tiles, blocks' inputs in host memory, and signs of progress."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,18 @@ from mptj_trainer.parallel.tuning import Forward
 
 _PIECE_BYTES = 2**25
 """torch rounds pinned memory up to a power of two, so one large buffer could waste half."""
+
+
+def report_each_block(blocks: Iterable[nn.Module], tick: Callable[[], None]) -> None:
+    """Report work at each block, forward and backward, as a whole pass would look like a hang."""
+
+    def before(_block: nn.Module, args: tuple[Any, ...]) -> None:
+        tick()
+        if args and isinstance(args[0], Tensor) and args[0].requires_grad:
+            args[0].register_hook(lambda _: tick())
+
+    for block in blocks:
+        block.register_forward_pre_hook(before)
 
 
 def tile(mlp: nn.Module) -> None:

@@ -33,12 +33,12 @@ class Mesh:
     world: World
     layout: Layout
     shift: int = 0
-    """In a replay, each rank takes the rows and tokens of the rank so many places after it."""
+    """In a replay, each rank takes the work of the rank so many places after it."""
 
     @property
     def role(self) -> int:
-        """The rank whose rows and tokens this rank takes."""
-        return (self.world.rank + self.shift) % self.layout.ranks
+        """The rank whose rows, tokens and experts this rank takes."""
+        return self.layout.moved(self.world.rank, self.shift)
 
     @property
     def batch(self) -> Axis:
@@ -69,14 +69,19 @@ class Mesh:
             return init_device_mesh(self.world.device.type, (self.layout.shards,))
         return self._device_mesh(replicate=self.layout.replicas, shard=self.layout.shards)
 
-    def make_context_group(self) -> dist.ProcessGroup:
+    def places(self, width: int) -> list[int]:
+        """Return the place that each rank of a group plays, or none if each plays its own."""
+        places = [self.layout.moved(place, self.shift) % width for place in range(width)]
+        return [] if places == sorted(places) else places
+
+    def make_neighbours(self, width: int) -> dist.ProcessGroup:
         # A group of its own even for all ranks, or exchanges would queue behind FSDP's gathers.
         group: dist.ProcessGroup
-        group, _ = dist.new_subgroups(self.layout.context, timeout=self.world.timeout)
+        group, _ = dist.new_subgroups(width, timeout=self.world.timeout)
         return group
 
     def make_expert_mesh(self) -> DeviceMesh:
-        """Tokens travel along `tokens`, and experts' weights are gathered along `pool`."""
+        """Make the mesh in whose dimension `pool` the experts' weights are gathered."""
         layout = self.layout
         replicas = {"replicate": layout.replicas} if layout.replicas > 1 else {}
         return self._device_mesh(

@@ -93,7 +93,8 @@ class ShardedModel:
 
     def play(self, mesh: Mesh) -> None:
         """Take the stretch and the experts that `mesh` gives this rank, from the next pass on."""
-        EXCHANGES.shift = mesh.shift
+        EXCHANGES.context_places = mesh.places(mesh.layout.context)
+        EXCHANGES.expert_places = mesh.places(mesh.layout.expert)
         if (context := mesh.context).size > 1:
             self.decoder.split.take(context.index)
 
@@ -195,7 +196,7 @@ def shard(converted: Converted, spec: JobSpec, mesh: Mesh) -> ShardedModel:
         plain = copy.deepcopy(model)
     device_mesh = mesh.make_device_mesh()
     if mesh.layout.context > 1:
-        EXCHANGES.context = mesh.make_context_group()
+        EXCHANGES.context = mesh.make_neighbours(mesh.layout.context)
     modules = make_groups(decoder, converted, spec, mesh, device_mesh)
     _materialize(decoder, device, master_device=torch.device("cpu") if offloads else device)
     parameters = {lora.plain_name(name): each for name, each in model.named_parameters()}

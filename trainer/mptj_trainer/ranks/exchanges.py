@@ -9,7 +9,7 @@ slow or a wrong rank all the same, each exchange can be timed, and leaves a trac
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
@@ -25,8 +25,11 @@ class Exchanges:
 
     context: dist.ProcessGroup | None = None
     experts: dist.ProcessGroup | None = None
-    shift: int = 0
-    """In a replay, each rank plays the rank so many places after it, experts included."""
+    context_places: list[int] = field(default_factory=list)
+    """In a replay, the place that each rank of the group plays. So too for the experts' group."""
+    expert_places: list[int] = field(default_factory=list)
+    needed: Tensor | None = None
+    """Which of this rank's tokens in the current pass are not padding, and so go to experts."""
     _trace: list[Tensor] | None = None
     _mark: Callable[[], None] | None = None
 
@@ -59,12 +62,17 @@ class Exchanges:
     def swap_parts(self, parts: Tensor) -> Tensor:
         self.note(parts)
         with self.waiting():
-            rotation = self.shift % len(parts)
-            sent = parts.roll(-rotation, 0) if rotation else parts
+            places = self.context_places
+            sent = parts[places] if places else parts
             received = parts.new_empty(parts.shape)
             dist.all_to_all_single(received, sent.contiguous(), group=self.context)
             del sent
-            return received.roll(rotation, 0) if rotation else received
+            return received[players(places)] if places else received
+
+
+def players(places: list[int]) -> list[int]:
+    """Return the rank that plays each place, given the place that each rank plays."""
+    return sorted(range(len(places)), key=places.__getitem__)
 
 
 def _sketch(values: Tensor) -> Tensor:

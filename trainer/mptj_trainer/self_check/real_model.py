@@ -67,7 +67,10 @@ class SelfCheck:
         if KERNELS.intersection(setup.optimisations):
             raise WrongKernelError(finding)
         if self.sharded.mesh.layout.context > 1:
-            cure = "Leave out sharding.contextParallel."
+            cure = (
+                "Its rows were split among ranks. Set sharding.contextParallel to 1, with a lower "
+                "data.sequenceLength if whole rows don't fit."
+            )
         elif batch.positions is not None and found is not Difference.LATER_TOKENS:
             cure = "Set data.packing to false, with another output folder if this run has trained."
         elif found is Difference.LOSS:
@@ -98,7 +101,7 @@ class SelfCheck:
 
     @contextmanager
     def _plain(self) -> Iterator[None]:
-        """Undo what makes the model fast: compiling, recomputing, splitting, and its kernels."""
+        """Undo compiling, recomputing, split rows and our kernels. Experts stay where they are."""
         sharded, rotary = self.sharded, self.sharded.decoder.rotary
         modules = (*sharded.blocks, *(rotary.modules if rotary else ()))
         tuned = {module: vars(module).pop("forward", None) for module in modules}

@@ -17,7 +17,7 @@ from mptj_api.sizing.layout import Layout
 from mptj_api.spec import JobSpec
 
 MAX_LENGTHS = 8
-_TILE = 128
+TILE = 128
 """The shortest length, and a divisor of the others. Attention kernels work in such tiles."""
 _PASS_TOKENS = 8192
 """Enough tokens to keep a GPU busy. In a larger pass, one long row would pad more short rows."""
@@ -54,7 +54,7 @@ class Buckets:
         `share_rows` is the most rows that a rank has in a step. The model itself pads each row to
         a multiple of `chunk` tokens, as Mamba's scan does. `context` ranks split each row.
         """
-        tile = max(_TILE, chunk)
+        tile = max(TILE, chunk)
         if full.length <= tile:
             return cls()
         tokens, shapes = min(full.rows * full.length, context * _PASS_TOKENS), {full}

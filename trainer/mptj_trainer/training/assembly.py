@@ -13,7 +13,7 @@ from mptj_api.protocol.figures import Setup
 from mptj_api.protocol.up import Activity
 from mptj_api.sizing import hardware, search
 from mptj_api.sizing.cost import pass_seconds, step_traffic
-from mptj_api.sizing.memory import LOGITS_PER_CHUNK
+from mptj_api.sizing.memory import LOGITS_PER_CHUNK, Deployment
 from mptj_api.sizing.shape import Shape
 from mptj_api.spec import JobSpec
 from mptj_trainer.data import Corpus
@@ -43,6 +43,7 @@ from mptj_trainer.output.checkpoints.checkpointer import Candidate, Checkpointer
 from mptj_trainer.output.fence import Fence
 from mptj_trainer.output.snapshots.recall import Recalled
 from mptj_trainer.parallel.context import split_rows
+from mptj_trainer.parallel.long_rows import report_each_block
 from mptj_trainer.parallel.mesh import Mesh
 from mptj_trainer.parallel.sharding import ShardedModel, shard
 from mptj_trainer.ranks.world import World
@@ -51,7 +52,7 @@ from mptj_trainer.self_check.fitting import fit_head_and_routers
 from mptj_trainer.self_check.layouts import LayoutCheck
 from mptj_trainer.self_check.real_model import SelfCheck
 from mptj_trainer.snapshot_buffers.buffers import SnapshotBuffers
-from mptj_trainer.step.buckets import Buckets, buckets_for
+from mptj_trainer.step.buckets import TILE, Buckets, buckets_for
 from mptj_trainer.step.feed import Feed
 from mptj_trainer.step.first_passes import FirstPasses
 from mptj_trainer.step.layer_watch import LayerWatch
@@ -61,6 +62,8 @@ from mptj_trainer.step.suspects.replay import Replayer
 from mptj_trainer.step.suspects.step_reports import StepReports
 from mptj_trainer.training.planning.plan import Planner, RoundPlan
 from mptj_trainer.training.start import Start
+
+_LONG_PASS_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -104,8 +107,11 @@ class Assembly:
             has_checkpoints=bool(self.candidates),
             is_of_earlier_release=self.is_of_earlier_release,
         ).plan()
-        self.world.channel.send(pass_seconds=pass_seconds(plan.deployment, plan.choice))
         sharded = self._shard(plan)
+        seconds = pass_seconds(plan.deployment, plan.choice)
+        self.world.channel.send(pass_seconds=seconds)
+        if seconds > _LONG_PASS_SECONDS:
+            report_each_block(sharded.blocks, self.world.channel.tick)
         restored = self._restore(plan, sharded)
         if not self.is_of_earlier_release:
             length = self._spec.data.sequence_length
@@ -129,7 +135,8 @@ class Assembly:
             build=plan.build,
             device=self.world.device,
             gather_fp8_over=layout.shards if in_fp8 else None,
-            fp8_experts=self._may_use(Optimisation.FP8_EXPERTS),
+            # No self-check would guard the kernel in an earlier release's run.
+            fp8_experts=self._may_use(Optimisation.FP8_EXPERTS) and not self.is_of_earlier_release,
             note=self.world.note,
         )
         return shard(converted, spec, Mesh(self.world, layout))
@@ -168,10 +175,10 @@ class Assembly:
         """Make the model's blocks fast, and return what the round will run with."""
         model, deployment, choice = sharded.model, plan.deployment, plan.choice
         choose_attention(model, deployment.attention, packed=deployment.packed)
-        layout, asked = deployment.layout, self._spec.sharding
-        cudnn = sharded.mode != "fp32" and suits_cudnn(
-            model, layout.context * deployment.rank.stretch
-        )
+        layout = deployment.layout
+        lengths = [self._spec.data.sequence_length, *([] if self._spec.data.packing else [TILE])]
+        padded = (layout.context * layout.stretch(length) for length in lengths)
+        cudnn = sharded.mode != "fp32" and all(suits_cudnn(model, each) for each in padded)
         cudnn &= self._may_use(Optimisation.CUDNN_ATTENTION)
         if layout.context > 1:
             whole_row = plan.row_layers.whole_row
@@ -184,9 +191,7 @@ class Assembly:
             Optimisation.FLEX_ATTENTION: deployment.attention == "flex",
             Optimisation.FP8_ALL_GATHER: sharded.gathers_fp8,
             Optimisation.FP8_EXPERTS: has_fp8_experts(sharded.blocks),
-            # A width that the spec sets is never left out.
-            Optimisation.CONTEXT_PARALLEL: layout.context > 1 and not asked.context_parallel,
-            Optimisation.EXPERT_PARALLEL: layout.expert > 1 and not asked.expert_parallel,
+            **self._optional_axes(deployment),
             Optimisation.EXPANDABLE_SEGMENTS: plan.expandable_segments,
         }
         return Setup(
@@ -205,6 +210,18 @@ class Assembly:
             least_bytes=search.least_bytes(deployment),
             sent_bytes=round(step_traffic(deployment, choice).of_worker),
         )
+
+    def _optional_axes(self, job: Deployment) -> dict[Optimisation, bool]:
+        """Return which axes are in use, and could be left out if they fail."""
+        asked, remedies = self._spec.sharding, self.roster.remedies
+        chosen = {
+            Optimisation.CONTEXT_PARALLEL: job.context > 1 and not asked.context_parallel,
+            Optimisation.EXPERT_PARALLEL: job.expert > 1 and not asked.expert_parallel,
+        }
+        return {
+            axis: used and search.can_do_without(job, axis, remedies)
+            for axis, used in chosen.items()
+        }
 
     def _loop(
         self,

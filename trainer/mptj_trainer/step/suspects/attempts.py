@@ -32,7 +32,7 @@ class Attempt:
         return len(self.stages.sketches if self.stages else self.rows)
 
     def rank_of(self, role: int) -> int:
-        return (role - self.shift) % self.ranks
+        return self.stages.ranks[role] if self.stages else (role - self.shift) % self.ranks
 
     def distance(self, other: "Attempt", rounding: Rounding) -> float:
         """Return the largest difference in any figure, in tolerances."""

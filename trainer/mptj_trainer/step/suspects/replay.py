@@ -14,6 +14,7 @@ from mptj_trainer.data import IGNORED
 from mptj_trainer.numerics.evidence import Excess, ModuleRanges
 from mptj_trainer.parallel.mesh import Mesh
 from mptj_trainer.parallel.sharding import ShardedModel
+from mptj_trainer.ranks.exchanges import players
 from mptj_trainer.ranks.faults import PeerAtFaultError, WrongResultError
 from mptj_trainer.ranks.world import World
 from mptj_trainer.step.feed import Feed, Share
@@ -132,16 +133,18 @@ class Replayer:
     def _gather(self, result: StepResult, shift: int) -> Attempt:
         """Return all ranks' figures, each in the place of the rank whose work that was."""
 
+        layout = self.feed.mesh.layout
+        ranks = players([layout.moved(rank, shift) for rank in range(layout.ranks)])
+
         def of_all_ranks(figures: Tensor) -> Tensor:
             by_rank = self.world.hosts.gather(figures.cpu()).double()
-            return by_rank.nan_to_num(math.inf, math.inf, math.inf).roll(shift, 0)
+            return by_rank.nan_to_num(math.inf, math.inf, math.inf)[ranks]
 
-        layout = self.feed.mesh.layout
         stretches = torch.unflatten(of_all_ranks(result.rows), 0, (layout.data, -1))
         losses, norms = stretches.unbind(-1)
         rows = torch.stack([losses.sum(1), torch.linalg.vector_norm(norms, dim=1)], -1)
         totals = result.figures().cpu().nan_to_num(math.inf, math.inf)
-        stages = Stages(of_all_ranks(result.trace)) if len(result.trace) else None
+        stages = Stages(of_all_ranks(result.trace), ranks) if len(result.trace) else None
         return Attempt(totals, rows, shift, stages)
 
     def _targets(self, withheld: Withheld) -> Tensor:

@@ -15,10 +15,10 @@ _ONSET = 0.05
 def shifts(layout: Layout, local_size: int) -> tuple[int, int]:
     """Return how far work moves for a replay: to another worker, and then to a second partner.
 
-    Ranks that exchange values must stay together. Where no move keeps them so, work stays put.
+    Only widths that the spec sets can fail to nest. Work may then have to stay put.
     """
-    widths = [width for width in (layout.context, layout.expert) if width < layout.ranks]
-    moves = [by for by in range(1, layout.ranks) if not any(by % width for width in widths)]
+    unit = 1 if layout.nests else math.lcm(layout.context, layout.expert)
+    moves = [*range(unit, layout.ranks, unit)]
     moves = [by for by in moves if by >= local_size] or moves or [0]
     return moves[0], moves[:2][-1]
 
@@ -31,6 +31,8 @@ class Stages:
     """
 
     sketches: Tensor
+    ranks: list[int]
+    """The rank that played each role."""
 
     @property
     def sizes(self) -> Tensor:

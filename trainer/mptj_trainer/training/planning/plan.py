@@ -8,9 +8,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from mptj_api.errors import BadInputError
 from mptj_api.protocol.down import Optimisation, Roster
 from mptj_api.sizing import search
+from mptj_api.sizing.hardware import GIB
 from mptj_api.sizing.memory import Choice, Deployment
 from mptj_api.spec import Mode
 from mptj_trainer.data import Corpus
+from mptj_trainer.loop.host_room import HostRoom
 from mptj_trainer.model import allocator, precision
 from mptj_trainer.model.definition import Origin
 from mptj_trainer.model.flex import takes_flex
@@ -82,6 +84,7 @@ class Planner:
         elif not newest and start.branch_point:
             markers.check_branch(build, model, start.open_pretrained)
         (deployment, choice), row_layers = self._choose_layout(deployment, model)
+        self._check_host(deployment, choice)
         return RoundPlan(
             model=model,
             build=build,
@@ -93,6 +96,19 @@ class Planner:
             earlier=earlier,
             pretrained=pretrained,
         )
+
+    def _check_host(self, job: Deployment, choice: Choice) -> None:
+        """Refuse to pin more than a worker has. The kernel would kill it, in every round."""
+        if not choice.offloaded_bytes:
+            return
+        room = HostRoom.of(job, choice, self.world)
+        if (spare := self.world.smallest(room.spare_bytes)) < 0:
+            raise BadInputError(
+                f"Rows of {job.spec.data.sequence_length:,} tokens don't fit the GPUs alone. With "
+                f"blocks' inputs in host memory, a worker needs {room.planned_bytes / GIB:.0f} "
+                f"GiB, and has {(room.planned_bytes + spare) / GIB:.0f}. Raise the memory limit, "
+                "add workers, or lower data.sequenceLength."
+            )
 
     def _mode(self) -> tuple[Mode, Mode | None]:
         """Return the mode in force, and the mode that the run left because it diverged, if any."""
