@@ -127,7 +127,7 @@ BROKEN_RULES |= {
 }
 BROKEN_RULES |= {
     f"sharding.{name} must divide workers times gpusPerWorker or, with a lower minWorkers, "
-    "gpusPerWorker. Leave it out, and each round chooses a width": EIGHT_RANKS
+    "gpusPerWorker. Choose such sizes or, in a new job, leave the width out": EIGHT_RANKS
     | {"sharding": {name: 3}}
     for name in ("contextParallel", "expertParallel")
 }

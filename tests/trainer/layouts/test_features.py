@@ -126,4 +126,4 @@ def test_a_vocabulary_as_large_as_a_row_is_long_is_not_cut(new_spec, tmp_path):
         table[256:] = 0
     reference.change_tensors(tmp_path / "dense", untrained)
     run = train(in_layout(spec, 2, 1), ranks=2)
-    assert any("marker" in note for note in run.heard("note") + run.heard("warning"))
+    assert any("those rows train too" in note for note in run.heard("note"))

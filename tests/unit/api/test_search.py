@@ -106,7 +106,7 @@ def test_rows_stay_whole_in_a_model_that_cannot_split_them():
 
 
 def test_a_width_that_suits_neither_the_model_nor_the_round_is_refused_with_the_cure():
-    assert "needs a mixture" in search.refusal(job(expertParallel=2))
+    assert "has no experts" in search.refusal(job(expertParallel=2))
     on_three = replace(job(workers=2, contextParallel=16), workers=3)
     assert "does not divide 24 ranks. Leave it out" in search.refusal(on_three)
 
