@@ -235,7 +235,7 @@ OFFLOADED_70B = {"workers": 1, "model": {"preset": "70b"}, "sharding": {"cpuOffl
             "6 of 16 GPUs get no row",
         ),
         (
-            WHOLE_ROWS | {"training": {"microBatchSize": 16}, "data": {"sequenceLength": 16384}},
+            WHOLE_ROWS | {"training": {"microBatchSize": 16}, "data": {"sequenceLength": 32768}},
             ["--pool", "a100-40gb"],
             1,
             "lower training.micro",

@@ -164,16 +164,16 @@ KEPT_WHOLE = {"cpuOffload": True, "strategy": "gradOp"}
     ("fields", "cures"),
     [
         (changed(16, preset="70b", **ONE_CARD, sharding=KEPT_WHOLE), ["strategy to full"]),
-        (changed(2**23, rows=1), ["use 3 workers", "cpuOffload", "shorten"]),
-        (changed(2**23, rows=1, minWorkers=1), ["minWorkers to 3", "shorten"]),
+        (changed(9 * 2**20, rows=1), ["use 3 workers", "cpuOffload", "shorten"]),
+        (changed(9 * 2**20, rows=1, minWorkers=1), ["minWorkers to 3", "shorten"]),
         (changed(2**20, rows=1, sharding={"contextParallel": 1}), ["leave out", "shorten"]),
-        (changed(2**21, micro=16), ["workers", "microBatchSize to 3", "shorten"]),
+        (changed(2**21, micro=16), ["workers", "microBatchSize to 4", "shorten"]),
         (
             changed(2**19, sharding={"activationCheckpointing": "none"}),
             ["to auto", "shorten"],
         ),
         (
-            changed(2**23, preset="70b", sharding=KEPT_WHOLE),
+            changed(9 * 2**20, preset="70b", sharding=KEPT_WHOLE),
             ["strategy to full and use"],
         ),
     ],
@@ -191,7 +191,7 @@ def test_every_cure_makes_the_job_fit_and_goes_no_further_than_needed(show, fiel
 
 
 def test_a_shorter_row_must_fit_the_host_too(show):
-    fields = changed(2**23, rows=1, resources={"limits": {"memory": "200Gi"}})
+    fields = changed(9 * 2**20, rows=1, resources={"limits": {"memory": "200Gi"}})
     cure = re.search(r"To fit, (shorten .*?)\. Host", show(fields).text)[1]
     assert show(fields, *settings_for(cure)).fits
 

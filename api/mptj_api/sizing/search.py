@@ -23,7 +23,7 @@ _FAR_STRIDE = 16
 _LEANEST = Remedies(micro_batch_size=1, full_checkpointing=True)
 
 
-class Plan(NamedTuple):
+class LayoutPlan(NamedTuple):
     deployment: Deployment
     choice: Choice
 
@@ -33,7 +33,7 @@ class Plan(NamedTuple):
         return self.deployment.context > 1 or self.choice.tiled
 
 
-def fastest(job: Deployment, remedies: Remedies | None = None) -> Plan:
+def fastest(job: Deployment, remedies: Remedies | None = None) -> LayoutPlan:
     """Return the fastest plan that fits. If none does, return the leanest, which is then tried.
 
     Tiled MLPs and activations in host memory come only after every layout has failed without them.
@@ -41,9 +41,9 @@ def fastest(job: Deployment, remedies: Remedies | None = None) -> Plan:
     remedies = remedies or Remedies()
     if remedies.planned_bytes:
         job = replace(job, memory=min(job.memory, int(remedies.planned_bytes / USABLE_SHARE)))
-    plans = [Plan(each, each.choose(remedies)) for each in _layouts(job)]
+    plans = [LayoutPlan(each, each.choose(remedies)) for each in _layouts(job)]
     if not any(plan.choice.fits for plan in plans):
-        plans += [Plan(each, each.squeeze(choice)) for each, choice in plans]
+        plans += [LayoutPlan(each, each.squeeze(choice)) for each, choice in plans]
     least = min(plan.choice.footprint.reserved for plan in plans)
     lean = [plan for plan in plans if plan.choice.footprint.reserved <= _AS_LEAN * least]
     return min([plan for plan in plans if plan.choice.fits] or lean, key=_doubted_seconds)
@@ -127,7 +127,7 @@ def _widths(asked: int | None, ranks: int, *, most: int) -> list[int]:
     return [asked] if asked else [n for n in range(1, min(ranks, most) + 1) if ranks % n == 0]
 
 
-def _doubted_seconds(plan: Plan) -> float:
+def _doubted_seconds(plan: LayoutPlan) -> float:
     layout = plan.deployment.layout
     return step_seconds(*plan) * _DOUBT ** ((layout.context > 1) + (layout.expert > 1))
 

@@ -30,7 +30,7 @@ class _Row(NamedTuple):
     label: str
     gpu: str
     job: Deployment
-    plan: search.Plan
+    plan: search.LayoutPlan
     fits: bool
 
     @classmethod
@@ -163,7 +163,7 @@ def _traffic_cells(row: _Row) -> list[str]:
     plans = [row.plan]
     if not row.plan.deployment.layout.widths.is_plain:
         plain = replace(row.job, context=1, expert=1)
-        plans.append(search.Plan(plain, plain.choose()))
+        plans.append(search.LayoutPlan(plain, plain.choose()))
     return [f"{step_traffic(*plan).of_worker / GIB:,.1f}" for plan in plans]
 
 

@@ -1,5 +1,7 @@
 """The compiler's options, as they reach the kernels, and its caches from round to round."""
 
+from dataclasses import replace
+
 import torch
 
 from tests.null_gpu import jobs
@@ -39,8 +41,9 @@ def record_kernels(folder):
 
 @plants.plant
 def recompute_the_first_block():
-    def tune(original, sharded, _level, *, compiled, blocks):
-        original(sharded, "selective", compiled=compiled, blocks=1)
+    def tune(original, sharded, choice, *args, **options):
+        first_only = replace(choice, checkpointing="selective", recomputed_blocks=1)
+        original(sharded, first_only, *args, **options)
 
     plants.around("mptj_trainer.parallel.sharding:ShardedModel.tune", tune)
 

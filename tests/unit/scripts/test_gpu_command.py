@@ -38,10 +38,10 @@ def cases(tmp_path, monkeypatch):
     return lambda *more: parts.tests(time.monotonic() + 300, tmp_path, ["test_cases.py", *more])
 
 
-def test_without_a_card_both_parts_fail_and_say_why():
+def test_without_a_card_all_parts_fail_and_say_why():
     result = run("make", "-C", wheels.ROOT, "gpu", env={"CUDA_VISIBLE_DEVICES": ""}, check=False)
     assert result.returncode
-    assert result.stderr.count("finds no GPU, so nothing was run") == 2
+    assert result.stderr.count("finds no GPU, so nothing was run") == 3
 
 
 def test_every_test_gets_a_verdict(cases, capsys):
@@ -69,7 +69,7 @@ def test_a_table_that_starts_too_late_still_reports_every_row(monkeypatch, capfd
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.chdir(wheels.ROOT)
     assert not parts.table(time.monotonic() + 300, ["--tiny"])
-    assert capfd.readouterr().out.count("failed: TimeoutError: no time was left") == 10
+    assert capfd.readouterr().out.count("failed: TimeoutError: no time was left") == 12
 
 
 def test_a_hang_is_ended_with_the_processes_that_left_its_session():

@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import nn
 
-Override = Callable[..., Any]
+LayerOverride = Callable[..., Any]
 """Takes the layer, its class's own `forward`, and the call's arguments."""
 
 
-def override_forward(layer: nn.Module, override: Override) -> None:
+def override_forward(layer: nn.Module, override: LayerOverride) -> None:
     """Give a layer a subclass. With a `forward` of its own, its block would be compiled apart."""
     base: type = type(layer)
     layer.__class__ = _subclass(base, override)
 
 
 @cache
-def _subclass(base: type[nn.Module], override: Override) -> type[nn.Module]:
+def _subclass(base: type[nn.Module], override: LayerOverride) -> type[nn.Module]:
     def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return override(layer, base.forward, *args, **kwargs)
 

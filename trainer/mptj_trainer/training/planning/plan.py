@@ -147,7 +147,7 @@ class Planner:
 
     def _choose_layout(
         self, job: Deployment, model: PreTrainedModel
-    ) -> tuple[search.Plan, RowLayers]:
+    ) -> tuple[search.LayoutPlan, RowLayers]:
         """Choose the layout. The model's layers are examined only if the choice rests on them."""
         plan, layers = search.fastest(job, self.roster.remedies), RowLayers(splits=False)
         if plan.rests_on_layers:
