@@ -1,5 +1,6 @@
 """What very long rows need: MLPs in tiles, blocks' inputs in host memory, and signs of progress."""
 
+import gc
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -50,6 +51,7 @@ class InputOnHost:
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         self._pieces: list[Tensor] = []
+        self._has_run = False
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         address, shape = hidden.data_ptr(), hidden.shape  # The hooks must not hold the tensor.
@@ -62,7 +64,11 @@ class InputOnHost:
             return saved.new_empty(0), shape
 
         with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
-            return self._forward(hidden, *args, **kwargs)
+            output = self._forward(hidden, *args, **kwargs)
+        if not self._has_run:  # The compiler leaves the input in reference cycles.
+            self._has_run = True
+            gc.collect()
+        return output
 
     def _unpack(self, packed: Tensor | tuple[Tensor, torch.Size]) -> Tensor:
         if isinstance(packed, Tensor):
