@@ -57,6 +57,8 @@ def reconsider(ledger: Ledger, pool: str, nodes: Sequence[str]) -> Ledger:
     if moved or len(nodes) > (ledger.out_of_memory_workers or len(nodes)):
         remedies = Remedies(precision=ledger.remedies.precision)
         ledger = ledger.but(remedies=remedies, out_of_memory_workers=None)
+    elif len(nodes) < (ledger.out_of_memory_workers or 0):  # Each rank now holds more state.
+        ledger = ledger.but(remedies=ledger.remedies.but(planned_bytes=None))
     omissions = Omissions() if moved else ledger.omissions.on_nodes(nodes)
     return _omitting(ledger.but(pool=pool, stuck_starts=0), omissions)
 
@@ -320,7 +322,7 @@ def _fall_back(spec: AnyJobSpec, ledger: Ledger, cause: Outcome, setup: Setup | 
     fallback = spec.precision.fallback_mode
     in_force = ledger.remedies.precision or (setup.precision if setup else spec.precision.mode)
     if fallback and fallback != in_force:
-        ledger = ledger.but(remedies=ledger.remedies.but(precision=fallback))
+        ledger = ledger.but(remedies=ledger.remedies.but(precision=fallback, planned_bytes=None))
         response = f"{tried}Going back to the last healthy checkpoint, in {fallback}."
         return _retry(ledger, cause, response)
     advice = "Lower training.learningRate"

@@ -189,5 +189,6 @@ def _cure_for_state(job: Deployment) -> str:
         workers = "" if can_fit(in_full) else f" and use {fewest} workers"
         cure = f"set it to full{workers}{offload}"
         return f"No number of workers helps with this sharding.strategy: {cure}"
-    why = ", since no expert is divided among ranks" * bool(job.shape.experts)
+    is_stuck = replace(in_full, workers=MAX_WORKERS).state.total > job.memory
+    why = ", since no expert is divided among ranks" * bool(job.shape.experts and is_stuck)
     return f"No number of workers is enough{why}: use larger GPUs{offload}"

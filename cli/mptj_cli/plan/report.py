@@ -66,7 +66,8 @@ def show_plan(
     if cases.MARKERS in labels:
         console.print("+ markers holds if the base never trained the data's special tokens.")
     fitting = [row for row in rows if row.fits]
-    if any(row.job.layout.ranks > 1 or row.plan.choice.tiled for row in fitting):
+    squeezed = any(row.plan.choice.tiled or row.plan.choice.offloaded_blocks for row in fitting)
+    if squeezed or any(row.job.layout.ranks > 1 for row in fitting):
         console.print("", _layout_table(rows), "", sep="\n")
         console.print("Rows are dealt into `data` shares. `context` ranks split each row, and")
         console.print("`expert` ranks split each block's experts.")

@@ -10,8 +10,8 @@ from mptj_api.sizing.hardware import GIB
 from tests.null_gpu import jobs
 from tests.null_gpu.device import even_routing, null_gpu
 from tests.null_gpu.full_size import PASSES, run_as_planned, run_steps
-from tests.trainer import plants
-from tests.trainer.harness import column
+from tests.trainer import plants, reference
+from tests.trainer.harness import column, from_folder
 from tests.trainer.layouts.models import widest
 from tests.trainer.snapshots.crew import Crew, at_every_step
 
@@ -33,6 +33,7 @@ def test_8b_splits_a_long_row_over_one_worker_with_nothing_on_the_host(tmp_path,
     plan, measured = run_as_planned(jobs.long_rows(tmp_path, length, rows=2), tmp_path)
     setup = measured.setup
     assert (setup.layout.context, setup.tiled_mlps, setup.offloaded_blocks) == (8, tiled, None)
+    assert not tiled or "contextParallel" not in setup.optimisations, "it can't be left out"
     assert (measured.pass_seconds > 300) == (length == 2**20), (
         "the agent must allow for such a pass"
     )
@@ -48,6 +49,25 @@ def test_a_worker_that_could_not_hold_the_inputs_is_refused(tmp_path):
     spec = jobs.long_rows(tmp_path, 4_100_000, rows=2)
     with pytest.raises(AssertionError, match=r"a worker needs 10\d\d GiB, and has 512\. Raise"):
         run_steps(spec, tmp_path, host_of(512 * GIB))
+
+
+def test_a_trial_that_would_outgrow_the_host_only_runs_out_of_memory(tmp_path):
+    spec = jobs.long_rows(tmp_path, 4_100_000, rows=2)
+    with pytest.raises(AssertionError, match="OutOfMemory: OutOfMemoryError: The GPUs would run"):
+        run_steps(spec, tmp_path, host_of(512 * GIB), without=["cudnnAttention"])
+
+
+@pytest.mark.parametrize(("ranks", "with_cudnn"), [(2, True), (3, False)])
+def test_cudnn_gets_no_mask_whose_length_the_split_has_padded(tmp_path, ranks, with_cudnn):
+    source = reference.save_model(tmp_path / "model", "mistral", sliding_window=64, head_dim=64)
+    spec = jobs.llama(
+        *(tmp_path, None, ranks),
+        model=from_folder(source),
+        data={"sequenceLength": 768, "packing": False},
+        training={"compile": False},
+        sharding={"contextParallel": ranks},
+    )
+    assert ("cudnnAttention" in run_steps(spec, tmp_path).setup.optimisations) == with_cudnn
 
 
 @plants.plant

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from mptj_trainer.output.run import Run
 from tests.trainer import plants
 from tests.trainer.harness import attempt, column, crash_and_resume, train
 from tests.trainer.layouts.models import job, save, take_through
@@ -109,3 +110,15 @@ def test_a_job_goes_on_in_fp8_without_a_kernel_that_fails(new_spec, tmp_path, fa
     assert "fp8Experts" not in run.heard("setup")[-1].optimisations
     assert column(spec, "precision") == ["fp8"] * steps
     assert None not in column(spec, "grad_norm")
+
+
+@plants.plant
+def begun_by_an_earlier_release():
+    Run.is_of_earlier_release = True
+
+
+def test_a_run_of_an_earlier_release_keeps_its_experts_in_bf16(new_spec, tmp_path):
+    for planted, in_fp8 in (((), True), ((begun_by_an_earlier_release(),), False)):
+        spec = job(new_spec, tmp_path, "experts", 1, precision={"mode": "fp8"})
+        (setup,) = train(spec, *planted).heard("setup")
+        assert ("fp8Experts" in setup.optimisations) == in_fp8

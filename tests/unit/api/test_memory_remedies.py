@@ -97,6 +97,11 @@ def test_the_cap_is_lifted_on_more_workers_or_in_another_pool(pool, nodes, kept)
     assert reconsider(ledger, pool, nodes).remedies == (ledger.remedies if kept else Remedies())
 
 
+def test_fewer_workers_keep_the_remedies_but_not_the_cap():
+    ledger = run_out(job(workers=2, length=65_536))[1].ledger
+    assert reconsider(ledger, "h100", "a").remedies == ledger.remedies.but(planned_bytes=None)
+
+
 @pytest.mark.parametrize(
     ("sharding", "named"),
     [

@@ -260,3 +260,11 @@ def test_a_move_keeps_each_group_together_and_gives_each_rank_another_partner(co
         assert (
             len({(rank // width, role // width) for rank, role in enumerate(roles)}) == 16 // width
         )
+
+
+def test_widths_that_do_not_nest_are_taken_only_if_the_spec_sets_both():
+    sizes = {"workers": 3, "rows": 1, "length": 2**20, "expertParallel": 8}
+    tried = [each.context for each in search._layouts(job("30b-a3b", **sizes))]
+    assert tried == [1, 2, 4, 8, 24]
+    fixed = search.fastest(job("30b-a3b", **sizes, contextParallel=12)).deployment.layout
+    assert (fixed.context, fixed.expert, fixed.nests) == (12, 8, False)

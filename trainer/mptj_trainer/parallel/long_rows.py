@@ -51,7 +51,7 @@ class InputOnHost:
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         self._pieces: list[Tensor] = []
-        self._has_run = False
+        self._seen: set[tuple[torch.Size, bool]] = set()
 
     def __call__(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
         address, shape = hidden.data_ptr(), hidden.shape  # The hooks must not hold the tensor.
@@ -65,9 +65,9 @@ class InputOnHost:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, self._unpack):
             output = self._forward(hidden, *args, **kwargs)
-        if not self._has_run:  # The compiler leaves the input in reference cycles.
-            self._has_run = True
-            gc.collect()
+        if (kind := (shape, torch.is_grad_enabled())) not in self._seen:
+            self._seen.add(kind)
+            gc.collect()  # Compiling leaves the input in reference cycles.
         return output
 
     def _unpack(self, packed: Tensor | tuple[Tensor, torch.Size]) -> Tensor:

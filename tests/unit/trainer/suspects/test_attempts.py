@@ -5,8 +5,10 @@ import math
 import pytest
 import torch
 
+from mptj_api.sizing.layout import Layout
 from mptj_trainer.step.suspects.attempts import Attempt, compare
 from mptj_trainer.step.suspects.rounding import Rounding
+from mptj_trainer.step.suspects.stages import shifts
 
 TWO_REPLAYS = (0, 1, 0, 2, 0)
 """The shifts of the attempts at a step that the first replay does not settle."""
@@ -55,8 +57,8 @@ def test_a_rank_that_is_always_wrong_is_named_and_is_broken_only_if_grossly_wron
     ranks, shift, factor, is_gross
 ):
     for rank in range(ranks):
-        shifts = 0, shift, 0, shift + 1, 0
-        found = compared([attempt(ranks, by, {rank: factor}) for by in shifts])
+        moves = 0, shift, 0, shift + 1, 0
+        found = compared([attempt(ranks, by, {rank: factor}) for by in moves])
         assert (found.culprit, found.is_broken) == (rank, is_gross)
 
 
@@ -95,3 +97,11 @@ def test_nobody_is_blamed_where_several_ranks_disagree_with_themselves():
 def test_a_lone_rank_that_never_repeats_itself_is_not_blamed(growth, is_stray):
     found = compared([attempt(1, by, {0: growth**turn}) for turn, by in enumerate(TWO_REPLAYS)])
     assert (found.confirmed, found.culprit, found.is_stray) == (False, None, is_stray)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "widths", "moves"),
+    [(16, (1, 1), (8, 9)), (16, (2, 8), (8, 9)), (48, (3, 8), (24, 24)), (24, (3, 8), (0, 0))],
+)
+def test_replays_get_two_partners_unless_the_widths_do_not_nest(ranks, widths, moves):
+    assert shifts(Layout(1, ranks, *widths), local_size=8) == moves

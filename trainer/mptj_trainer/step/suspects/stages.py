@@ -13,7 +13,7 @@ _ONSET = 0.05
 
 
 def shifts(layout: Layout, local_size: int) -> tuple[int, int]:
-    """Return how far work moves for a replay: to another worker, and then to a second partner.
+    """Return how far work moves for each of two replays: to another worker, where it can.
 
     Only widths that the spec sets can fail to nest. Work may then have to stay put.
     """

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from mptj_api.errors import BadInputError
@@ -102,13 +103,17 @@ class Planner:
         if not choice.offloaded_bytes:
             return
         room = HostRoom.of(job, choice, self.world)
-        if (spare := self.world.smallest(room.spare_bytes)) < 0:
-            raise BadInputError(
-                f"Rows of {job.spec.data.sequence_length:,} tokens don't fit the GPUs alone. With "
-                f"blocks' inputs in host memory, a worker needs {room.planned_bytes / GIB:.0f} "
-                f"GiB, and has {(room.planned_bytes + spare) / GIB:.0f}. Raise the memory limit, "
-                "add workers, or lower data.sequenceLength."
-            )
+        if (spare := self.world.smallest(room.spare_bytes)) >= 0:
+            return
+        need = room.planned_bytes
+        fewer_rows = "lower training.microBatchSize, " * (choice.micro_batch_size > 1)
+        message = (
+            "The GPUs would run out of memory. With blocks' inputs on the host, a worker needs "
+            f"{need / GIB:.0f} GiB, and has {(need + spare) / GIB:.0f}. "
+            f"Raise the memory limit, add workers, {fewer_rows}or lower data.sequenceLength."
+        )
+        # The cause may be an optimisation that is left out on trial, which the policy knows.
+        raise torch.OutOfMemoryError(message) if job.without else BadInputError(message)
 
     def _mode(self) -> tuple[Mode, Mode | None]:
         """Return the mode in force, and the mode that the run left because it diverged, if any."""
