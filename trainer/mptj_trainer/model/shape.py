@@ -42,16 +42,9 @@ def caps_scores(config: PretrainedConfig) -> bool:
 
 
 def shape_of(
-    model: PreTrainedModel,
-    spec: ModelSpec | None = None,
-    build: ModelBuild = PLAIN_BUILD,
-    *,
-    assumes_flex: bool = False,
+    model: PreTrainedModel, spec: ModelSpec | None = None, build: ModelBuild = PLAIN_BUILD
 ) -> Shape:
-    """Return the shape of a model that has no LoRA yet, with what `spec` will add.
-
-    `assumes_flex` leaves the slow `takes_flex` to the caller, who may find no use for it.
-    """
+    """Return the shape of a model that has no LoRA yet, with what `spec` will add."""
     config = model.config.get_text_config()
     names = (*_SHAPE_FIELDS, "sliding_window")
     sizes = {name: _largest(config, name) for name in names}
@@ -68,7 +61,7 @@ def shape_of(
         norms=max(norms // shape.layers, shape.norms),
         norms_heads=any(name.endswith("q_norm") for name, _ in model.named_modules()),
         has_sdpa=config._attn_implementation != "eager",
-        has_flex=assumes_flex or takes_flex(model),
+        has_flex=takes_flex(model),
         lora=_lora_shape(model, spec, build, shape) if spec else None,
         experts=_expert_shape(model, shape),
     )
@@ -79,8 +72,6 @@ def job_shape(
     spec: JobSpec,
     moved: Collection[str] = (),
     build: ModelBuild = PLAIN_BUILD,
-    *,
-    assumes_flex: bool = False,
 ) -> Shape:
     """Return a job's shape, with the layers that are excluded from FP8 or were `moved` out."""
     fp8 = spec.precision.fp8_settings
@@ -93,8 +84,7 @@ def job_shape(
         parameters=sum(layer.weight.numel() for layer in layers.values()),
         inputs=sum(width for _, width in inputs),
     )
-    shape = shape_of(model, spec.model, build, assumes_flex=assumes_flex)
-    return replace(shape, in_bf16=in_bf16 if layers else None)
+    return replace(shape_of(model, spec.model, build), in_bf16=in_bf16 if layers else None)
 
 
 def _expert_shape(model: PreTrainedModel, shape: Shape) -> ExpertShape | None:

@@ -16,7 +16,6 @@ from mptj_trainer.data import Corpus
 from mptj_trainer.loop.host_room import HostRoom
 from mptj_trainer.model import allocator, precision
 from mptj_trainer.model.definition import Origin
-from mptj_trainer.model.flex import takes_flex
 from mptj_trainer.model.lora import with_frozen_layers
 from mptj_trainer.model.shape import job_shape
 from mptj_trainer.model.source.build import PLAIN_BUILD, ModelBuild
@@ -127,7 +126,7 @@ class Planner:
     def _deployment(
         self, model: PreTrainedModel, moved: list[str], build: ModelBuild, mode: Mode
     ) -> Deployment:
-        shape = job_shape(model, self.origin.spec, moved, build, assumes_flex=True)
+        shape = job_shape(model, self.origin.spec, moved, build)
         if self.corpus.max_token_id >= shape.vocabulary:
             raise BadInputError(
                 f"The data has token {self.corpus.max_token_id}, and the model's vocabulary is "
@@ -144,8 +143,6 @@ class Planner:
             packed=self.corpus.isolated,
             without=frozenset(self.roster.remedies.without),
         )
-        if deployment.attention == "flex" and not takes_flex(model):
-            deployment = replace(deployment, shape=replace(shape, has_flex=False))
         if refusal := search.refusal(deployment):
             raise BadInputError(refusal)
         return deployment
