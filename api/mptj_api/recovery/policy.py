@@ -274,13 +274,14 @@ def _find_memory(
     if on_gpus and cause.ending.host_memory:
         return _use_less_host_memory(spec, ledger, cause)
     decision = _use_less_memory(spec, ledger, cause, setup, on_gpus=on_gpus)
-    if decision.verdict == "fail" and ledger.omissions.guesses:
-        # The model may fit only with the optimisation that this round left out on a guess.
-        return _try_next_guess(spec, ledger, cause)
-    if decision.verdict == "fail" and ledger.omissions.divergence_guesses:
-        # Only the trial needed these remedies, and it ends here.
-        remedies = memory.without_device_remedies(ledger.remedies)
-        return _fall_back(spec, ledger.but(remedies=remedies), cause, setup)
+    if decision.verdict != "fail":
+        return decision
+    # The model may fit only with what a trial left out. The trial ends, and its remedies with it.
+    after_trial = ledger.but(remedies=memory.without_device_remedies(ledger.remedies))
+    if ledger.omissions.guesses:
+        return _try_next_guess(spec, after_trial, cause)
+    if ledger.omissions.divergence_guesses:
+        return _fall_back(spec, after_trial, cause, setup)
     return decision
 
 

@@ -268,3 +268,10 @@ def test_widths_that_do_not_nest_are_taken_only_if_the_spec_sets_both():
     assert tried == [1, 2, 4, 8, 24]
     fixed = search.fastest(job("30b-a3b", **sizes, contextParallel=12)).deployment.layout
     assert (fixed.context, fixed.expert, fixed.nests) == (12, 8, False)
+
+
+@pytest.mark.parametrize(("gib", "length", "blamed"), [(16, 16, True), (40, 2**24, False)])
+def test_undivided_experts_are_named_only_where_they_are_the_cause(gib, length, blamed):
+    refusal = search.refusal(job("235b-a22b", gib=gib, length=length))
+    assert "No number of workers is enough" in refusal
+    assert ("no expert is divided" in refusal) == blamed

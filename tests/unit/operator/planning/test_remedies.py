@@ -76,8 +76,16 @@ def test_a_guess_that_runs_out_of_memory_does_not_end_the_search():
         training={"microBatchSize": 1}, sharding={"activationCheckpointing": "full"}
     ).spec
     *_, guess = blind_failures(lambda in_use, _: "cudnnAttention" in in_use, spec)
-    decision = judge(ending(Reason.OUT_OF_MEMORY), guess.ledger, spec=spec)
-    assert (decision.verdict, decision.ledger.remedies.without) == ("retry", ["compile"])
+    capped = guess.ledger.but(remedies=guess.ledger.remedies.but(planned_bytes=1))
+    decision = judge(ending(Reason.OUT_OF_MEMORY), capped, spec=spec)
+    assert (decision.verdict, decision.ledger.remedies) == ("retry", Remedies(without=["compile"]))
+
+
+def test_the_fallback_precision_is_not_held_to_a_cap_on_planned_memory():
+    spec = make_job(precision={"mode": "fp16", "fallback": "fp32"}).spec
+    capped = Ledger(remedies=Remedies(planned_bytes=1))
+    decision = judge(ending(Reason.DIVERGED), capped, spec=spec)
+    assert decision.ledger.remedies == Remedies(precision="fp32")
 
 
 def test_one_such_failure_costs_nothing():
